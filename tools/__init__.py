@@ -1,0 +1,1 @@
+"""What runs the demo and the tests. None of it is part of the distribution."""
