@@ -1,0 +1,32 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests import plugin
+from tests.processes import Child
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings_xdist_suffix():
+    """Rename nothing: a worker has its own servers, and its children look for the names in the settings."""
+
+
+@pytest.fixture(scope="session")
+def redis_server(pytestconfig):
+    """The Redis behind the default cache. A test that breaks it has to mend it."""
+    return pytestconfig.stash[plugin.REDIS]
+
+
+@pytest.fixture(scope="session")
+def database_server(pytestconfig):
+    return pytestconfig.stash[plugin.DATABASE_SERVER]
+
+
+@pytest.fixture
+def spawn(transactional_db):
+    """Starts child processes; keyword arguments are their environment variables.
+
+    Children see only what is committed, and have to be gone before the tables are emptied.
+    """
+    with ExitStack() as children:
+        yield lambda **environment: children.enter_context(Child(**environment))
