@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+PORT ?= 8000
+# For `make test`: the databases (by default, all that are installed), and arguments for pytest.
+DB ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint redis
+
+help:
+	@echo "make demo   serve the shop on 127.0.0.1 (PORT=$(PORT))"
+	@echo "make test   run the tests on every installed database (DB=postgresql ARGS='-k shop')"
+	@echo "make lint   run ruff and mypy"
+
+demo: redis $(VENV)/requirements.installed
+	@exec $(BIN)/python -m tools.demo --port $(PORT)
+
+test: redis $(VENV)/requirements-dev.installed
+	@$(BIN)/python -m tools.run_tests $(addprefix --db=,$(DB)) $(ARGS)
+
+lint: $(VENV)/requirements-dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+redis:
+	@tools/ensure-redis
+
+$(VENV)/%.installed: %.txt requirements.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or later is needed. Name one like this: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
+		{ echo "This Python can't make virtual environments. Run: sudo apt-get install python3-venv"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
