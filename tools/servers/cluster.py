@@ -14,7 +14,7 @@ class ClusterNode(Redis):
     def cluster(self, *arguments: str | int) -> Any:
         """Run a CLUSTER subcommand, and return the reply as it came."""
         with self.client() as client:
-            return client.execute_command("CLUSTER", *arguments)  # type: ignore[no-untyped-call]
+            return client.execute_command("CLUSTER", *arguments)
 
     def _prepare(self) -> None:
         self.bus_port = self._claim_port()
@@ -40,8 +40,7 @@ class RedisCluster(Service):
         return self.nodes[0].url
 
     def client(self) -> redis.RedisCluster:
-        nodes = [redis.cluster.ClusterNode(node.host, node.port) for node in self.nodes]
-        return redis.RedisCluster(startup_nodes=nodes, socket_timeout=5)
+        return redis.RedisCluster(self.nodes[0].host, self.nodes[0].port, socket_timeout=5)
 
     def _open(self) -> None:
         self.nodes = [self._cleanup.enter_context(ClusterNode(*self.arguments)) for _ in range(self._size)]

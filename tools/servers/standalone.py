@@ -29,7 +29,7 @@ class Redis(Server):
 
     def info(self) -> dict[str, Any]:
         with self.client() as client:
-            return client.info()
+            return dict(client.info())
 
     def is_replicating(self) -> bool:
         return self.info().get("master_link_status") == "up"
