@@ -1,0 +1,38 @@
+# Django's admin classes are generic only to the type checker; they can't be subscripted at run time.
+# mypy: disable-error-code="type-arg"
+
+from django import forms
+from django.contrib import admin
+from django.db import models
+from django.http import HttpRequest
+
+from shop.models import Category, Order, Product
+
+
+@admin.register(Category)
+class CategoryAdmin(admin.ModelAdmin):
+    list_display = ["name", "slug"]
+    prepopulated_fields = {"slug": ["name"]}
+
+
+@admin.register(Product)
+class ProductAdmin(admin.ModelAdmin):
+    list_display = ["name", "category", "price", "stock", "active"]
+    list_filter = ["active", "category"]
+    search_fields = ["name"]
+    prepopulated_fields = {"slug": ["name"]}
+    # The form remembers the stock that it showed, so a sale made meanwhile doesn't look like an edit.
+    formfield_overrides = {models.PositiveIntegerField: {"show_hidden_initial": True}}
+
+    def save_model(self, request: HttpRequest, obj: Product, form: forms.ModelForm, change: bool) -> None:
+        # Saving every field would write that old stock back over the sale.
+        obj.save(update_fields=form.changed_data if change else None)
+
+
+@admin.register(Order)
+class OrderAdmin(admin.ModelAdmin):
+    list_display = ["__str__", "product", "price", "placed_at"]
+    readonly_fields = ["product", "price", "placed_at"]
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False  # only a sale makes an order, since it takes from the stock too

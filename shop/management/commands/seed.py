@@ -1,0 +1,55 @@
+import random
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandParser
+from django.db import transaction
+from django.utils.text import slugify
+
+from shop.models import Category, Product
+
+GOODS = {
+    "Desk": ["Notebook", "Pen Tray", "Bookend", "Letter Rack", "Clipboard"],
+    "Garden": ["Planter", "Trowel", "Watering Can", "Bird Feeder", "Seed Box"],
+    "Kitchen": ["Kettle", "Mixing Bowl", "Pepper Mill", "Teapot", "Bread Bin"],
+    "Lighting": ["Desk Lamp", "Lantern", "Pendant", "Candlestick", "Wall Light"],
+    "Living": ["Stool", "Mirror", "Clock", "Vase", "Side Table"],
+    "Travel": ["Flask", "Compass", "Lunch Box", "Camp Mug", "Trunk"],
+}
+STYLES = ["Alpine", "Atlas", "Birch", "Coastal", "Dune", "Ember", "Fjord", "Harbor", "Meadow", "Summit"]
+FINISHES = ["Amber", "Brass", "Chalk", "Copper", "Indigo", "Moss", "Oak", "Slate", "Steel", "Walnut"]
+
+
+class Command(BaseCommand):
+    help = "Fill an empty shop with made-up products."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--products", type=int, default=10_000)
+
+    @transaction.atomic
+    def handle(self, *, products: int, **options: Any) -> None:
+        if Product.objects.exists():
+            self.stdout.write("The shop has products already.")
+            return
+        created = Product.objects.bulk_create(make_products(products), batch_size=1000)
+        self.stdout.write(f"Seeded {len(created):,} products.")
+
+
+def make_products(count: int) -> Iterator[Product]:
+    categories = {
+        name: Category.objects.get_or_create(slug=slugify(name), defaults={"name": name})[0] for name in GOODS
+    }
+    dice = random.Random(0)  # the same shop every time
+    for number in range(1, count + 1):
+        category = dice.choice(list(GOODS))
+        style, finish, good = dice.choice(STYLES), dice.choice(FINISHES), dice.choice(GOODS[category])
+        name = f"{style} {number} {good}"
+        yield Product(
+            category=categories[category],
+            name=name,
+            slug=slugify(name),
+            description=f"The {good.lower()} from our {style} range, in {finish.lower()}. Made to last.",
+            price=dice.randrange(5, 200) - Decimal("0.01"),
+            stock=dice.randrange(1, 100),
+        )
