@@ -1,0 +1,150 @@
+"""Runs scripts on the right server, behind the breaker."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from redis.exceptions import AskError, NoScriptError, RedisError, ResponseError
+
+from cacheguard.core.breaker import Breaker
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.node import Command, Node, Wire, pack_command
+from cacheguard.core.scripts import Script
+from cacheguard.core.topology import Cluster, Topology
+
+FAULTS = (RedisError, OSError)
+MAX_REDIRECTS = 3
+
+
+class Link:
+    """Keys are given without the prefix. Every script gets its server's identity as ARGV[1].
+
+    A script is sent again only after a reply that proves it did not run (NOSCRIPT, MOVED, ASK).
+    """
+
+    def __init__(self, topology: Topology, breaker: Breaker, prefix: str) -> None:
+        self.topology = topology
+        self.breaker = breaker
+        self.prefix = prefix
+
+    def key(self, name: str) -> bytes:
+        return (self.prefix + name).encode()
+
+    def run(self, script: Script, names: Sequence[str], args: Sequence[str | bytes | int]) -> Any:
+        """One call. On a Cluster the keys must share a hash tag."""
+        if self.breaker.is_open:
+            raise RedisAway
+        prefix = self.prefix
+        keys = [prefix + name for name in names]
+        try:
+            return self._call(self.topology.node_for(keys[0].encode()), script, keys, args)
+        except FAULTS as error:
+            raise self._failed(error) from None
+
+    def each(
+        self, script: Script, names: Sequence[str], shared: bytes | str, own: Sequence[str | bytes] = ()
+    ) -> list[Any]:
+        """Run a script that treats each key by itself, in one round trip, and chain its replies.
+
+        ARGV[2] is `shared`, and one of `own` follows for each key.
+        """
+        if not self.topology.sharded or len(names) == 1:
+            replies: list[Any] = self.run(script, names, (shared, *own))
+            return replies
+        with self.guarded():
+            calls = [(self.prefix + name, (shared, *own[at : at + 1])) for at, name in enumerate(names)]
+            return [part for reply in self._scatter(script, calls) for part in reply]
+
+    def pipeline(self, name: str, commands: Sequence[Command]) -> list[Any]:
+        """Plain commands, on the server that holds `name`. An error reply is returned, not raised."""
+        with self.guarded():
+            return self.topology.node_for(self.key(name)).pipeline(commands)
+
+    def scan(self, stem: str = "") -> Iterator[list[str]]:
+        """The names that start with `stem`, in batches."""
+        pattern = "".join("\\" + char if char in "\\*?[]" else char for char in self.prefix + stem) + "*"
+        with self.guarded():
+            nodes = self.topology.primaries()
+        for node in nodes:
+            cursor = None
+            while cursor != b"0":
+                with self.guarded():
+                    cursor, keys = node.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+                if keys:
+                    yield [key.decode(errors="replace").removeprefix(self.prefix) for key in keys]
+
+    def probe(self) -> bool:
+        """Close the breaker if every primary answers."""
+        with suppress(*FAULTS):
+            self.topology.disconnect()
+            self.topology.discover()
+            for node in self.topology.primaries():
+                node.call("EXISTS", self._key_on(node))
+            self.breaker.close()
+        return not self.breaker.is_open
+
+    def _key_on(self, node: Node) -> bytes:
+        keys = (self.key(f"probe:{number}") for number in range(1_000_000))
+        return next(key for key in keys if self.topology.node_for(key) is node)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        if self.breaker.is_open:
+            raise RedisAway
+        try:
+            yield
+        except FAULTS as error:
+            raise self._failed(error) from None
+
+    def _failed(self, error: BaseException) -> RedisAway:
+        self.breaker.open(error)
+        return RedisAway()
+
+    def _call(
+        self, node: Node, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int]
+    ) -> Any:
+        verb, body, asking = b"EVALSHA", script.sha, False
+        for _ in range(2 + MAX_REDIRECTS):
+            wire = node.acquire()
+            if asking:
+                wire.call("ASKING")
+            wire.send(pack_command((verb, body, len(keys), *keys, wire.identity, *args)))
+            reply = wire.receive()
+            wire.release()
+            if not isinstance(reply, ResponseError):
+                return reply
+            if isinstance(reply, NoScriptError):
+                verb, body = b"EVAL", script.source
+            elif isinstance(reply, AskError) and isinstance(self.topology, Cluster):
+                asking = type(reply) is AskError  # MOVED is its subclass
+                node = self.topology.node_at((reply.host, reply.port))
+                if not asking and self.topology.node_for(keys[0].encode()) is not node:
+                    self.topology.discover()
+            else:
+                break
+        raise reply
+
+    def _scatter(self, script: Script, calls: Sequence[tuple[str, Sequence[str | bytes]]]) -> list[Any]:
+        by_node: dict[Node, list[int]] = defaultdict(list)
+        for at, (key, _) in enumerate(calls):
+            by_node[self.topology.node_for(key.encode())].append(at)
+        sent: list[tuple[Wire, list[int]]] = []
+        for node, positions in by_node.items():
+            wire = node.acquire()
+            commands = (
+                ("EVALSHA", script.sha, 1, calls[at][0], wire.identity, *calls[at][1]) for at in positions
+            )
+            wire.send(b"".join(map(pack_command, commands)))
+            sent.append((wire, positions))
+        replies: list[Any] = [None] * len(calls)
+        for wire, positions in sent:
+            for at in positions:
+                replies[at] = wire.receive()
+            wire.release()
+        for at, (key, args) in enumerate(calls):
+            if isinstance(replies[at], NoScriptError | AskError):
+                replies[at] = self._call(self.topology.node_for(key.encode()), script, [key], args)
+            elif isinstance(replies[at], ResponseError):
+                raise replies[at]
+        return replies

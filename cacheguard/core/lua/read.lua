@@ -1,0 +1,92 @@
+-- Read slots. Generations come first, and a value counts only if it was stamped with all of them.
+-- ARGV[2 + i]: "g" for a generation or "v" for a value, upper case to ask for a lease, then a fill to ignore.
+-- Three replies for each key: the fill token of its value, the value, and the lease's length
+-- (-1: past its logical expiry, and the caller now holds the fill token); or a state, 0 and 0.
+local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL = 1, 2, 3, 4, 5, 6
+local token, holder, mode, known, variant, ttl, missing_ttl, generation_ttl, cold_ttl, hot_after, lease_after, wait =
+  unpack(cmsgpack.unpack(ARGV[2]))
+local stamp = identity .. known
+
+local function lease(key, deadline)
+  local length = deadline > 0 and math.min(LEASE, deadline - now) or LEASE
+  if redis.call('HSET', key, 'l' .. holder, token .. ' ' .. (now + length)) == 1
+      and redis.call('HLEN', key) % 64 == 0 then
+    for _, field in ipairs(redis.call('HKEYS', key)) do
+      if string.sub(field, 1, 1) == 'l' then lease_in(key, field) end
+    end
+  end
+  cover(key, LEASE)
+  return length
+end
+
+local function claim(key)
+  local granted, place = string.match(redis.call('HGET', key, 't' .. variant) or '', '^%S+ (%d+) (.*)$')
+  if granted and place == identity then
+    if now - granted < wait then return FILLING end
+    if now - granted < LOCK + wait then return OVERRUN end
+  end
+  if type(redis.pcall('HSET', key, 't' .. variant, token .. ' ' .. now .. ' ' .. identity)) == 'table' then
+    return FULL
+  end
+  cover(key, LOCK + wait)
+  return FILL
+end
+
+local function current(key, name, expected)
+  local found = ask('HMGET', key, 'v' .. name, 'm' .. name)
+  if not (found[1] and found[2]) then return end
+  local fill, expiry, deadline, stamped = string.match(found[2], '^(%S+) (%d+) (%d+) (.*)$')
+  if stamped ~= expected then return end
+  deadline = tonumber(deadline)
+  if deadline == 0 or deadline > now then return fill, found[1], tonumber(expiry), deadline end
+end
+
+local function generation(key, leased)
+  local fill, value, _, deadline = current(key, '', identity)
+  if not fill then
+    local _, live, doubtful = locks_of(key)
+    if live then return LOCKED, 0, 0 end
+    fill, value, deadline = token, token, doubtful and now + BRIEF or 0
+    if type(redis.pcall('HSET', key, 'v', value, 'm', fill .. ' 0 ' .. deadline .. ' ' .. identity)) == 'table' then
+      return FULL, 0, 0
+    end
+    cover(key, generation_ttl)
+  end
+  redis.call('PEXPIRE', key, generation_ttl, 'GT')
+  stamp = stamp .. value
+  return fill, value, leased and redis.call('HINCRBY', key, 'n', 1) >= lease_after and lease(key, deadline) or 0
+end
+
+local function value(key, leased, ignored)
+  local fill, payload, expiry, deadline = current(key, variant, stamp)
+  if not fill or fill == ignored then
+    if mode == 'peek' then return ABSENT, 0, 0 end
+    local _, live = locks_of(key)
+    if live then return LOCKED, 0, 0 end
+    local state = claim(key)
+    if state == FILLING then redis.pcall('HSET', key, 'q' .. holder, 1) end
+    return state, 0, 0
+  end
+  local life = is_value(payload) and ttl or missing_ttl
+  local cold = cold_ttl > 0 and is_value(payload)
+  if deadline == 0 then redis.call('PEXPIRE', key, cold and cold_ttl or life, 'GT') end
+  local reads = (leased or cold) and tonumber(redis.pcall('HINCRBY', key, 'n', 1)) or 0
+  local length = leased and reads > 0 and reads >= lease_after and lease(key, deadline) or 0
+  if cold and deadline == 0 and (reads >= hot_after or length > 0) then redis.call('PEXPIRE', key, ttl, 'GT') end
+  if (mode == 'refresh' or (mode == 'fill' and expiry <= now)) and claim(key) == FILL then length = -1 end
+  return fill, payload, length
+end
+
+local replies, stopped = {}, nil
+for i, key in ipairs(KEYS) do
+  local kind, at = string.sub(ARGV[2 + i], 1, 1), 3 * i
+  if stopped then
+    replies[at - 2], replies[at - 1], replies[at] = stopped, 0, 0
+  elseif kind == 'g' or kind == 'G' then
+    replies[at - 2], replies[at - 1], replies[at] = generation(key, kind == 'G')
+    if type(replies[at - 2]) == 'number' then stopped = replies[at - 2] end
+  else
+    replies[at - 2], replies[at - 1], replies[at] = value(key, kind == 'V', string.sub(ARGV[2 + i], 2))
+  end
+end
+return replies

@@ -1,0 +1,85 @@
+-- A slot is a hash. The first letter of a field says what it is:
+--   v<variant>  a value, the sentinel "<>", or "!" for a value that can't be cached
+--   m<variant>  "<its fill token> <logical expiry> <hard deadline or 0> <identity><generations>"
+--   t<variant>  the fill token: "<token> <granted at> <identity>"
+--   n           reads since the last write, where a policy counts them
+--   q<process>  a process that waits for a fill
+--   l<holder>   a read lease: "<token> <deadline>"; the holder is a process's channel, or "#<copy>"
+--   w           the write locks: MessagePack {token: deadline}
+-- Invariants: a slot with a live write lock has no value and no fill token, and the key's TTL covers
+-- every deadline inside it. Every release must keep the meaning of l and w, and drop all other fields
+-- on a write: that is how releases invalidate each other's slots. Times are milliseconds on this clock.
+local LEASE, LOCK, DOUBT, BRIEF = 1000, 10000, 60000, 1000
+local identity = ARGV[1]
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- A value is a MessagePack array, which starts above 127. The sentinel and "!" don't.
+local function is_value(payload) return (string.byte(payload) or 0) > 127 end
+
+local function cover(key, ms)
+  if redis.call('PEXPIRE', key, ms, 'GT') == 0 then redis.call('PEXPIRE', key, ms, 'NX') end
+end
+
+-- A hash command that takes a key of another type for an empty slot.
+local function ask(command, key, ...)
+  local reply = redis.pcall(command, key, ...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  redis.call('DEL', key)
+  return redis.call(command, key, ...)
+end
+
+-- The locks that still matter, whether one is live, and whether one ran out lately: its COMMIT may yet land.
+local function locks_of(key)
+  local locks, live, doubtful = {}, false, false
+  local packed = ask('HGET', key, 'w')
+  if packed then
+    local ok, found = pcall(cmsgpack.unpack, packed)
+    for token, deadline in pairs(ok and type(found) == 'table' and found or {}) do
+      if type(deadline) == 'number' and deadline + DOUBT > now then
+        locks[token] = deadline
+        if deadline > now then live = true else doubtful = true end
+      end
+    end
+  end
+  return locks, live, doubtful
+end
+
+-- A lease's token and time left. One that ran out is removed.
+local function lease_in(key, field)
+  local token, deadline = string.match(redis.call('HGET', key, field) or '', '^(%S+) (%d+)$')
+  if token and tonumber(deadline) > now then return token, deadline - now end
+  redis.call('HDEL', key, field)
+end
+
+local function wake(key, field)
+  redis.call('HDEL', key, field)
+  redis.pcall('PUBLISH', string.sub(field, 2), 'filled')
+end
+
+-- Drop every value and fill token, and tell the lease holders other than `own`.
+-- Returns: whether a row was there, the longest of their leases, and the slot's copies.
+local function revoke(key, own)
+  local had_row, longest, copies = 0, 0, ''
+  -- A script that starts with a delete may go on writing when Redis is full.
+  ask('HDEL', key, 'n')
+  for _, field in ipairs(redis.call('HKEYS', key)) do
+    local kind, holder = string.sub(field, 1, 1), string.sub(field, 2)
+    if kind == 'l' then
+      local token, left = lease_in(key, field)
+      if token and string.sub(holder, 1, 1) == '#' then
+        copies = copies .. holder
+      elseif token and holder ~= own then
+        longest = math.max(longest, left)
+        redis.pcall('PUBLISH', holder, 'revoked ' .. token .. ' ' .. key)
+      end
+    elseif kind == 'q' then
+      wake(key, field)
+    elseif field ~= 'w' then
+      if kind == 'v' and is_value(redis.call('HGET', key, field)) then had_row = 1 end
+      redis.call('HDEL', key, field)
+    end
+  end
+  return had_row, longest, copies
+end
+

@@ -1,0 +1,143 @@
+"""The slot scripts as Python calls. lua/shared.lua describes a slot."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from random import random
+from typing import Any, Literal, NamedTuple
+
+from msgspec.msgpack import encode
+
+from cacheguard.core import scripts
+from cacheguard.core.link import Link
+from cacheguard.core.source import Source
+
+# fill: a miss may get the fill token. refresh: a hit may too. peek: nothing does.
+Mode = Literal["fill", "refresh", "peek"]
+
+REFRESH_DUE = -1
+
+
+class State(IntEnum):
+    """Why a read returned no value."""
+
+    FILL = 1
+    FILLING = 2
+    LOCKED = 3
+    OVERRUN = 4
+    ABSENT = 5
+    FULL = 6
+
+
+class Revoked(NamedTuple):
+    had_rows: set[str]
+    # For each slot that other processes hold leases on, the longest, in seconds.
+    leased: dict[str, float]
+    # The slots that were changed: those asked for, and their copies.
+    names: list[str]
+
+
+def copy_stem(number: int | str) -> str:
+    return f"copy:{number}:"
+
+
+def _ms(seconds: float) -> int:
+    return int(seconds * 1000)
+
+
+class Slots:
+    def __init__(self, link: Link, process: str) -> None:
+        self._link = link
+        self._process = process
+        self._serial = itertools.count(1)
+        self.channel = f"{link.prefix}to:{process}"
+
+    def new_token(self) -> str:
+        return f"{self._process}{next(self._serial):x}"
+
+    def read(
+        self,
+        source: Source,
+        names: Sequence[str],
+        kinds: Sequence[str],
+        token: str,
+        mode: Mode,
+        known: str = "",
+        copy: int | None = None,
+    ) -> list[Any]:
+        """`known` is the generations that the caller has already. See lua/read.lua for the rest."""
+        policy, draw = source.policy, random()
+        options = (
+            token,
+            self.channel if copy is None else f"#{copy}",
+            mode,
+            known,
+            source.variant,
+            int((policy.expiry + policy.expiry_jitter * draw) * 1000),
+            int((policy.missing_expiry + policy.missing_jitter * draw) * 1000),
+            int(
+                (policy.expiry + policy.expiry_jitter + policy.missing_expiry + policy.missing_jitter) * 1000
+            ),
+            int((policy.cold_expiry or 0) * 1000 * (1 + draw / 6)),
+            policy.hot_after,
+            policy.local_after,
+            int(policy.wait * 1000),
+        )
+        return self._link.each(scripts.READ, names, encode(options), kinds)
+
+    def store(
+        self, source: Source, payloads: dict[str, bytes], token: str, stamp: str, life: float = 0
+    ) -> list[str]:
+        """End these fills, and return the idents that were stored. An empty payload stores nothing."""
+        policy = source.policy
+        cold = policy.cold_expiry
+        ttls = (
+            (_ms(cold), _ms(cold / 6)) if cold else (_ms(policy.expiry), _ms(policy.expiry_jitter)),
+            (_ms(policy.missing_expiry), _ms(policy.missing_jitter)),
+        )
+        refresh_after = _ms(policy.refresh_after * (1 - random() / 10))
+        options = encode((token, source.variant, stamp, refresh_after, _ms(life), ttls))
+        names = [source.stem + ident for ident in payloads]
+        stored = self._link.each(scripts.STORE, names, options, list(payloads.values()))
+        return list(itertools.compress(payloads, stored))
+
+    def lock(self, names: Iterable[str], token: str) -> Revoked:
+        return self._revoke(scripts.LOCK, names, token)
+
+    def unlock(self, names: Iterable[str], token: str) -> Revoked:
+        """With a token that holds no lock, this only drops the slots' values and tells their holders."""
+        return self._revoke(scripts.UNLOCK, names, token)
+
+    def _revoke(self, script: scripts.Script, names: Iterable[str], token: str) -> Revoked:
+        revoked = Revoked(set(), {}, list(names))
+        options = encode((token, self.channel))
+        done = 0
+        while batch := revoked.names[done : done + 1000]:
+            done += len(batch)
+            replies = iter(self._link.each(script, batch, options))
+            for name, had_row, leased, copies in zip(batch, replies, replies, replies, strict=False):
+                if had_row:
+                    revoked.had_rows.add(name)
+                if leased:
+                    revoked.leased[name] = leased / 1000
+                if copies:
+                    revoked.names.extend(
+                        copy_stem(number) + name for number in copies.decode().split("#")[1:]
+                    )
+        return revoked
+
+    def still_leased(self, names: Sequence[str]) -> list[str]:
+        return list(itertools.compress(names, self._link.each(scripts.LEASES, names, self.channel)))
+
+    def give_back(self, leases: dict[str, str]) -> None:
+        """`leases` maps a slot to the token that its lease was granted to."""
+        self._link.each(scripts.GIVE_BACK, list(leases), self.channel, list(leases.values()))
+
+    def enrol(
+        self, quota: Literal["missing", "results"], names: Sequence[str], limit: int, ttl: float
+    ) -> None:
+        """Keep the slots of a quota to `limit`, by evicting the oldest."""
+        oldest = self._link.run(scripts.ENROL, [f"quota:{quota}"], (limit, _ms(ttl), *names))
+        if oldest:
+            evicted = [name.decode() for name in oldest]
+            self._link.each(scripts.EVICT, evicted, "all" if quota == "results" else "")

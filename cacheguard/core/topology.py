@@ -1,0 +1,163 @@
+"""Which server holds a key: the only one, the primary that Redis Sentinel names, or a Cluster shard."""
+
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+from redis.retry import Retry
+
+from cacheguard.core.node import Node, Wire
+
+Address = tuple[str, int]
+
+_CONNECTION_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_provider")
+_CONNECTION_OPTION_FAMILIES = ("ssl_", "socket_keepalive", "connection_class", "client_name")
+
+
+class Topology:
+    """One server."""
+
+    sharded = False
+    # How long a new primary waits before it is trusted, in seconds.
+    settling = 0.0
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._node = Node(options)
+
+    def node_for(self, key: bytes) -> Node:
+        return self._node
+
+    def primaries(self) -> list[Node]:
+        return [self.node_for(b"")]
+
+    def discover(self) -> None:
+        """Ask again where the primaries are."""
+
+    def disconnect(self) -> None:
+        self._node.disconnect()
+
+
+class SentinelGroup(Topology):
+    """A replaced primary goes on taking writes, so the Sentinels' word is good for a second only."""
+
+    settling = 3.0
+    ANSWER_LIFE = 1.0
+
+    def __init__(self, options: Mapping[str, Any], sentinels: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__(options)
+        self._service = options["host"]
+        self._sentinels = [redis.Redis(**each, retry=Retry(NoBackoff(), 0)) for each in sentinels]
+        self._address: Address | None = None
+        self._asked = -self.ANSWER_LIFE
+
+    def node_for(self, key: bytes) -> Node:
+        if monotonic() - self._asked >= self.ANSWER_LIFE:
+            self.discover()
+        return self._node
+
+    def discover(self) -> None:
+        asked = monotonic()
+        address = self._ask()
+        if address != self._address:
+            self._node = Node({**self._options, "host": address[0], "port": address[1]})
+            self._address = address
+        self._asked = asked
+
+    def _ask(self) -> Address:
+        cause = "none knows the service"
+        for sentinel in self._sentinels:
+            try:
+                found: Any = sentinel.sentinel_get_master_addr_by_name(self._service, return_responses=True)
+            except redis.RedisError as error:
+                cause = str(error)
+                continue
+            if found:
+                self._sentinels = [sentinel, *(other for other in self._sentinels if other is not sentinel)]
+                return redis.utils.str_if_bytes(found[0]), int(found[1])
+        raise redis.ConnectionError(f"No Redis Sentinel named a primary for {self._service!r}: {cause}")
+
+
+class Cluster(Topology):
+    sharded = True
+
+    def __init__(self, seeds: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__(seeds[0])
+        self._seeds: list[Address] = [(seed["host"], seed.get("port", 6379)) for seed in seeds]
+        self._known = self._seeds
+        self._nodes: dict[Address, Node] = {}
+        self._owners: list[Node] = []
+        self._primaries: list[Node] = []
+
+    def node_at(self, address: Address) -> Node:
+        if address not in self._nodes:
+            self._nodes[address] = Node({**self._options, "host": address[0], "port": address[1]})
+        return self._nodes[address]
+
+    def node_for(self, key: bytes) -> Node:
+        if not self._owners:
+            self.discover()
+        return self._owners[key_slot(key)]
+
+    def primaries(self) -> list[Node]:
+        if not self._owners:
+            self.discover()
+        return self._primaries
+
+    def discover(self) -> None:
+        """Asks one server, so that a caller loses one timeout at most. The next try asks another."""
+        asked = self._known[0]
+        self._known = [*self._known[1:], asked]
+        ranges = Wire(self.node_at(asked).connect(), []).call("CLUSTER", "SLOTS")
+        owners: list[Node] = []
+        known = [asked]
+        for first, last, *servers in sorted(ranges, key=lambda each: each[0]):
+            addresses = [(host.decode() if host else asked[0], port) for host, port, *_ in servers]
+            if first == len(owners):
+                owners += [self.node_at(addresses[0])] * (last - first + 1)
+            known += addresses
+        if len(owners) != REDIS_CLUSTER_HASH_SLOTS:
+            raise redis.ConnectionError("The Cluster does not cover every hash slot.")
+        self._known = list(dict.fromkeys(known + self._seeds))
+        self._primaries = list(dict.fromkeys(owners))
+        self._owners = owners
+
+    def disconnect(self) -> None:
+        for node in list(self._nodes.values()):
+            node.disconnect()
+
+
+def _connection_options(url: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+    """Where to connect and as whom, with django-redis's precedence. Retries and decoding are left out."""
+    given = {name.lower(): options[name] for name in ("USERNAME", "PASSWORD") if options.get(name)}
+    given |= options.get("CONNECTION_POOL_KWARGS", {}) | parse_url(url.strip())  # type: ignore[no-untyped-call]
+    kept = {
+        name: value
+        for name, value in given.items()
+        if name in _CONNECTION_OPTIONS or name.startswith(_CONNECTION_OPTION_FAMILIES)
+    }
+    return kept | {"socket_timeout": timeout, "socket_connect_timeout": timeout, "protocol": 2}
+
+
+def topology_for(params: Mapping[str, Any], timeout: float) -> Topology:
+    """From one entry of `CACHES`. As in django-redis, the first of several URLs is the primary."""
+    location, options = params.get("LOCATION", ""), params.get("OPTIONS", {})
+    urls = location.split(",") if isinstance(location, str) else location
+    servers = [_connection_options(url, options, timeout) for url in urls]
+    if options.get("CLUSTER"):
+        return Cluster(servers)
+    if not options.get("SENTINELS"):
+        return Topology(servers[0])
+    primary = servers[0]
+    if "connection_class" in primary:  # a class of redis.sentinel's would want a pool to ask
+        secure = issubclass(primary["connection_class"], redis.SSLConnection)
+        primary["connection_class"] = redis.SSLConnection if secure else redis.Connection
+    brief = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), timeout / 2)
+    shared = (options.get("SENTINEL_KWARGS") or {}) | brief
+    return SentinelGroup(
+        primary, [shared | {"host": host, "port": port} for host, port in options["SENTINELS"]]
+    )

@@ -1,0 +1,63 @@
+"""The write lock that is held across a COMMIT."""
+
+import threading
+from collections.abc import Collection
+from time import monotonic, sleep
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cacheguard.core.runtime import Runtime
+
+EXTEND_AFTER = 3.0
+
+
+class WriteLock:
+    """Writers never wait for each other here, only for read leases, so there is no deadlock."""
+
+    def __init__(self, runtime: "Runtime", names: Collection[str]) -> None:
+        self._runtime = runtime
+        self._names = list(names)
+        self._token = runtime.slots.new_token()
+        self._extended = monotonic()
+        self._extending = threading.Lock()
+        self.had_rows: set[str] = set()
+        self.waited = False
+
+    def acquire(self) -> None:
+        """Return once no process can serve these slots."""
+        runtime = self._runtime
+        revoked = runtime.slots.lock(self._names, self._token)
+        self._names, self.had_rows = revoked.names, revoked.had_rows
+        # Only now: a lease granted just before the lock may still be on its way to another thread.
+        runtime.local.revoke(self._names)
+        runtime.write_locks.add(self)
+        if revoked.leased:
+            self.waited = True
+            self._await_leases(list(revoked.leased), monotonic() + max(revoked.leased.values()))
+
+    def _await_leases(self, leased: list[str], deadline: float) -> None:
+        pause = 0.0001
+        while leased and (left := deadline - monotonic()) > 0:
+            sleep(min(pause, left))
+            pause = min(pause * 1.5, 0.02)
+            leased = self._runtime.slots.still_leased(leased)
+
+    def extend_if_due(self) -> None:
+        with self._extending:
+            if self in self._runtime.write_locks and monotonic() - self._extended > EXTEND_AFTER:
+                self._extended = monotonic()
+                self._runtime.slots.lock(self._names, self._token)
+
+    def abandon(self) -> None:
+        """Leave the lock to run out."""
+        with self._extending:
+            self._runtime.write_locks.discard(self)
+        self._runtime.local.revoke(self._names)
+
+    def release(self) -> None:
+        try:
+            with self._extending:
+                self._runtime.write_locks.discard(self)
+            self._runtime.slots.unlock(self._names, self._token)
+        finally:
+            self._runtime.local.revoke(self._names)
