@@ -2,8 +2,15 @@ from contextlib import ExitStack
 
 import pytest
 
+from cacheguard import testing
+from cacheguard.orm import process
 from tests import plugin
 from tests.processes import Child
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish():
+    process.reset()  # while the servers still run
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +37,11 @@ def spawn(transactional_db):
     """
     with ExitStack() as children:
         yield lambda **environment: children.enter_context(Child(**environment))
+
+
+@pytest.fixture
+def serving(transactional_db, redis_server):
+    """The cache at work in this process, with an empty Redis."""
+    redis_server.client().flushall()
+    with testing.serving():
+        yield

@@ -11,8 +11,8 @@ from pytest_django.asserts import assertContains, assertNotContains, assertRedir
 from shop.models import Category, Order, Product, SoldOut
 from tests.processes import pause
 
-# Nothing is cached inside a test's transaction, so these tests commit.
-pytestmark = pytest.mark.django_db(transaction=True)
+
+pytestmark = pytest.mark.usefixtures("serving")
 
 PAGES = ["/", "/categories/lighting/", "/products/{pk}/", "/p/lamp/"]
 

@@ -1,0 +1,12 @@
+from django.apps import AppConfig
+
+
+class CacheguardConfig(AppConfig):
+    name = "cacheguard"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from cacheguard import checks  # noqa: F401
+        from cacheguard.orm.install import install
+
+        install(self)

@@ -1,0 +1,5 @@
+from django_redis.cache import RedisCache
+
+
+class GuardedCache(RedisCache):  # type: ignore[misc]
+    pass

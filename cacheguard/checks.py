@@ -1,0 +1,74 @@
+"""System checks. They touch neither Redis nor a database."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Tags, Warning, register  # noqa: A004
+from django.core.exceptions import ImproperlyConfigured
+
+from cacheguard import conf
+from cacheguard.core.topology import topology_for
+from cacheguard.orm import process
+from cacheguard.orm.rows import model_refusal
+from cacheguard.orm.tables import registry
+
+
+@register(Tags.caches, Tags.models)
+def check(**_: Any) -> list[CheckMessage]:
+    try:
+        project = conf.project()
+    except ImproperlyConfigured as error:
+        return [Error(str(error), id="cacheguard.E001")]
+    return [*_check_cache(project), *_check_names(project), *_check_models()]
+
+
+def _check_cache(project: conf.Project) -> Iterator[CheckMessage]:
+    params = settings.CACHES.get(project.cache)
+    if params is None:
+        yield Error(f"CACHEGUARD['CACHE'] is {project.cache!r}, which CACHES lacks.", id="cacheguard.E002")
+    elif not process.is_guarded_backend(params.get("BACKEND")):
+        if not process.tests.running:  # test settings often swap the backend, and then nothing is cached
+            yield Error(
+                f"The cache {project.cache!r} uses {params.get('BACKEND')!r}, so no model is cached.",
+                hint=f"Set its BACKEND to {process.BACKEND!r}, or name another cache in CACHEGUARD['CACHE'].",
+                id="cacheguard.E003",
+            )
+    else:
+        try:
+            topology_for(params, project.timeout)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            # The error's own text may quote the password.
+            yield Error(
+                f"The LOCATION or the OPTIONS of the cache {project.cache!r} don't name a Redis server.",
+                hint="LOCATION is a URL that starts with redis://, rediss:// or unix://.",
+                id="cacheguard.E004",
+            )
+
+
+def _check_names(project: conf.Project) -> Iterator[CheckMessage]:
+    for alias in project.databases:
+        if alias not in settings.DATABASES:
+            yield Error(
+                f"CACHEGUARD['DATABASES'] names {alias!r}, which is not in DATABASES.", id="cacheguard.E005"
+            )
+    for label in project.models:
+        try:
+            apps.get_model(label)
+        except (LookupError, ValueError):
+            yield Error(
+                f"CACHEGUARD['MODELS'] names {label!r}, which is not an installed model.",
+                hint='Write it as "app_label.ModelName".',
+                id="cacheguard.E006",
+            )
+
+
+def _check_models() -> Iterator[CheckMessage]:
+    for model, options in registry().guarded.items():
+        try:
+            conf.policy(options, "Its policy")
+        except ImproperlyConfigured as error:
+            yield Error(str(error), obj=model, id="cacheguard.E007")
+        if cause := model_refusal(model):
+            yield Warning(f"It is not cached: {cause}.", obj=model, id="cacheguard.W001")

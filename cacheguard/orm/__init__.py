@@ -1,0 +1,1 @@
+"""Models, querysets and connections, in terms of the core's slots."""

@@ -1,0 +1,173 @@
+"""Carries a plan out: from slots if it can, else from the database under protection, else by a fallback."""
+
+from asyncio import _get_running_loop
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from django.db import InterfaceError, OperationalError, connections
+
+from cacheguard import signals
+from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
+from cacheguard.core.local import Copy, unshared
+from cacheguard.core.reading import Reading
+from cacheguard.core.source import Value
+from cacheguard.exceptions import Unavailable
+from cacheguard.orm import process
+from cacheguard.orm.explaining import Read, Tier, listeners, tell
+from cacheguard.orm.notes import Notes
+from cacheguard.orm.plans import Plan
+from cacheguard.orm.rows import CachedModel
+from cacheguard.orm.staleness import mark
+from cacheguard.orm.tracker import in_transaction, tracker_of
+from cacheguard.orm.types import ModelClass
+
+Build = Callable[[list[Value]], Any]
+
+DATABASE_DOWN = (OperationalError, InterfaceError)
+
+# Set while Django refreshes or validates an instance.
+bypassing: ContextVar[str] = ContextVar("cacheguard_bypassing", default="")
+
+_OUTCOMES: list[tuple[str, Tier, str]] = [
+    ("memory", "memory", ""),
+    ("redis", "redis", ""),
+    ("miss", "database", "miss"),
+]
+
+
+def admit(cached: CachedModel, alias: str) -> tuple[bool, Notes | None]:
+    """Whether the caller is in a transaction, and what it wrote there. Raises if it must bypass."""
+    if reason := bypassing.get():
+        raise Bypass(reason)
+    if _get_running_loop():  # Django's own error is owed
+        raise Bypass("async context")
+    cached.database.refuse_known(cached.tables)
+    is_open, written = False, None
+    if in_transaction:
+        for each in dict.fromkeys((alias, cached.alias)):
+            tracker = tracker_of(connections[each])
+            if tracker.is_open:
+                written = tracker.admit()
+                is_open = (
+                    len(tracker.connection.atomic_blocks) != tracker.test_depth or not tracker.test_depth
+                )
+    return is_open, written
+
+
+def answer(plan: Plan, alias: str, build: Build) -> Any:
+    cached, policy = plan.cached, plan.cached.policy
+    is_open, written = admit(cached, alias)
+    reading = Reading(cached.runtime, cached.database.audit, written, policy.wait if is_open else None)
+    stale = bool(policy.max_stale) and plan.may_be_stale and not is_open
+    if stale and (copy := cached.runtime.local.get((cached.recollections, plan.key()), reading.began)):
+        report(plan, "memory", "memory", "max_stale")
+        return _marked(build(list(map(unshared, copy.value))))
+    try:
+        rows = _fetch(plan, reading)
+    except (RedisAway, Overloaded, *DATABASE_DOWN) as trouble:
+        return _degrade(plan, reading, trouble, build)
+    if stale or policy.fallback == "last_known":
+        _recollect(plan, rows, reading.began, stale)
+    return _marked(build(rows)) if stale else build(rows)
+
+
+def _fetch(plan: Plan, reading: Reading) -> list[Value]:
+    policy = plan.cached.policy
+    try:
+        rows = plan.assemble(reading)
+        reading.confirm()
+    except Contended as contended:
+        if isinstance(contended, RedisAway) and policy.fallback is not None:
+            raise
+        return _share(plan, reading, contended.reason, shed=policy.shed or policy.fallback is not None)
+    report(plan, *_OUTCOMES[reading.tier])
+    return rows
+
+
+def _share(plan: Plan, reading: Reading, reason: str, shed: bool) -> list[Value]:
+    if reading.written is not None:
+        raise Bypass(reason)
+    cached, runtime = plan.cached, plan.cached.runtime
+    query = partial(runtime.limits.run, plan.select, shed, reading.patience)
+    rows, ours = runtime.flights.share((cached, plan.key()), reading.began, query, max(cached.policy.wait, 1))
+    report(plan, f"bypass:{reason}" if ours else "shared", "database", reason)
+    return list(map(unshared, rows))
+
+
+def _recollect(plan: Plan, rows: list[Value], began: float, stale: bool) -> None:
+    cached, runtime = plan.cached, plan.cached.runtime
+    key, lasting = (cached.recollections, plan.key()), cached.policy.fallback == "last_known"
+    if not rows:
+        runtime.local.drop(key)
+    elif (often := stale and runtime.heat.note(key)) or lasting:
+        copy = Copy(tuple(map(unshared, rows)), b"", (), lasting)
+        if copy.size <= cached.policy.max_bytes:
+            runtime.local.keep(key, copy, began, began + (cached.policy.max_stale if often else 0))
+
+
+def _degrade(plan: Plan, reading: Reading, trouble: Exception, build: Build) -> Any:
+    cached, policy = plan.cached, plan.cached.policy
+    is_down = isinstance(trouble, DATABASE_DOWN)
+    reason = getattr(trouble, "reason", "database down")
+    if is_down and (policy.fallback is None or reading.patience is not None):
+        raise trouble  # in a transaction, the error has broken that too
+    stand_in = _stand_in(plan, build)
+    if stand_in is not None:
+        _announce(plan, reason)
+        return _marked(stand_in)
+    refusal = policy.fallback if isinstance(policy.fallback, type) else None
+    if refusal or (policy.shed and isinstance(trouble, Overloaded)):
+        _announce(plan, reason)
+        raise (refusal or Unavailable)(f"{cached.label} is unavailable: {reason}.") from (
+            trouble if is_down else None
+        )
+    if is_down:
+        raise trouble
+    try:
+        rows = _share(plan, reading, reason, shed=policy.shed)
+    except Overloaded as overloaded:
+        return _degrade(plan, reading, overloaded, build)
+    if policy.fallback == "last_known":
+        _recollect(plan, rows, reading.began, stale=False)
+    return build(rows)
+
+
+def _stand_in(plan: Plan, build: Build) -> Any:
+    cached, fallback = plan.cached, plan.cached.policy.fallback
+    if fallback == "last_known":
+        copy = cached.runtime.local.copies.get((cached.recollections, plan.key()))
+        return build(list(map(unshared, copy.value))) if copy else None
+    if callable(fallback) and not isinstance(fallback, type) and plan.bare_idents:
+        defaults = [fallback(cached.pk_from(ident)) for ident in plan.bare_idents]
+        return [default for default in defaults if default is not None]
+    return None
+
+
+def _marked(built: Any) -> Any:
+    if isinstance(built, list):
+        for instance in built:
+            mark(instance)
+    return built
+
+
+def _announce(plan: Plan, reason: str) -> None:
+    report(plan, "fallback", "fallback", reason)
+    plan.cached.runtime.warn(f"{plan.cached.label} is degraded: {reason}.", every=60)
+    signals.degraded.send_robust(None, model=plan.cached.model, reason=reason)
+
+
+def report(plan: Plan, event: str, tier: Tier, reason: str) -> None:
+    plan.cached.runtime.tally.counts[plan.cached.label, event] += 1
+    if listeners.get():
+        tell(Read(plan.cached.label, plan.describe(), tier, reason))
+
+
+def report_bypass(model: ModelClass, reason: str) -> None:
+    current = process.current()
+    if current.runtime is not None and (not current.under_tests or process.tests.serving):
+        current.runtime.start()
+        current.runtime.tally.counts[model._meta.label, f"bypass:{reason}"] += 1
+    if listeners.get():
+        tell(Read(model._meta.label, "query", "database", reason))

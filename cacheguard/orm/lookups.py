@@ -1,0 +1,157 @@
+"""Queries that name their rows by a primary key or a unique one."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from django.db import connections
+
+from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.reading import Reading
+from cacheguard.core.source import Value
+from cacheguard.orm.conditions import Test, order_for, sort, test_for
+from cacheguard.orm.keys import conjuncts, equality
+from cacheguard.orm.plans import Plan
+from cacheguard.orm.queries import fingerprint
+from cacheguard.orm.rows import CachedModel, Index
+from cacheguard.orm.shapes import Shape, shape_of
+
+MAX_BIGINT = 2**63
+
+
+class RowLookup(Plan):
+    """`get(pk=)` on a queryset that was never built."""
+
+    may_be_stale = True
+
+    def __init__(self, cached: CachedModel, shape: Shape, ident: str) -> None:
+        self.cached = cached
+        self.shape = shape
+        self.bare_idents = self._idents = [ident]
+
+    def assemble(self, reading: Reading) -> list[Value]:
+        index = self.cached.primary
+        return list(reading.get(index.source, self._idents, index.load).values())
+
+    def select(self) -> list[Value]:
+        return self.cached.primary.select(self._idents, {})
+
+    def key(self) -> Hashable:
+        return self._idents[0]
+
+    def describe(self) -> str:
+        return f"pk={self._idents[0]}"
+
+
+class KeyLookup(Plan):
+    def __init__(
+        self,
+        cached: CachedModel,
+        query: Any,
+        index: Index,
+        idents: list[str],
+        tests: list[Test],
+        order: list[tuple[int, bool]],
+    ) -> None:
+        self.cached = cached
+        self.shape = shape_of(cached, query)
+        self.may_be_stale = not self.shape.joined
+        self._query = query
+        self._index = index
+        self._idents = idents
+        self._tests = tests
+        self._order = order
+        if index is cached.primary and not tests and not query.low_mark:
+            self.bare_idents = idents
+
+    def assemble(self, reading: Reading) -> list[Value]:
+        primary = self.cached.primary
+        if self._index is primary:
+            rows = list(reading.get(primary.source, self._idents, primary.load).values())
+        else:
+            rows = self._follow_pointers(reading)
+        if self._tests:
+            rows = [row for row in rows if all(test(row) for test in self._tests)]
+        if len(rows) > 1:
+            sort(self.cached, rows, self._order)
+        return self.shape.assemble(reading, rows[self._query.low_mark : self._query.high_mark])
+
+    def _follow_pointers(self, reading: Reading) -> list[Value]:
+        """No writer knows a pointer's slot. It is good for as long as its row holds the values asked for."""
+        index, primary = self._index, self.cached.primary
+        for _ in range(2):
+            pointers = {
+                ident: str(pk) for ident, (pk,) in reading.get(index.source, self._idents, index.load).items()
+            }
+            if not pointers:
+                return []
+            if len(pointers) == len(self._idents):
+                reading.excuse()
+            rows = reading.get(primary.source, list(dict.fromkeys(pointers.values())), primary.load)
+            wrong = [
+                ident for ident, pk in pointers.items() if pk not in rows or index.ident_in(rows[pk]) != ident
+            ]
+            if not wrong:
+                return list(rows.values())
+            reading.reject(index.source, wrong)
+        raise Contended("concurrent write")
+
+    def select(self) -> list[Value]:
+        return self._select_whole(self._query, self.shape.tables)
+
+    def key(self) -> Hashable:
+        if self.bare_idents and len(self._idents) == 1 and self.shape is shape_of(self.cached):
+            return self._idents[0]
+        return self.shape, fingerprint(self._query, ordered=True)
+
+    def describe(self) -> str:
+        name = (
+            "pk"
+            if self._index is self.cached.primary
+            else ",".join(each.name for each in self._index.key.fields)
+        )
+        return (
+            f"{name}={self._idents[0]}" if len(self._idents) == 1 else f"{name} in {len(self._idents)} values"
+        )
+
+
+def lookup_for(cached: CachedModel, query: Any) -> KeyLookup | None:
+    if len(query.alias_map) > 1 and not _joins_only_parents(query):
+        return None
+    nodes = list(conjuncts(query.where))
+    equalities = [found for node in nodes if (found := equality(node))]
+    if not equalities:
+        return None
+    connection, positions = connections[cached.alias], cached.positions
+    for index in (cached.primary, *cached.uniques):
+        named = index.key.named_by(
+            equalities, index.positions, lambda col: positions[id(col.target)], connection, index.limit
+        )
+        if named is None:
+            continue
+        idents, used = named
+        if not idents or query.low_mark == query.high_mark:
+            raise Bypass("empty query")
+        rest = [node for node in nodes if not any(node is each for each in used)]
+        tests = [test for node in rest if (test := test_for(cached, node))]
+        order = order_for(cached, query, several=len(idents) > 1)
+        if len(tests) == len(rest) and order is not None and not query.distinct and _in_range(index, idents):
+            return KeyLookup(cached, query, index, idents, tests, order)
+    return None
+
+
+def _joins_only_parents(query: Any) -> bool:
+    """Whether every table in the query holds a part of the queried row itself."""
+    for alias, join in query.alias_map.items():
+        if join.parent_alias and query.alias_refcount[alias]:
+            link = getattr(join.join_field, "remote_field", None)
+            if not (join.join_field.concrete and getattr(link, "parent_link", False)):
+                return False
+    return True
+
+
+def _in_range(index: Index, idents: Sequence[str]) -> bool:
+    """Django answers for an integer that no column can hold, and a driver may raise."""
+    if max(map(len, idents)) < len(str(MAX_BIGINT)):
+        return True
+    parts = (part for ident in idents for part in index.key.params(ident))
+    return all(-MAX_BIGINT <= part < MAX_BIGINT for part in parts if isinstance(part, int))

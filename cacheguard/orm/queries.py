@@ -1,0 +1,103 @@
+"""Which of Django's queries we understand, and a cheap fingerprint of them that compiles no SQL."""
+
+from collections.abc import Hashable, Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from django.db.models import F, OrderBy, lookups
+from django.db.models.expressions import Col, ColPairs
+from django.db.models.fields import related_lookups, tuple_lookups
+from django.db.models.sql import Query
+from django.db.models.sql.where import WhereNode
+
+from cacheguard.core.errors import Bypass
+
+_STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
+_CONSTANTS = frozenset(
+    {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
+)
+# The attributes of a query on which nothing was called. Any method sets another, or fills one of these.
+_BLANK = frozenset(vars(Query(None).chain()))
+
+
+def is_blank(query: Any) -> bool:
+    return (
+        type(query) is Query
+        and _BLANK.issuperset(query.__dict__)
+        and not (query.where.children or query.alias_map or query.annotations or query.extra)
+    )
+
+
+def refuse_unknown(query: Any) -> None:
+    if query.select_for_update:
+        raise Bypass("select_for_update")
+    if query.extra or query.extra_tables or query.extra_order_by:
+        raise Bypass("raw SQL")
+    if query.annotations or query.group_by or query.select or not query.default_cols:
+        raise Bypass("annotations or values")
+    if query.combinator or query.distinct_fields or query._filtered_relations or type(query) is not Query:
+        raise Bypass("unsupported query")
+
+
+def ordering_of(query: Any) -> tuple[Any, ...]:
+    return tuple(query.order_by or (query.get_meta().ordering if query.default_ordering else ()))
+
+
+def fingerprint(query: Any, ordered: bool) -> Hashable:
+    """Equal for queries of one model that select the same rows in the same order."""
+    joins = [
+        (alias, join.parent_alias, join.join_type, id(getattr(join, "join_field", None)))
+        for alias, join in query.alias_map.items()
+        if query.alias_refcount[alias]
+    ]
+    order = (tuple(map(_order, ordering_of(query))), query.standard_ordering) if ordered else None
+    return tuple(joins), _condition(query.where), order, query.low_mark, query.high_mark, query.distinct
+
+
+def _order(term: Any) -> object:
+    if type(term) is str and term != "?":
+        return term
+    kinds = type(term), type(getattr(term, "expression", None))
+    if kinds[0] is F:
+        return term.name
+    if kinds == (OrderBy, F):
+        return term.expression.name, term.descending, term.nulls_first, term.nulls_last
+    raise Bypass("unsupported ordering")
+
+
+def _condition(node: Any) -> object:
+    kind = type(node)
+    if kind is WhereNode:
+        return node.connector, node.negated, *map(_condition, node.children)
+    if kind.__module__ not in _STOCK_LOOKUPS or type(node.lhs) not in (Col, ColPairs):
+        raise Bypass("unsupported filter")
+    return kind, _operand(node.lhs), _operand(node.rhs)
+
+
+def _operand(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is Col:
+        return value.alias, value.target.column, id(value.output_field)
+    if kind in _CONSTANTS or (isinstance(value, Enum) and isinstance(value, int | str)):
+        return repr(value)
+    if kind is list or kind is tuple:
+        return tuple(map(_operand, value))
+    if kind is ColPairs:
+        return tuple(map(_operand, value.get_cols()))
+    raise Bypass("unsupported filter")
+
+
+def columns_in(node: Any) -> Iterator[Col]:
+    """The columns that a fingerprinted condition reads."""
+    if type(node) is Col:
+        yield node
+    elif type(node) is ColPairs:
+        yield from node.get_cols()
+    elif type(node) is WhereNode or type(node) in (list, tuple):
+        for child in getattr(node, "children", node):
+            yield from columns_in(child)
+    elif isinstance(node, lookups.Lookup):
+        yield from columns_in([node.lhs, node.rhs])

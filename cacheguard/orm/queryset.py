@@ -1,0 +1,174 @@
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db.models import Model, Q, QuerySet
+from django.db.models.query import ModelIterable
+
+from cacheguard.core.errors import Bypass
+from cacheguard.orm import serving, upkeep
+from cacheguard.orm.answering import report_bypass
+from cacheguard.orm.queries import is_blank
+from cacheguard.orm.results import Want
+
+M = TypeVar("M", bound=Model)
+
+_DEFAULT_FETCH_MODE = getattr(QuerySet(), "_fetch_mode", None)
+# What get() runs through. A class that overrides any of these gets no short cut.
+_GET_PATH = frozenset(
+    "__init__ __iter__ __len__ _chain _clone _fetch_all _filter_or_exclude _filter_or_exclude_inplace"
+    " aget db filter get order_by query".split()
+)
+_EVALUATION = frozenset({"_fetch_all", "count", "exists"})
+
+
+class GuardedQuerySet(QuerySet[M]):
+    """Answers from the cache where that can be shown to be what the database would say."""
+
+    _is_stock: ClassVar[bool] = True
+    # Why this queryset goes to the database.
+    _bypass = ""
+
+    if TYPE_CHECKING:
+        _db: str | None
+        _hints: dict[str, Any]
+        _for_write: bool
+        _prefetch_related_lookups: tuple[object, ...]
+        _known_related_objects: dict[object, object]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        others = [base for base in cls.__mro__ if base not in GuardedQuerySet.__mro__]
+        cls._is_stock = all(_GET_PATH.isdisjoint(vars(base)) for base in others)
+        after_us = cls.__mro__[cls.__mro__.index(GuardedQuerySet) :]
+        if any(not _EVALUATION.isdisjoint(vars(base)) for base in others if base in after_us):
+            cls._bypass = "custom iteration"  # a hit would skip that base's code
+
+    @classmethod
+    def as_manager(cls, **policy: Any) -> Any:
+        from cacheguard.orm.manager import GuardedManager
+
+        manager: Any = GuardedManager.from_queryset(cls)(**policy)
+        manager._built_with_as_manager = True
+        return manager
+
+    as_manager.__func__.queryset_only = True  # type: ignore[attr-defined]
+
+    def uncached(self) -> Self:
+        """A queryset that always asks the database."""
+        return self._bypassing("uncached")
+
+    def warm(self, progress: Callable[[int], object] | None = None) -> int:
+        """Put these rows into Redis, and return how many are there. `progress` gets each batch's size."""
+        return upkeep.warm(self.uncached(), progress)
+
+    def invalidate(self) -> None:
+        """Drop these rows from the cache, after a write that Django did not see."""
+        upkeep.invalidate(self.uncached())
+
+    def pin(self) -> int:
+        """Keep these rows cached and refreshed until `unpin`. Returns how many."""
+        return upkeep.pin(self.uncached())
+
+    def unpin(self) -> int:
+        return upkeep.unpin(self.uncached())
+
+    warm.alters_data = invalidate.alters_data = pin.alters_data = unpin.alters_data = True  # type: ignore[attr-defined]
+
+    def get(self, *args: Any, **kwargs: Any) -> M:
+        if key := self._sole_condition(args, kwargs):
+            try:
+                instance: M | None = serving.get_by_key(self.model, self._db, self._hints, *key)
+            except Bypass as bypass:
+                return self._bypassing(bypass.reason).get(*args, **kwargs)
+            if instance is not None:
+                return instance
+        return super().get(*args, **kwargs)
+
+    async def aget(self, *args: Any, **kwargs: Any) -> M:
+        if key := self._sole_condition(args, kwargs):
+            with suppress(SynchronousOnlyOperation):  # building the instance ran a query
+                instance: M | None = serving.get_without_thread(self.model, self._db, self._hints, *key)
+                if instance is not None:
+                    return instance
+        return await super().aget(*args, **kwargs)
+
+    def count(self) -> int:
+        counted: int | None = self._evaluate("count") if self._result_cache is None else None
+        return super().count() if counted is None else counted
+
+    def exists(self) -> bool:
+        found: bool | None = self._evaluate("exists") if self._result_cache is None else None
+        return super().exists() if found is None else found
+
+    def _fetch_all(self) -> None:
+        if self._result_cache is None:
+            self._result_cache = self._evaluate("rows")
+        super()._fetch_all()
+
+    def _clone(self) -> Self:
+        clone: Self = super()._clone()  # type: ignore[misc]
+        if self._bypass:
+            clone._bypass = self._bypass
+        return clone
+
+    def _bypassing(self, reason: str) -> Self:
+        clone: Self = self._chain()  # type: ignore[attr-defined]
+        clone._bypass = reason
+        return clone
+
+    def _evaluate(self, want: Want) -> Any:
+        reason = self._bypass
+        if not reason:
+            try:
+                return serving.evaluate(self, want)
+            except Bypass as bypass:
+                reason = bypass.reason
+        report_bypass(self.model, reason)
+        return None
+
+    def _sole_condition(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, object] | None:
+        """The name and value of a get()'s only condition, if nothing else was asked of this queryset."""
+        if len(args) + len(kwargs) != 1 or not self._is_stock or self._bypass or self._for_write:
+            return None
+        if (
+            self._iterable_class is not ModelIterable
+            or self._prefetch_related_lookups
+            or self._known_related_objects
+        ):
+            return None
+        if getattr(self, "_fetch_mode", None) is not _DEFAULT_FETCH_MODE or not is_blank(self.query):
+            return None
+        if kwargs:
+            return next(iter(kwargs.items()))
+        condition = args[0]
+        if type(condition) is Q and not condition.negated and len(condition) == 1:
+            return child if type(child := condition.children[0]) is tuple else None
+        return None
+
+
+@cache
+def guarded_class(cls: type[QuerySet[Any]]) -> type[GuardedQuerySet[Any]]:
+    if issubclass(cls, GuardedQuerySet):
+        return cls
+    if cls is QuerySet:
+        return GuardedQuerySet
+
+    def __reduce_ex__(self: QuerySet[Any], protocol: int) -> tuple[object, ...]:  # noqa: N807
+        return _revive, (cls,), self.__getstate__()
+
+    return type(
+        cls.__name__, (cls, GuardedQuerySet), {"__module__": cls.__module__, "__reduce_ex__": __reduce_ex__}
+    )
+
+
+def _revive(cls: type[QuerySet[Any]]) -> QuerySet[Any]:
+    return object.__new__(guarded_class(cls))
+
+
+def guard(queryset: QuerySet[M]) -> GuardedQuerySet[M]:
+    """Make a new queryset of any class a guarded one. Its own methods come before ours."""
+    queryset.__class__ = guarded_class(type(queryset))
+    return queryset  # type: ignore[return-value]

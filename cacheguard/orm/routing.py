@@ -1,0 +1,66 @@
+"""From a model and a queryset's choice of database to the slots that may answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connections, router
+
+from cacheguard import conf
+from cacheguard.core.errors import Bypass
+from cacheguard.orm.process import Process, current
+from cacheguard.orm.rows import CachedModel, model_refusal
+from cacheguard.orm.tables import registry
+from cacheguard.orm.types import ModelClass
+
+
+def policy_of(model: ModelClass) -> conf.Policy:
+    policies = current().policies
+    if model not in policies:
+        options = registry().guarded.get(model)
+        if options is None:
+            raise Bypass("model not guarded")
+        policies[model] = conf.policy(options, model._meta.label)
+    return policies[model]
+
+
+def locate(model: ModelClass, using: str | None, hints: Mapping[str, Any]) -> tuple[CachedModel, str]:
+    """The model in the primary database, and the alias that Django would have read from."""
+    process = current()
+    if process.refusal:
+        raise Bypass(process.refusal)
+    if not router.routers:
+        instance = hints.get("instance") if hints else None
+        alias = primary = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
+        usual = DEFAULT_DB_ALIAS
+    else:
+        # Where the routers read from one alias and write to another, the first is a replica of the second.
+        alias = using or router.db_for_read(model, **hints)
+        primary = using or router.db_for_write(model, **hints)
+        usual = router.db_for_write(model) if using or hints else primary
+    # Any other alias may be a replica, whose writes no connection of ours sees.
+    if primary != usual and primary not in process.project.databases:
+        raise Bypass("database not listed")
+    return cached_model(process, model, primary), alias
+
+
+def cached_model(process: Process, model: ModelClass, alias: str) -> CachedModel:
+    if not process.has_tenants:
+        cached = process.models.get((model, alias))
+        return cached or process.models.setdefault((model, alias), _build(process, model, alias, ""))
+    key = (model, alias, process.tenant())
+    return process.tenant_models.get(key) or process.tenant_models.put(key, _build(process, *key))
+
+
+def _build(process: Process, model: ModelClass, alias: str, tenant: str) -> CachedModel:
+    assert process.runtime is not None
+    policy = policy_of(model)
+    if not policy.serve:
+        raise Bypass("not serving")
+    if cause := model_refusal(model):
+        process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
+        raise Bypass("uncacheable model")
+    database = process.database(connections[alias])
+    if database.refusal:
+        process.runtime.warn(f"The database {alias!r} is not cached: {database.refusal}.")
+        raise Bypass("uncacheable database")
+    return CachedModel(process, database, model, policy, tenant)

@@ -1,0 +1,231 @@
+"""One guarded model in one database, for one tenant: its slots, and how to load them."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from uuid import UUID
+
+from django.conf import settings
+from django.db import connections
+from django.db.models.sql import Query
+
+from cacheguard.conf import Policy
+from cacheguard.core.errors import Bypass
+from cacheguard.core.source import Source, Value, Verdict
+from cacheguard.orm import codec
+from cacheguard.orm.keys import EXACT, IN, Key, innermost, is_integer
+from cacheguard.orm.process import Database, Process
+from cacheguard.orm.tables import Table, family_of, registry, table_of
+from cacheguard.orm.types import Field, ModelClass
+
+# SQLite refuses a deeper expression than 1,000.
+MAX_COMPOSITE_KEYS = 500
+
+
+def model_refusal(model: Any) -> str:
+    """Why the model can't be cached rightly, as far as its definition shows."""
+    for field in model._meta.concrete_fields:
+        for method in ("select_format", "get_col"):
+            if not getattr(type(field), method).__module__.startswith("django."):
+                return f"the field {field.name} overrides {method}(), so a column may not decide it"
+    if not _has_stock_lookups(model._meta.pk_fields):
+        return "its primary key has lookups of its own"
+    return registry().refusals.get(model, "")
+
+
+def _has_stock_lookups(fields: Iterable[Any]) -> bool:
+    return all(each.get_lookup("exact") in EXACT and each.get_lookup("in") in IN for each in fields)
+
+
+class Index:
+    """A key by which rows are found: the primary key, or a unique one whose slots point to it."""
+
+    def __init__(self, cached: "CachedModel", fields: Sequence[Field], source: Source) -> None:
+        self._cached = cached
+        self.key = Key(fields)
+        self.source = source
+        self.positions = [cached.positions[id(each)] for each in fields]
+        self._columns = [cached.column_sql[position] for position in self.positions]
+        self.limit = (
+            min(cached.policy.max_rows, MAX_COMPOSITE_KEYS) if len(fields) > 1 else cached.policy.max_rows
+        )
+
+    def ident_in(self, row: Value) -> str | None:
+        return self.key.ident([row[position] for position in self.positions])
+
+    def select(self, idents: Sequence[str], generations: Mapping[str, str]) -> list[Value]:
+        if len(self._columns) > 1:
+            one = " AND ".join(f"{column} = %s" for column in self._columns)
+            where = " OR ".join([f"({one})"] * len(idents))
+        elif len(idents) > 1:
+            where = f"{self._columns[0]} IN ({', '.join(['%s'] * len(idents))})"
+        else:
+            where = f"{self._columns[0]} = %s"
+        cached = self._cached
+        params = [*cached.select_params, *(part for ident in idents for part in self.key.params(ident))]
+        return cached.execute(f"{cached.select_sql} WHERE {where}", params, cached.tables, generations)
+
+    def load(self, idents: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
+        rows = self.select(idents, dict(zip(self.source.generations, stamp, strict=True)))
+        found: dict[Any, Value | Verdict] = {self.ident_in(row): self._value(row) for row in rows}
+        # Nothing is kept under a spelling that a write misses, such as "ABC" for the row "abc".
+        if len(found) < len(rows) or not set(idents).issuperset(found):
+            return dict.fromkeys(idents, Verdict.UNCACHEABLE)
+        return found if self.key.exact or not found else dict.fromkeys(idents, Verdict.UNSURE) | found
+
+    def _value(self, row: Value) -> Value | Verdict:
+        if self is self._cached.primary:
+            return row
+        ident = self._cached.primary.ident_in(row)
+        return Verdict.UNCACHEABLE if ident is None else (ident,)
+
+
+class CachedModel:
+    def __init__(
+        self, process: Process, database: Database, model: ModelClass, policy: Policy, tenant: str
+    ) -> None:
+        assert process.runtime is not None
+        self.process = process
+        self.runtime = process.runtime
+        self.database = database
+        self.alias = database.alias
+        self.model = model
+        self.policy = policy
+        self.label = model._meta.label
+        self.tables = [registry().tables[table_of(member)] for member in family_of(model)]
+        self.shapes: dict[object, Any] = {}
+        self.result_sources: dict[tuple[str, ...], Source] = {}
+        self._compile(tenant)
+        self._index()
+        self._name_keys()
+
+    def _compile(self, tenant: str) -> None:
+        connection = connections[self.alias]
+        query = Query(self.model)
+        query.clear_ordering(force=True)
+        compiler = query.get_compiler(self.alias)
+        self.select_sql, self.select_params = compiler.as_sql()
+        self.fields: list[Any] = [column.target for column, _, _ in compiler.select]
+        self.column_sql = [compiler.compile(column)[0] for column, _, _ in compiler.select]
+        # By id(), since a field's own hash is slow. A parent's primary key counts as the child's.
+        self.positions = {id(field): position for position, field in enumerate(self.fields)}
+        pk: Any = self.model._meta.pk
+        while pk.remote_field and pk.remote_field.parent_link:
+            self.positions[id(pk.target_field)] = self.positions[id(pk)]
+            pk = pk.target_field
+        kinds = [innermost(field).get_internal_type() for field in self.fields]
+        zone = settings.USE_TZ and connection.timezone_name
+        driver = connection.Database.__name__ if connection.vendor == "postgresql" else ""  # type: ignore[attr-defined]
+        seen = (codec.FORMAT, self.select_sql, self.select_params, kinds, zone, driver, self.database.place)
+        self._variant = hashlib.sha256(repr((seen, self.process.version, tenant)).encode()).hexdigest()[:16]
+
+    def _index(self) -> None:
+        names, own, meta = self.database.slots, self.tables[0], self.model._meta
+        generations = [names.generation(own)]
+        for table in self.tables:
+            if table.root != own.root:  # a second parent: its writers can't name our rows
+                generations += [
+                    names.generation(table),
+                    names.membership(table),
+                    *names.changing(table, table.columns),
+                ]
+        memberships = tuple(names.membership(table) for table in self.tables)
+        # Under max_stale nobody holds a lease, so writers wait for nobody.
+        leasing = replace(self.policy, local=False) if self.policy.max_stale else self.policy
+        self.rows = Source(
+            stem=names.row_stem(own),
+            variant=self._variant,
+            policy=leasing,
+            encode=codec.encode,
+            decode=codec.decoder(len(self.fields)),
+            generations=tuple(dict.fromkeys(generations)),
+            absence=() if own.key.exact else memberships,
+            label=self.label,
+            fleet_name=f"{self.alias}\n{self.label}",
+            background=not (self.process.has_tenants or self.database.inline),
+        )
+        # Keys this process's own memory of answers, for max_stale and "last_known".
+        self.recollections = replace(self.rows)
+        self.primary = Index(self, meta.pk_fields, self.rows)
+        self.uniques = []
+        for fields in _unique_keys(self.model) if meta.managed else ():
+            table = registry().tables[table_of(fields[0].model)]
+            columns = [str(each.column) for each in fields]
+            changing = names.changing(
+                table, table.columns if any(each.generated for each in fields) else columns
+            )
+            source = self.derive(
+                names.pointer_stem(table, columns), decode=codec.decoder(1), absence=(*memberships, *changing)
+            )
+            self.uniques.append(Index(self, fields, source))
+
+    def derive(self, stem: str, **changes: Any) -> Source:
+        """A source of pointers or of results."""
+        return replace(
+            self.rows, stem=stem, fleet_name="", policy=replace(self.rows.policy, copies=1), **changes
+        )
+
+    def _name_keys(self) -> None:
+        self._pk: Any = self.model._meta.pk
+        self._range = (0, -1)
+        self._key_names: set[str] = set()
+        if len(self.primary.positions) == 1:
+            keys = [each for each in self.fields if [self.positions[id(each)]] == self.primary.positions]
+            names = {"pk", *(name for each in keys for name in (each.name, each.attname))}
+            self._key_names = names | {f"{name}__exact" for name in names}
+            if is_integer(self._pk):
+                self._range = connections[self.alias].ops.integer_field_range(
+                    innermost(self._pk).get_internal_type()
+                )
+        self._plain_integer = self.primary.key.plain_integer
+
+    def ident_for(self, name: str, value: object) -> str | None:
+        """The ident that `get(name=value)` asks for, if that is plain to see. If not, Django has the word."""
+        if name not in self._key_names:
+            return None
+        if type(value) is not int or not self._plain_integer:
+            if type(value) not in (str, int, UUID):
+                return None
+            try:
+                value = self._pk.get_db_prep_value(
+                    self._pk.get_prep_value(value), connections[self.alias], True
+                )
+            except Exception:
+                return None
+            if not isinstance(value, int):
+                return self.primary.key.ident([value])
+        low, high = self._range
+        return int.__repr__(value) if low <= value <= high else None
+
+    def pk_from(self, ident: str) -> Any:
+        """The primary key as the model holds it."""
+        key = self.primary.key
+        parts = [field.to_python(part) for field, part in zip(key.fields, key.params(ident), strict=True)]
+        return tuple(parts) if len(parts) > 1 else parts[0]
+
+    def execute(
+        self, sql: str, params: Sequence[Any], tables: Iterable[Table], generations: Mapping[str, str]
+    ) -> list[Value]:
+        """A SELECT on the primary, whose rows other callers may be given."""
+        connection, database = connections[self.alias], self.database
+        for table in tables:
+            database.vet(connection, table, generations.get(database.slots.generation(table)))
+        if database.vendor.holds_snapshot(connection):
+            raise Bypass("snapshot transaction")
+        with connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            rows = list(cursor.fetchall())
+        if self.process.refusal:  # it may have arisen as the cursor was made
+            raise Bypass(self.process.refusal)
+        return rows
+
+
+def _unique_keys(model: ModelClass) -> list[list[Any]]:
+    keys: list[list[Any]] = []
+    for member in family_of(model):
+        meta = member._meta
+        keys += [[each] for each in meta.local_concrete_fields if each.unique and each is not model._meta.pk]
+        together = [*meta.unique_together, *(each.fields for each in meta.total_unique_constraints)]
+        keys += [[meta.get_field(name) for name in names] for names in together]
+    return [fields for fields in keys if fields and _has_stock_lookups(fields)]

@@ -1,0 +1,134 @@
+"""The ways into the cache from a queryset. Each raises `Bypass` for a read that is the database's."""
+
+from asyncio import _get_running_loop
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, router
+from django.db.models import QuerySet
+from django.db.models.query import ModelIterable
+
+from cacheguard.core.errors import Bypass
+from cacheguard.core.local import unshared
+from cacheguard.orm.answering import DATABASE_DOWN, answer, bypassing
+from cacheguard.orm.explaining import Read, listeners, tell
+from cacheguard.orm.lookups import RowLookup, lookup_for
+from cacheguard.orm.plans import Plan
+from cacheguard.orm.process import current
+from cacheguard.orm.queries import refuse_unknown
+from cacheguard.orm.results import Result, Want
+from cacheguard.orm.routing import locate, policy_of
+from cacheguard.orm.rows import CachedModel
+from cacheguard.orm.shapes import shape_of
+from cacheguard.orm.staleness import mark
+from cacheguard.orm.tracker import in_transaction
+from cacheguard.orm.types import ModelClass
+
+
+def get_by_key(
+    model: ModelClass, using: str | None, hints: Mapping[str, Any], name: str, value: object
+) -> Any:
+    """`get(name=value)` with no query built. None if `name` and `value` are not plainly a primary key."""
+    try:
+        cached, alias = locate(model, using, hints)
+    except DATABASE_DOWN as error:
+        return _without_database(model, error, value if name in ("pk", model._meta.pk.name) else None)
+    ident = cached.ident_for(name, value)
+    if ident is None:
+        return None
+    if (
+        not in_transaction
+        and not _get_running_loop()
+        and (instance := _from_memory(cached, alias, ident)) is not None
+    ):
+        return instance
+    shape = shape_of(cached)
+    if shape.is_stock:
+        found = answer(
+            RowLookup(cached, shape, ident), alias, lambda rows: [shape.instance(row, alias) for row in rows]
+        )
+    else:
+        found = answer(
+            RowLookup(cached, shape, ident), alias, lambda rows: shape.instances(rows, alias, QuerySet(model))
+        )
+    if len(found) > 1:  # an unmanaged model's key need not be unique
+        raise Bypass("uncacheable value")
+    return _only(model, found)
+
+
+def _only(model: ModelClass, found: list[Any]) -> Any:
+    if not found:
+        raise model.DoesNotExist(f"{model._meta.object_name} matching query does not exist.")  # type: ignore[attr-defined]
+    return found[0]
+
+
+def _from_memory(cached: CachedModel, alias: str, ident: str) -> Any:
+    """The hot path. Whatever is out of the ordinary is left to `answer`."""
+    runtime = cached.runtime
+    copy = runtime.local.copies.get((cached.rows, ident))
+    if copy is None or monotonic() >= copy.renew_at or type(copy.value) is not tuple or bypassing.get():
+        return None
+    shape = cached.shapes.get(None)
+    if shape is None or not shape.is_stock:
+        return None
+    instance = shape.instance(copy.value if copy.plain else unshared(copy.value), alias)
+    copy.hits += 1
+    runtime.tally.counts[cached.label, "memory"] += 1
+    if listeners.get():
+        tell(Read(cached.label, f"pk={ident}", "memory"))
+    return instance
+
+
+def get_without_thread(
+    model: ModelClass, using: str | None, hints: Mapping[str, Any], name: str, value: object
+) -> Any:
+    """The instance if memory has it and no thread's own state can matter, or else None."""
+    process = current()
+    if process.refusal or process.has_tenants or (router.routers and len(settings.DATABASES) > 1):
+        return None
+    # Which thread would run this call is not known, so no open transaction may object.
+    if not all(tracker.is_harmless for each in tuple(in_transaction) if (tracker := each())):
+        return None
+    instance = hints.get("instance")
+    alias = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
+    cached = process.models.get((model, alias))
+    ident = cached.ident_for(name, value) if cached else None
+    return _from_memory(cached, alias, ident) if cached and ident is not None else None
+
+
+def evaluate(queryset: Any, want: Want) -> Any:
+    """The queryset's instances, its count, or whether it has any."""
+    if queryset._for_write:
+        raise Bypass("read for a write")
+    if queryset._iterable_class is not ModelIterable:
+        raise Bypass("annotations or values" if queryset._fields is not None else "custom iteration")
+    query = queryset.query
+    refuse_unknown(query)
+    try:
+        cached, alias = locate(queryset.model, queryset._db, queryset._hints)
+    except DATABASE_DOWN as error:
+        return _without_database(queryset.model, error, None)
+    plan: Plan | None = lookup_for(cached, query) if want == "rows" else None
+    if plan is None:
+        if not cached.policy.queries:
+            raise Bypass("not a key lookup")
+        plan = Result(cached, query, want)
+    if want != "rows":
+        return answer(plan, alias, lambda rows: rows[0][0])
+    shape = plan.shape
+    return answer(plan, alias, lambda rows: shape.instances(rows, alias, queryset))
+
+
+def _without_database(model: ModelClass, error: Exception, pk: object) -> Any:
+    """For a process that has never reached the database, and so can't even name the slots."""
+    fallback = policy_of(model).fallback
+    if isinstance(fallback, type):
+        raise fallback(f"{model._meta.label} is unavailable: database down.") from error
+    if not callable(fallback) or pk is None:
+        raise error
+    default = fallback(model._meta.pk.to_python(pk))
+    instance = _only(model, [] if default is None else [default])
+    mark(instance)
+    return instance

@@ -1,0 +1,165 @@
+"""What a query selects: how its rows are put together from slots, and how they become instances."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from django.db import connections
+from django.db.models import ForeignKey, Model
+from django.db.models.query import ModelIterable
+from django.db.models.sql import Query
+
+from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.local import unshared
+from cacheguard.core.reading import Reading
+from cacheguard.core.source import Value
+from cacheguard.orm.routing import cached_model
+from cacheguard.orm.rows import CachedModel
+
+MAX_SHAPES = 200
+_STOCK_FROM_DB = Model.from_db.__func__  # type: ignore[attr-defined]
+
+
+class _Joined(NamedTuple):
+    """A model that select_related() reaches, by the foreign key at `position` of the part `parent`."""
+
+    cached: CachedModel
+    parent: int
+    position: int
+
+
+class Shape:
+    """Stands in for the query's compiler, so that Django's own code builds the instances."""
+
+    def __init__(self, cached: CachedModel, query: Any) -> None:
+        self._cached = cached
+        compiler = query.get_compiler(cached.alias)
+        try:
+            compiler.setup_query()
+        except Exception:
+            raise Bypass("invalid query") from None
+        self.select, self.klass_info = compiler.select, compiler.klass_info
+        self._converters = list(compiler.get_converters([column for column, _, _ in self.select]).items())
+        self._attnames = [column.target.attname for column, _, _ in self.select]
+        self.joined: list[_Joined] = []
+        # For each selected column: its part (0 is the queried model), and its position in that part's row.
+        self._columns = [(0, 0)] * len(self.select)
+        self._place(cached, self.klass_info, 0)
+        self.tables = list(
+            {
+                table: None
+                for part in (cached, *(each.cached for each in self.joined))
+                for table in part.tables
+            }
+        )
+        # Whether the parts' rows, end to end, are the query's rows.
+        parts = [cached, *(each.cached for each in self.joined)]
+        self._is_whole = self._columns == [
+            (at, n) for at, part in enumerate(parts) for n in range(len(part.fields))
+        ]
+
+    def _place(self, cached: CachedModel, info: Any, part: int) -> None:
+        positions = {id(field): position for position, field in enumerate(cached.fields)}
+        for index in info["select_fields"]:
+            self._columns[index] = (part, positions[id(self.select[index][0].target)])
+        for related in info.get("related_klass_infos", ()):
+            field = related["field"]
+            if related["reverse"] or not follows_plainly(field) or not field.db_constraint:
+                raise Bypass("unsupported select_related")
+            other = cached_model(cached.process, related["model"], cached.alias)
+            if [other.positions[id(field.target_field)]] != other.primary.positions:
+                raise Bypass("unsupported select_related")
+            self.joined.append(_Joined(other, part, positions[id(field)]))
+            self._place(other, related, len(self.joined))
+
+    def assemble(self, reading: Reading, rows: list[Value]) -> list[Value]:
+        """The query's rows, from those of the queried model."""
+        if not rows or (self._is_whole and not self.joined):
+            return rows
+        parts = [rows]
+        for cached, parent, position in self.joined:
+            parts.append(_follow(reading, cached, [row[position] for row in parts[parent]]))
+        if self._is_whole:
+            return [sum(each, ()) for each in zip(*parts, strict=True)]
+        return [
+            tuple(each[part][position] for part, position in self._columns)
+            for each in zip(*parts, strict=True)
+        ]
+
+    def instance(self, row: Value, alias: str) -> Any:
+        """For a query with nothing but the model's own columns."""
+        model = self._cached.model
+        if self._converters:
+            return model.from_db(alias, self._attnames, self._converted(row, connections[alias]))
+        return model.from_db(alias, self._attnames, row)
+
+    @property
+    def is_stock(self) -> bool:
+        return getattr(self._cached.model.from_db, "__func__", None) is _STOCK_FROM_DB
+
+    def instances(self, rows: Sequence[Value], alias: str, queryset: Any) -> list[Any]:
+        connection = connections[alias] if self._converters else None
+        converted = [self._converted(row, connection) for row in rows] if self._converters else rows
+        compiler = SimpleNamespace(
+            select=self.select,
+            klass_info=self.klass_info,
+            annotation_col_map={},
+            execute_sql=lambda **_: converted,
+            results_iter=iter,
+        )
+        stand_in = SimpleNamespace(
+            db=alias,
+            model=queryset.model,
+            query=SimpleNamespace(get_compiler=lambda using: compiler),
+            _known_related_objects=queryset._known_related_objects,
+            _fetch_mode=getattr(queryset, "_fetch_mode", None),
+        )
+        built: Iterator[Any] = iter(ModelIterable(stand_in))  # type: ignore[arg-type]
+        return list(built)
+
+    def _converted(self, row: Value, connection: object) -> list[object]:
+        values = list(row)
+        for position, (converters, expression) in self._converters:
+            for converter in converters:
+                values[position] = converter(values[position], expression, connection)
+        return values
+
+
+def follows_plainly(field: Any) -> bool:
+    """Whether a join along this field compares one column with another, and nothing else."""
+    return (
+        isinstance(field, ForeignKey)
+        and type(field).get_extra_restriction is ForeignKey.get_extra_restriction
+    )
+
+
+def _follow(reading: Reading, cached: CachedModel, keys: list[object]) -> list[Value]:
+    index = cached.primary
+    idents = {key: index.key.ident([key]) for key in dict.fromkeys(keys) if key is not None}
+    wanted = [ident for ident in idents.values() if ident is not None]
+    if len(wanted) < len(idents):
+        raise Bypass("unsupported key")
+    cached.database.refuse_known(cached.tables)
+    found = reading.get(index.source, wanted, index.load) if wanted else {}
+    if len(found) < len(wanted):
+        raise Contended("concurrent write")
+    rows: dict[object, Value] = {key: found[ident] for key, ident in zip(idents, wanted, strict=True)}
+    rows[None] = (None,) * len(cached.fields)
+    return [unshared(rows[key]) for key in keys]
+
+
+def shape_of(cached: CachedModel, query: Any = None) -> Shape:
+    key: object = None
+    if query is not None and (query.select_related or query.deferred_loading[0]):
+        names, defer = query.deferred_loading
+        key = (repr(query.select_related), query.max_depth, frozenset(names), defer)
+    shape: Shape | None = cached.shapes.get(key)
+    if shape is None:
+        bare = Query(cached.model)
+        if key is not None:
+            bare.select_related, bare.max_depth = query.select_related, query.max_depth
+            bare.deferred_loading = query.deferred_loading
+        if len(cached.shapes) >= MAX_SHAPES:
+            cached.shapes.clear()
+        shape = cached.shapes[key] = Shape(cached, bare)
+    return shape

@@ -1,0 +1,14 @@
+"""Short names for Django's types."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+ModelClass: TypeAlias = type[models.Model]
+Connection: TypeAlias = BaseDatabaseWrapper
+
+if TYPE_CHECKING:
+    Field: TypeAlias = models.Field[Any, Any]
+else:
+    Field = models.Field

@@ -1,0 +1,184 @@
+"""Filling and dropping slots on purpose: warm, pin, invalidate, and the read-back after a save."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.db import Error, connections, router
+
+from cacheguard.core.errors import Unserved
+from cacheguard.core.pins import MAX_PINS, Pin, Pinnable
+from cacheguard.core.reading import Reading
+from cacheguard.exceptions import Unavailable
+from cacheguard.orm.answering import admit
+from cacheguard.orm.keys import conjuncts, equality
+from cacheguard.orm.notes import MAX_ROWS, Notes
+from cacheguard.orm.process import current
+from cacheguard.orm.routing import cached_model, locate, policy_of
+from cacheguard.orm.rows import CachedModel
+from cacheguard.orm.tables import Table, family_of, registry, table_of
+from cacheguard.orm.tracker import tracker_of
+
+BATCH = 500
+
+
+@contextmanager
+def reaching(queryset: Any) -> Iterator[CachedModel]:
+    """The queryset's slots. Whatever keeps the cache from them becomes an error for the user."""
+    try:
+        cached, alias = locate(queryset.model, queryset._db, queryset._hints)
+        if admit(cached, alias)[1] is not None:
+            raise Unserved("this transaction has written")
+        yield cached
+    except Unserved as unserved:
+        raise Unavailable(
+            f"The cache can't be used for {queryset.model._meta.label}: {unserved.reason}."
+        ) from None
+
+
+def primary_keys(queryset: Any, batch: int = BATCH) -> Iterator[list[Any]]:
+    """In batches, with no cursor held open in between."""
+    keys = queryset.values_list("pk", flat=True)
+    if keys.query.is_sliced or keys.query.combinator:
+        everything = list(keys)
+        yield from (everything[start : start + batch] for start in range(0, len(everything), batch))
+        return
+    keys = keys.order_by(*(each.attname for each in queryset.model._meta.pk_fields))
+    found = list(keys[:batch])
+    while found:
+        yield found
+        found = list(keys.filter(pk__gt=found[-1])[:batch]) if len(found) == batch else []
+
+
+def idents_of(cached: CachedModel, keys: Sequence[Any]) -> list[str]:
+    connection = connections[cached.alias]
+    idents = (cached.primary.key.ident_of(key, connection) for key in keys)
+    return list(dict.fromkeys(ident for ident in idents if ident is not None))
+
+
+def fill(cached: CachedModel, idents: Sequence[str]) -> int:
+    reading = Reading(cached.runtime, cached.database.audit, patience=cached.policy.wait)
+    return reading.fill(cached.rows, idents, cached.primary.load) if idents else 0
+
+
+def warm(queryset: Any, progress: Callable[[int], object] | None) -> int:
+    warmed = 0
+    with reaching(queryset) as cached:
+        for keys in primary_keys(queryset):
+            warmed += fill(cached, idents_of(cached, keys))
+            if progress:
+                progress(len(keys))
+    return warmed
+
+
+def invalidate(queryset: Any) -> None:
+    """Goes the way of a write, so it also works in a transaction and while Redis is away."""
+    model = queryset.model
+    connection = connections[queryset._db or router.db_for_write(model, **queryset._hints)]
+    if model not in registry().guarded or not current().tracks(connection):
+        return
+    names = current().database(connection).slots
+    tables = [registry().tables[table_of(member)] for member in family_of(model)]
+    idents = _idents_selected(queryset, tables[0], connection)
+
+    def note(notes: Notes) -> None:
+        for table in tables:
+            if idents is None or table.root != tables[0].root:
+                notes.add_table(names, table)
+            else:
+                notes.add_rows(
+                    names, table, idents, table.columns.difference(table.key_columns), membership=True
+                )
+
+    connection.ensure_connection()
+    tracker_of(connection).invalidate(note)
+
+
+def _idents_selected(queryset: Any, table: Table, connection: Any) -> list[str] | None:
+    """Only a filter on primary keys also names the rows that no longer exist, or no longer match."""
+    if not table.key.exact:
+        return None
+    equalities = [found for node in conjuncts(queryset.query.where) if (found := equality(node))]
+    own = [(table.db_table, column) for column in table.key_columns]
+    named = table.key.named_by(
+        equalities, own, lambda col: (col.alias, col.target.column), connection, MAX_ROWS
+    )
+    return named[0] if named else None
+
+
+def _pins(cached: CachedModel, queryset: Any) -> list[Pin]:
+    if cached.process.has_tenants:
+        raise Unserved("pinned rows are refreshed in the background, where there is no tenant")
+    keys = next(primary_keys(queryset, MAX_PINS + 1), [])
+    return [Pin("hand", cached.alias, cached.label, ident) for ident in idents_of(cached, keys)]
+
+
+def pin(queryset: Any) -> int:
+    with reaching(queryset) as cached:
+        pins = _pins(cached, queryset)
+        cached.runtime.pins.add(pins)
+        _refresh(cached, [each.pk for each in pins])
+    return len(pins)
+
+
+def unpin(queryset: Any) -> int:
+    with reaching(queryset) as cached:
+        mine = [
+            each for each in cached.runtime.pins.all() if each[:3] == ("hand", cached.alias, cached.label)
+        ]
+        if queryset.query.where:
+            chosen = set(_pins(cached, queryset.filter(pk__in=[cached.pk_from(each.pk) for each in mine])))
+            mine = [each for each in mine if each in chosen]
+        cached.runtime.pins.remove(mine)
+    return len(mine)
+
+
+def _refresh(cached: CachedModel, idents: list[str]) -> None:
+    """Reload pinned rows, with an expiry that outlasts their next turn."""
+    policy = cached.rows.policy
+    source = replace(
+        cached.rows,
+        policy=replace(policy, expiry=max(policy.expiry, 3 * policy.pin_refresh + 10), cold_expiry=None),
+    )
+    for start in range(0, len(idents), BATCH):
+        reading = Reading(cached.runtime, cached.database.audit, patience=policy.wait)
+        reading.fill(source, idents[start : start + BATCH], cached.primary.load, "refresh")
+
+
+def pinnable(alias: str, label: str) -> Pinnable | None:
+    """Another process named these, and may run other code."""
+    process = current()
+    if process.refusal or process.has_tenants or process.under_tests or alias not in connections:
+        return None
+    try:
+        model = apps.get_model(label)
+        return Pinnable(
+            policy_of(model), lambda idents: _refresh(cached_model(process, model, alias), idents)
+        )
+    except (LookupError, Unserved):
+        return None
+
+
+def read_back(sender: Any, instance: Any, created: bool, using: str, **_: Any) -> None:
+    """After a save, store the row as the database has it. The instance itself may hold anything."""
+    guarded = registry().guarded
+    model = sender if sender in guarded else sender._meta.concrete_model
+    if model not in guarded:
+        return
+    with suppress(Unserved):
+        cached, _alias = locate(model, using, {})
+        if created and not cached.policy.store_created:
+            return
+        for ident in idents_of(cached, [instance.pk]):
+            slot = None if created else cached.rows.stem + ident
+            tracker_of(connections[using]).read_back(slot, partial(_fill_quietly, cached, ident))
+
+
+def _fill_quietly(cached: CachedModel, ident: str) -> None:
+    """The save has committed, and must not be reported as failed."""
+    with suppress(Unserved, Error):
+        if admit(cached, cached.alias)[1] is None:
+            fill(cached, [ident])

@@ -1,0 +1,145 @@
+"""What differs between PostgreSQL, MySQL and SQLite."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from cacheguard.orm.tables import table_name
+
+
+def quietly(connection: Any, sql: str, params: Sequence[object] | None = None) -> list[Any]:
+    """Run a statement of our own, past the statement wrappers and the query log."""
+    connection.ensure_connection()
+    with connection.wrap_database_errors, closing(connection.create_cursor()) as cursor:
+        cursor.execute(sql, params)
+        return list(cursor.fetchall()) if cursor.description else []
+
+
+class Vendor:
+    """A database that we know too little of to cache."""
+
+    # Whether UPDATE and DELETE can say which rows they changed.
+    returns_changed_rows = False
+    # Whether statements such as DDL commit the open transaction.
+    commits_implicitly = False
+    supported = False
+
+    def describe(self, connection: Any) -> tuple[str, str]:
+        """The name by which all processes know the database, and why it can't be cached."""
+        return "", f"{connection.display_name} is not supported"
+
+    def table_refusal(self, connection: Any, db_table: str) -> str:
+        return ""
+
+    def reads_committed(self, connection: Any) -> bool:
+        """Whether each statement of the open transaction sees the latest commits."""
+        return False
+
+    def in_transaction(self, connection: Any, presumed: bool) -> bool:
+        """`presumed` is what the statements seen so far suggest."""
+        return presumed
+
+    def has_failed(self, connection: Any) -> bool:
+        """Whether the open transaction can only be rolled back."""
+        return False
+
+    def holds_snapshot(self, connection: Any) -> bool:
+        """Whether a SELECT would miss recent commits although no transaction is open."""
+        return False
+
+
+class PostgreSQL(Vendor):
+    returns_changed_rows = supported = True
+    _IDLE, _FAILED = 0, 3
+
+    def describe(self, connection: Any) -> tuple[str, str]:
+        # The server's own word, since a pooler may know it by another name.
+        ((name, is_standby),) = quietly(connection, "SELECT current_database(), pg_is_in_recovery()")
+        return name, "it is a standby" if is_standby else ""
+
+    def table_refusal(self, connection: Any, db_table: str) -> str:
+        sql = """
+            SELECT CASE
+                WHEN relkind NOT IN ('r', 'p') THEN 'a view or a foreign table'
+                WHEN relrowsecurity THEN 'under row-level security'
+                WHEN relispartition THEN 'a partition, which is written through its parent'
+                WHEN relpersistence = 't' THEN 'temporary'
+                ELSE '' END
+            FROM pg_class WHERE oid = to_regclass(%s)
+        """
+        return "".join(row[0] for row in quietly(connection, sql, [connection.ops.quote_name(db_table)]))
+
+    def reads_committed(self, connection: Any) -> bool:
+        return str(quietly(connection, "SHOW transaction_isolation")[0][0]).startswith("read ")
+
+    def in_transaction(self, connection: Any, presumed: bool) -> bool:
+        return bool(connection.connection.info.transaction_status != self._IDLE)
+
+    def has_failed(self, connection: Any) -> bool:
+        return (
+            connection.connection is not None
+            and connection.connection.info.transaction_status >= self._FAILED
+        )
+
+
+class MySQL(Vendor):
+    commits_implicitly = supported = True
+
+    def describe(self, connection: Any) -> tuple[str, str]:
+        ((name, read_only),) = quietly(connection, "SELECT DATABASE(), @@read_only")
+        if connection.isolation_level == "read uncommitted":
+            return name, "it reads uncommitted data"
+        return name, "it is read-only, like a replica" if read_only not in (0, "OFF") else ""
+
+    def table_refusal(self, connection: Any, db_table: str) -> str:
+        sql = """
+            SELECT IF(table_type = 'VIEW', 'a view', IF(engine = 'InnoDB', '', 'not an InnoDB table'))
+            FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = %s
+        """
+        return "".join(row[0] for row in quietly(connection, sql, [db_table]))
+
+    def reads_committed(self, connection: Any) -> bool:
+        sql = "SHOW SESSION VARIABLES WHERE variable_name IN ('tx_isolation', 'transaction_isolation')"
+        return bool(quietly(connection, sql)[0][1] == "READ-COMMITTED")
+
+    def in_transaction(self, connection: Any, presumed: bool) -> bool:
+        return presumed or not connection.connection.get_autocommit()
+
+
+class SQLite(Vendor):
+    supported = True
+
+    def __init__(self) -> None:
+        from sqlite3 import sqlite_version_info
+
+        self.returns_changed_rows = sqlite_version_info >= (3, 35)
+
+    def describe(self, connection: Any) -> tuple[str, str]:
+        file = quietly(connection, "PRAGMA database_list")[0][2]
+        if not file:
+            return "", ""
+        path = Path(file).resolve()
+        return f"{path.stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}", ""
+
+    def table_refusal(self, connection: Any, db_table: str) -> str:
+        sql = "SELECT 'a view' FROM sqlite_master WHERE type = 'view' AND lower(name) = %s"
+        return "".join(row[0] for row in quietly(connection, sql, [table_name(db_table)]))
+
+    def in_transaction(self, connection: Any, presumed: bool) -> bool:
+        return bool(connection.connection.in_transaction)
+
+    def holds_snapshot(self, connection: Any) -> bool:
+        """A half-read cursor, as in iterator(), pins one. SQLite then refuses to drop a collation."""
+        connection.ensure_connection()
+        try:
+            connection.connection.create_collation("cacheguard_probe", max)
+            connection.connection.create_collation("cacheguard_probe", None)
+        except connection.Database.OperationalError:
+            return True
+        return False
+
+
+def vendor_of(connection: Any) -> Vendor:
+    return {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}.get(connection.vendor, Vendor)()

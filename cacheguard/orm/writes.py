@@ -1,0 +1,113 @@
+"""A statement that changes rows: which rows, learnt from its compiler or from the database itself."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from django.db import Error
+
+from cacheguard.orm.names import SlotNames
+from cacheguard.orm.notes import MAX_ROWS, Notes
+from cacheguard.orm.tables import Table
+
+Execute = Callable[[Any, Any, bool, dict[str, Any]], Any]
+
+
+class FetchedCursor:
+    """A driver's cursor whose rows we had to fetch before its caller could."""
+
+    def __init__(self, cursor: Any, rows: Sequence[Any]) -> None:
+        self._cursor = cursor
+        self._rows: Iterator[Any] | None = iter(rows)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("execute", "callproc", "copy")):
+            self._rows = None
+        return getattr(self._cursor, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._cursor) if self._rows is None else self._rows
+
+    def fetchone(self) -> Any:
+        return next(iter(self), None)
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        return list(islice(self, self._cursor.arraysize if size is None else size))
+
+    def fetchall(self) -> list[Any]:
+        return list(self)
+
+
+@dataclass(slots=True)
+class Write:
+    sql: object
+    params: object
+    # Tables in which any row may change.
+    whole: Collection[Table] = ()
+    # The table in which only certain rows change.
+    table: Table | None = None
+    # Those rows, or more. None: ask the database.
+    idents: Sequence[str] | None = None
+    columns: Collection[str] = ()
+    inserts: bool = False
+    deletes: bool = False
+    # Whether the statement has a RETURNING clause of Django's, and whether it may be given one.
+    returning: bool = False
+    may_return: bool = False
+    # Whether `lastrowid` names the only row.
+    has_row_id: bool = False
+
+    def run(
+        self, execute: Execute, many: bool, context: dict[str, Any], notes: Notes, names: SlotNames
+    ) -> Any:
+        """Execute the statement and note what it changed."""
+        cursor, table, sql = context["cursor"], self.table, self.sql
+        for each in self.whole:
+            notes.add_table(names, each)
+        if table is None:
+            return execute(sql, self.params, many, context)
+        asking = self.idents is None and self.may_return
+        if asking:
+            columns = ", ".join(map(cursor.db.ops.quote_name, table.key_columns))
+            sql = f"{sql}{',' if self.returning else ' RETURNING'} {columns}"
+        try:
+            result = execute(sql, self.params, many, context)
+            idents = self._returned(cursor, table) if asking else self.idents
+        except Error:
+            raise  # the statement changed nothing
+        except BaseException:
+            notes.add_table(names, table)
+            raise
+        if idents is None and self.has_row_id:
+            idents = [str(cursor.lastrowid)]
+        # SQLite counts the rows of a statement with RETURNING only as they are fetched.
+        if cursor.rowcount == 0 and not self.inserts and (asking or not self.returning):
+            return result
+        if idents is None:
+            notes.add_table(names, table)
+        else:
+            notes.add_rows(names, table, idents, self.columns, self.inserts or self.deletes)
+        return result
+
+    def _returned(self, cursor: Any, table: Table) -> list[str] | None:
+        """Take our columns off the returned rows, and leave the caller its own."""
+        width = len(table.key.fields)
+        if self.returning:
+            rows = cursor.fetchall()
+            cursor.cursor = FetchedCursor(cursor.cursor, [row[:-width] for row in rows])
+        else:
+            rows = cursor.fetchmany(MAX_ROWS + 1)
+            while cursor.db.vendor == "sqlite" and cursor.fetchmany(10_000):
+                pass
+        if len(rows) > MAX_ROWS:
+            return None
+        idents = [table.key.ident(row[-width:]) for row in rows]
+        # No reader can ask for a row that has no spelling.
+        return [ident for ident in idents if ident is not None]
+
+
+def finish_fetching(cursor: Any) -> None:
+    """SQLite can't commit while a statement has rows left to return."""
+    if cursor.db.vendor == "sqlite" and cursor.description:
+        cursor.cursor = FetchedCursor(cursor.cursor, cursor.fetchall())

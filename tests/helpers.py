@@ -1,0 +1,60 @@
+"""Looking at the cache from a test, in this process or in a child."""
+
+from contextlib import contextmanager
+
+from django.db import connections
+
+from cacheguard import explain
+from cacheguard.orm import process
+from cacheguard.orm.routing import locate
+from tools.servers import wait_until
+
+
+def runtime():
+    return process.current().runtime
+
+
+def slot_key(model, pk):
+    """The Redis key of a row's slot."""
+    cached, _ = locate(model, None, {})
+    return cached.runtime.link.key(
+        cached.rows.stem + cached.primary.key.ident_of(pk, connections[cached.alias])
+    )
+
+
+def tier_of(read):
+    """Call `read`, and return the tier that answered it last."""
+    with explain() as reads:
+        read()
+    return reads[-1].tier
+
+
+def keep_in_memory(read):
+    """Repeat `read` until this process's memory answers it."""
+    wait_until(lambda: any(tier_of(read) == "memory" for _ in range(20)), "a read from memory")
+
+
+@contextmanager
+def queries(alias="default"):
+    """Yields the list of the statements that this thread runs."""
+    seen = []
+
+    def note(execute, sql, params, many, context):
+        seen.append(sql)
+        return execute(sql, params, many, context)
+
+    with connections[alias].execute_wrapper(note):
+        yield seen
+
+
+@contextmanager
+def no_queries(alias="default"):
+    with queries(alias) as seen:
+        yield
+    assert seen == []
+
+
+def cached(read):
+    """The result of `read`, which must run no SQL."""
+    with no_queries():
+        return read()
