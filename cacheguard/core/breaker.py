@@ -21,7 +21,8 @@ class Breaker:
 
     def open(self, error: BaseException) -> None:
         if self._switch(True):
-            self.cause = f"{type(error).__name__}: {error}"
+            # A server that doesn't know AUTH or HELLO quotes their arguments.
+            self.cause = f"{type(error).__name__}: {error}".partition(", with args beginning with")[0]
             self._on_open()
             logger.warning("The breaker of cache %r opened. %s", self.alias, self.cause)
             signals.breaker_opened.send_robust(None, alias=self.alias, cause=self.cause)

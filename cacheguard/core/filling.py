@@ -1,9 +1,11 @@
 """What the holder of fill tokens does: load, and store unless a write overtook it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
+from cacheguard.core.asking import Answer, sentinel_now
+from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Contended, RedisAway
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.source import SENTINEL, UNCACHEABLE, CodecError, Loader, Source, Value, Verdict
@@ -13,18 +15,18 @@ class Fill:
     def __init__(
         self,
         runtime: Runtime,
+        audit: Audit,
         source: Source,
         idents: Sequence[str],
-        token: str,
-        stamp: Sequence[str],
-        sentinel: Callable[[], bytes],
-        patience: float | None,
+        answer: Answer,
+        patience: float | None = None,
     ) -> None:
+        """`answer` is the read that granted the tokens."""
         self._runtime = runtime
+        self._audit = audit
         self._source = source
-        self._token = token
-        self._stamp = stamp
-        self._sentinel = sentinel
+        self._token = answer.token
+        self._stamp = answer.stamp
         self._patience = patience
         self._payloads = dict.fromkeys(idents, b"")
         self.values: dict[str, Value] = {}
@@ -37,7 +39,8 @@ class Fill:
         try:
             sentinel = b""
             with suppress(Contended):
-                sentinel = self._sentinel()  # like the generations, it must be read before the SELECT
+                # Like the generations, it must be read before the SELECT.
+                sentinel = sentinel_now(self._runtime, self._audit, self._source)
             shed = policy.shed or policy.fallback is not None
             loaded = self._runtime.limits.run(lambda: load(idents, self._stamp), shed, self._patience)
             self._encode(loaded, sentinel)
@@ -75,20 +78,24 @@ class Fill:
         return payload
 
     def _end(self) -> None:
-        runtime, source, policy = self._runtime, self._source, self._source.policy
         with suppress(RedisAway):
-            self.stored = runtime.slots.store(source, self._payloads, self._token, "".join(self._stamp))
-            if source.is_result:
-                counted = self.stored
-            else:
-                counted = [
-                    each for each in self.stored if self._payloads[each].startswith((SENTINEL, UNCACHEABLE))
-                ]
-            if names := [source.stem + ident for ident in counted]:
-                if source.is_result:
-                    life = policy.expiry + policy.expiry_jitter
-                    runtime.slots.enrol("results", names, runtime.project.max_results, life)
-                else:
-                    life = policy.missing_expiry + policy.missing_jitter
-                    runtime.slots.enrol("missing", names, runtime.project.max_missing, life)
-        runtime.bell.ring()
+            stamp = "".join(self._stamp)
+            self.stored = self._runtime.slots.store(self._source, self._payloads, self._token, stamp)
+            self._enrol()
+        self._runtime.bell.ring()
+
+    def _enrol(self) -> None:
+        """Count against a quota whatever a stranger's requests could add without end."""
+        slots, project = self._runtime.slots, self._runtime.project
+        source, policy = self._source, self._source.policy
+        names = [
+            source.stem + ident
+            for ident in self.stored
+            if source.is_result or self._payloads[ident].startswith((SENTINEL, UNCACHEABLE))
+        ]
+        if names and source.is_result:
+            slots.enrol("results", names, project.max_results, policy.expiry + policy.expiry_jitter)
+        elif names:
+            # Reads keep a sentinel alive, but only until its refresh, which enrols it again.
+            life = policy.refresh_after + policy.missing_expiry + policy.missing_jitter
+            slots.enrol("missing", names, project.max_missing, life)

@@ -37,7 +37,6 @@ class Heartbeat:
         self._offset: float | None = None
         self._ranked = 0
         self._reads: list[tuple[str, float]] = []
-        self._settled = 0.0
 
     def require(self, audit: Audit, now: float) -> None:
         """Return once the database's slots can be trusted, or raise."""
@@ -45,13 +44,11 @@ class Heartbeat:
         self._runtime.listener.loop.start()
         if self._runtime.breaker.is_open:
             raise RedisAway
-        if now < self._settled:
-            raise RedisAway("new primary")
         if now - audit.failed > RETRY_AFTER:
             if audit.ledger.inline:
                 with self._beating:
                     self._beat([audit], inline=True)
-            else:
+            elif not self.loop.stopped:
                 self._await_beat(audit, now)
         if monotonic() >= audit.trusted_until:
             raise RedisAway if self._runtime.breaker.is_open else Contended("not audited")
@@ -112,8 +109,7 @@ class Heartbeat:
     def _beat(self, audits: list[Audit], inline: bool) -> None:
         runtime = self._runtime
         with runtime.link.guarded():
-            if runtime.link.topology.settling:
-                runtime.link.topology.discover()
+            runtime.link.topology.keep_up()
         ours = [
             each
             for each in audits
@@ -158,21 +154,24 @@ class Heartbeat:
             runtime.pins.due,
         )
         runtime.listener.expect_message()
+        with runtime.link.guarded():
+            node = runtime.link.topology.node_for(runtime.link.key(runtime.fleet))
         asked = monotonic()
         reply = runtime.link.run(scripts.PULSE, [runtime.fleet], [encode(report)])
         clock, info, replaced, audited, self._ranked, ranking, pins, tends = reply
         self._offset = clock - monotonic() * 1000
-        if settling := runtime.link.topology.settling:
-            self._settled = monotonic() - (clock - replaced) / 1000 + settling
+        runtime.link.topology.settle(node, replaced=monotonic() - (clock - replaced) / 1000)
         identified = self._identify(info)
         for audit, (latest, is_auditor) in zip(audits, audited, strict=True):
             audit.is_auditor = bool(is_auditor)
-            if not identified:
-                audit.fail("the Redis ACL forbids INFO, which tells a restarted server from the old one.")
-            elif asked < self._settled:
-                audit.trusted_until = 0.0
-            else:
+            if identified:
                 audit.trust_from(asked - (clock - latest) / 1000)
+            else:
+                audit.trusted_until, audit.failed = 0.0, monotonic()
+                runtime.warn(
+                    "Nothing is served from the cache: the Redis ACL forbids INFO, "
+                    "which tells a restarted server from the old one."
+                )
         if ranking:
             runtime.heat.hear(parse_ranking(ranking))
         runtime.pins.hear(exist=bool(pins), our_turn=bool(tends))

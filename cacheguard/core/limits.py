@@ -20,17 +20,22 @@ class Limits:
         self._burst = max(0.0, 1 - self._interval)
         self._next_start = 0.0
         self._lock = threading.Lock()
+        self._thread = threading.local()
 
     def run(self, query: Callable[[], T], shed: bool, patience: float | None) -> T:
         """A caller that may hold database locks gives a `patience`, after which it goes ahead anyway."""
+        if getattr(self._thread, "is_inside", False):
+            return query()  # a second place might never come free while we hold the first
         if self._interval:
             self._pace(shed)
         placed = self._places.acquire(blocking=False) if shed else self._places.acquire(timeout=patience)
         if shed and not placed:
             raise Overloaded("rebuild limit")
         try:
+            self._thread.is_inside = True
             return query()
         finally:
+            self._thread.is_inside = False
             if placed:
                 self._places.release()
 

@@ -3,18 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any
 
+from msgspec.msgpack import encode
 from redis.exceptions import AskError, NoScriptError, RedisError, ResponseError
 
 from cacheguard.core.breaker import Breaker
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.node import Command, Node, Wire, pack_command
-from cacheguard.core.scripts import Script
+from cacheguard.core.scripts import READ, UNLOCK, Script
 from cacheguard.core.topology import Cluster, Topology
 
 FAULTS = (RedisError, OSError)
 MAX_REDIRECTS = 3
+# Enough keys to reach every shard of a Cluster.
+PROBES = 1000
 
 
 class Link:
@@ -75,18 +79,17 @@ class Link:
                     yield [key.decode(errors="replace").removeprefix(self.prefix) for key in keys]
 
     def probe(self) -> bool:
-        """Close the breaker if every primary answers."""
+        """Close the breaker if every primary runs a script that writes. Answering a PING is not enough."""
         with suppress(*FAULTS):
             self.topology.disconnect()
             self.topology.discover()
-            for node in self.topology.primaries():
-                node.call("EXISTS", self._key_on(node))
+            keys = (
+                f"{self.prefix}probe:{number}" for number in range(PROBES if self.topology.sharded else 1)
+            )
+            for node, key in {self.topology.node_for(key.encode()): key for key in keys}.items():
+                self._call(node, UNLOCK, [key], [encode(("", ""))])
             self.breaker.close()
         return not self.breaker.is_open
-
-    def _key_on(self, node: Node) -> bytes:
-        keys = (self.key(f"probe:{number}") for number in range(1_000_000))
-        return next(key for key in keys if self.topology.node_for(key) is node)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -104,6 +107,8 @@ class Link:
     def _call(
         self, node: Node, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int]
     ) -> Any:
+        if node.serves_from and script is READ and monotonic() < node.serves_from:
+            raise RedisAway("new primary")
         verb, body, asking = b"EVALSHA", script.sha, False
         for _ in range(2 + MAX_REDIRECTS):
             wire = node.acquire()

@@ -67,6 +67,8 @@ class Node:
         self._connection_class = self._options.pop("connection_class", redis.Connection)
         self._idle: list[Wire] = []
         self.identity = ""
+        # No slot is read here before this time.
+        self.serves_from = 0.0
 
     def connect(self) -> Any:
         connection = self._connection_class(**self._options)

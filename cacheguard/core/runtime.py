@@ -32,18 +32,26 @@ from cacheguard.core.writing import WriteLock
 
 # Keys under the prefix that are not slots.
 _BOOKKEEPING = ("{fleet", "quota:")
+_SERVER_OPTIONS = (
+    "SENTINELS",
+    "SENTINEL_KWARGS",
+    "CLUSTER",
+    "USERNAME",
+    "PASSWORD",
+    "CONNECTION_POOL_KWARGS",
+)
 
 
 class Runtime:
     """Making one starts no thread and opens no connection."""
 
-    def __init__(self, alias: str, params: Mapping[str, Any]) -> None:
+    def __init__(self, alias: str, params: Mapping[str, Any], timeouts: Mapping[str, float]) -> None:
         self.pid = os.getpid()
         self.project = project = conf.project()
         self.watchdog = Loop("watchdog", self._watch, pause=0.2)
         self.breaker = Breaker(alias, on_open=self.watchdog.start)
         prefix = f"{params.get('KEY_PREFIX', '')}:cg:"
-        self.link = Link(topology_for(params, project.timeout), self.breaker, prefix)
+        self.link = Link(topology_for(params, project.timeout, timeouts), self.breaker, prefix)
         self.slots = Slots(self.link, process=secrets.token_urlsafe(9))
         # Named after the database, so that a test run stays out of a dev server's figures.
         database = Path(str(settings.DATABASES.get("default", {}).get("NAME") or "")).name
@@ -107,24 +115,24 @@ class Runtime:
         self.link.topology.disconnect()
 
 
-_runtimes: dict[tuple[int, str], Runtime] = {}
+_runtimes: dict[tuple[int, str, str], Runtime] = {}
 
 
 def _server(params: Mapping[str, Any]) -> str:
     options = params.get("OPTIONS", {})
-    named = [options.get(name) for name in ("SENTINELS", "CLUSTER", "USERNAME", "PASSWORD")]
+    named = [options.get(name) for name in _SERVER_OPTIONS]
     return repr((params.get("LOCATION", ""), params.get("KEY_PREFIX", ""), named))
 
 
-def runtime_for(params: Mapping[str, Any]) -> Runtime:
-    """The runtime of an entry of `CACHES`.
+def runtime_for(params: Mapping[str, Any], timeouts: Mapping[str, float] | None = None) -> Runtime:
+    """The runtime of an entry of `CACHES`. `timeouts` are connection options that replace the project's.
 
     A forked child gets its own. Its parent's stays listed, so that no finaliser closes the parent's sockets.
     """
-    key = (os.getpid(), _server(params))
+    key = (os.getpid(), _server(params), repr(sorted((timeouts or {}).items())))
     if key not in _runtimes:
         alias = next((alias for alias, other in settings.CACHES.items() if _server(other) == key[1]), "")
-        _runtimes.setdefault(key, Runtime(alias, params))
+        _runtimes.setdefault(key, Runtime(alias, params, timeouts or {}))
     return _runtimes[key]
 
 

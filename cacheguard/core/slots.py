@@ -29,6 +29,13 @@ class State(IntEnum):
     FULL = 6
 
 
+REASONS: dict[int, str] = {
+    State.LOCKED: "write lock",
+    State.OVERRUN: "slow rebuild",
+    State.FULL: "redis full",
+}
+
+
 class Revoked(NamedTuple):
     had_rows: set[str]
     # For each slot that other processes hold leases on, the longest, in seconds.

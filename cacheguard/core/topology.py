@@ -1,6 +1,8 @@
 """Which server holds a key: the only one, the primary that Redis Sentinel names, or a Cluster shard."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -14,6 +16,7 @@ from cacheguard.core.node import Node, Wire
 
 Address = tuple[str, int]
 
+_TIMEOUTS = ("socket_timeout", "socket_connect_timeout")
 _CONNECTION_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_provider")
 _CONNECTION_OPTION_FAMILIES = ("ssl_", "socket_keepalive", "connection_class", "client_name")
 
@@ -22,8 +25,6 @@ class Topology:
     """One server."""
 
     sharded = False
-    # How long a new primary waits before it is trusted, in seconds.
-    settling = 0.0
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
@@ -38,6 +39,12 @@ class Topology:
     def discover(self) -> None:
         """Ask again where the primaries are."""
 
+    def keep_up(self) -> None:
+        """Do in the background what `node_for` would otherwise make a caller wait for."""
+
+    def settle(self, node: Node, replaced: float) -> None:
+        """Hear when the fleet first saw `node` in place of another server."""
+
     def disconnect(self) -> None:
         self._node.disconnect()
 
@@ -45,15 +52,17 @@ class Topology:
 class SentinelGroup(Topology):
     """A replaced primary goes on taking writes, so the Sentinels' word is good for a second only."""
 
-    settling = 3.0
     ANSWER_LIFE = 1.0
+    # A new primary takes no fills for this long, by when every writer locks there.
+    SETTLING = 3.0
 
     def __init__(self, options: Mapping[str, Any], sentinels: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(options)
         self._service = options["host"]
-        self._sentinels = [redis.Redis(**each, retry=Retry(NoBackoff(), 0)) for each in sentinels]
+        self._sentinels = [redis.Redis(**{**each, "retry": Retry(NoBackoff(), 0)}) for each in sentinels]
         self._address: Address | None = None
         self._asked = -self.ANSWER_LIFE
+        self._lock = threading.Lock()
 
     def node_for(self, key: bytes) -> Node:
         if monotonic() - self._asked >= self.ANSWER_LIFE:
@@ -63,22 +72,36 @@ class SentinelGroup(Topology):
     def discover(self) -> None:
         asked = monotonic()
         address = self._ask()
-        if address != self._address:
-            self._node = Node({**self._options, "host": address[0], "port": address[1]})
-            self._address = address
-        self._asked = asked
+        with self._lock:
+            if asked < self._asked:  # another thread has a later answer
+                return
+            if address != self._address:
+                node = Node({**self._options, "host": address[0], "port": address[1]})
+                node.serves_from = monotonic() + self.SETTLING if self._address else 0.0
+                self._node, self._address = node, address
+            self._asked = asked
+
+    def keep_up(self) -> None:
+        self.discover()
+
+    def settle(self, node: Node, replaced: float) -> None:
+        if node is self._node:  # otherwise the news may be of its successor
+            node.serves_from = replaced + self.SETTLING
 
     def _ask(self) -> Address:
-        cause = "none knows the service"
-        for sentinel in self._sentinels:
+        """Gives up after about one timeout. Those that failed go to the back, for the next try."""
+        cause, deadline = "none knows the service", monotonic() + self._options["socket_timeout"]
+        sentinels = self._sentinels
+        for tried, sentinel in enumerate(sentinels, start=1):
             try:
                 found: Any = sentinel.sentinel_get_master_addr_by_name(self._service, return_responses=True)
             except redis.RedisError as error:
-                cause = str(error)
-                continue
+                found, cause = None, str(error)
             if found:
-                self._sentinels = [sentinel, *(other for other in self._sentinels if other is not sentinel)]
                 return redis.utils.str_if_bytes(found[0]), int(found[1])
+            self._sentinels = sentinels[tried:] + sentinels[:tried]
+            if monotonic() >= deadline:
+                break
         raise redis.ConnectionError(f"No Redis Sentinel named a primary for {self._service!r}: {cause}")
 
 
@@ -131,23 +154,37 @@ class Cluster(Topology):
             node.disconnect()
 
 
-def _connection_options(url: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+def _parse(url: str) -> dict[str, Any]:
+    with suppress(ValueError):  # its message may quote a password, so it must not be chained either
+        return dict(parse_url(url.strip()))  # type: ignore[no-untyped-call]
+    raise ValueError(
+        "The cache's LOCATION is not a valid redis://, rediss:// or unix:// URL. "
+        "Characters such as / ? # and , in a password must be percent-encoded."
+    )
+
+
+def _connection_options(
+    url: str, options: Mapping[str, Any], timeouts: Mapping[str, float]
+) -> dict[str, Any]:
     """Where to connect and as whom, with django-redis's precedence. Retries and decoding are left out."""
     given = {name.lower(): options[name] for name in ("USERNAME", "PASSWORD") if options.get(name)}
-    given |= options.get("CONNECTION_POOL_KWARGS", {}) | parse_url(url.strip())  # type: ignore[no-untyped-call]
+    given |= options.get("CONNECTION_POOL_KWARGS", {}) | _parse(url)
     kept = {
         name: value
         for name, value in given.items()
         if name in _CONNECTION_OPTIONS or name.startswith(_CONNECTION_OPTION_FAMILIES)
     }
-    return kept | {"socket_timeout": timeout, "socket_connect_timeout": timeout, "protocol": 2}
+    return kept | {**timeouts, "protocol": 2}
 
 
-def topology_for(params: Mapping[str, Any], timeout: float) -> Topology:
+def topology_for(
+    params: Mapping[str, Any], timeout: float, overrides: Mapping[str, float] | None = None
+) -> Topology:
     """From one entry of `CACHES`. As in django-redis, the first of several URLs is the primary."""
     location, options = params.get("LOCATION", ""), params.get("OPTIONS", {})
     urls = location.split(",") if isinstance(location, str) else location
-    servers = [_connection_options(url, options, timeout) for url in urls]
+    timeouts = {**dict.fromkeys(_TIMEOUTS, timeout), **(overrides or {})}
+    servers = [_connection_options(url, options, timeouts) for url in urls]
     if options.get("CLUSTER"):
         return Cluster(servers)
     if not options.get("SENTINELS"):
@@ -156,7 +193,7 @@ def topology_for(params: Mapping[str, Any], timeout: float) -> Topology:
     if "connection_class" in primary:  # a class of redis.sentinel's would want a pool to ask
         secure = issubclass(primary["connection_class"], redis.SSLConnection)
         primary["connection_class"] = redis.SSLConnection if secure else redis.Connection
-    brief = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), timeout / 2)
+    brief = dict.fromkeys(_TIMEOUTS, timeout / 3)
     shared = (options.get("SENTINEL_KWARGS") or {}) | brief
     return SentinelGroup(
         primary, [shared | {"host": host, "port": port} for host, port in options["SENTINELS"]]

@@ -31,12 +31,13 @@ class WriteLock:
         # Only now: a lease granted just before the lock may still be on its way to another thread.
         runtime.local.revoke(self._names)
         runtime.write_locks.add(self)
-        if revoked.leased:
-            self.waited = True
-            self._await_leases(list(revoked.leased), monotonic() + max(revoked.leased.values()))
+        self._await_leases(revoked.leased)
 
-    def _await_leases(self, leased: list[str], deadline: float) -> None:
-        pause = 0.0001
+    def _await_leases(self, leases: dict[str, float]) -> None:
+        if not leases:
+            return
+        self.waited = True
+        leased, deadline, pause = list(leases), monotonic() + max(leases.values()), 0.0001
         while leased and (left := deadline - monotonic()) > 0:
             sleep(min(pause, left))
             pause = min(pause * 1.5, 0.02)
@@ -58,6 +59,9 @@ class WriteLock:
         try:
             with self._extending:
                 self._runtime.write_locks.discard(self)
-            self._runtime.slots.unlock(self._names, self._token)
+            revoked = self._runtime.slots.unlock(self._names, self._token)
+            self._names = revoked.names
         finally:
             self._runtime.local.revoke(self._names)
+        # There are leases only if the lock was lost or ran out.
+        self._await_leases(revoked.leased)

@@ -63,14 +63,14 @@ def answer(plan: Plan, alias: str, build: Build) -> Any:
     stale = bool(policy.max_stale) and plan.may_be_stale and not is_open
     if stale and (copy := cached.runtime.local.get((cached.recollections, plan.key()), reading.began)):
         report(plan, "memory", "memory", "max_stale")
-        return _marked(build(list(map(unshared, copy.value))))
+        return _marked(plan, build(list(map(unshared, copy.value))))
     try:
         rows = _fetch(plan, reading)
     except (RedisAway, Overloaded, *DATABASE_DOWN) as trouble:
         return _degrade(plan, reading, trouble, build)
     if stale or policy.fallback == "last_known":
         _recollect(plan, rows, reading.began, stale)
-    return _marked(build(rows)) if stale else build(rows)
+    return _marked(plan, build(rows)) if stale else build(rows)
 
 
 def _fetch(plan: Plan, reading: Reading) -> list[Value]:
@@ -79,7 +79,8 @@ def _fetch(plan: Plan, reading: Reading) -> list[Value]:
         rows = plan.assemble(reading)
         reading.confirm()
     except Contended as contended:
-        if isinstance(contended, RedisAway) and policy.fallback is not None:
+        # No stand-in shows a transaction its own writes.
+        if isinstance(contended, RedisAway) and policy.fallback is not None and reading.written is None:
             raise
         return _share(plan, reading, contended.reason, shed=policy.shed or policy.fallback is not None)
     report(plan, *_OUTCOMES[reading.tier])
@@ -116,7 +117,7 @@ def _degrade(plan: Plan, reading: Reading, trouble: Exception, build: Build) -> 
     stand_in = _stand_in(plan, build)
     if stand_in is not None:
         _announce(plan, reason)
-        return _marked(stand_in)
+        return _marked(plan, stand_in)
     refusal = policy.fallback if isinstance(policy.fallback, type) else None
     if refusal or (policy.shed and isinstance(trouble, Overloaded)):
         _announce(plan, reason)
@@ -145,10 +146,10 @@ def _stand_in(plan: Plan, build: Build) -> Any:
     return None
 
 
-def _marked(built: Any) -> Any:
+def _marked(plan: Plan, built: Any) -> Any:
     if isinstance(built, list):
         for instance in built:
-            mark(instance)
+            mark(instance, plan.shape.klass_info)
     return built
 
 

@@ -1,6 +1,6 @@
 """Instances that may be older than the database: those from a fallback or from `max_stale`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -11,24 +11,20 @@ from cacheguard.exceptions import StaleInstanceError
 _SERVED = "cacheguard_served"
 
 
-def mark(instance: Model) -> None:
-    """Remember what it was served with, and likewise for the instances that came with it."""
-    state = instance._state
-    if not hasattr(state, _SERVED):
-        held = vars(instance)
-        served = {
-            each.attname: held[each.attname]
-            for each in instance._meta.concrete_fields
-            if each.attname in held
-        }
-        setattr(
-            state,
-            _SERVED,
-            {name: deepcopy(v) if type(v) in (list, dict) else v for name, v in served.items()},
-        )
-        for related in state.fields_cache.values():
-            if related is not None:
-                mark(related)
+def mark(instance: Model, klass_info: Mapping[str, Any] | None = None) -> None:
+    """Remember what it was served with, and likewise for what its query's `klass_info` joined to it.
+
+    Any other related instance is the caller's own, such as the one whose related manager was asked.
+    """
+    held = vars(instance)
+    names = (each.attname for each in instance._meta.concrete_fields if each.attname in held)
+    served = {
+        name: deepcopy(held[name]) if type(held[name]) in (list, dict) else held[name] for name in names
+    }
+    setattr(instance._state, _SERVED, served)
+    for info in (klass_info or {}).get("related_klass_infos", ()):
+        if (related := info["field"].get_cached_value(instance, None)) is not None:
+            mark(related, info)
 
 
 def is_stale(instance: Model) -> bool:
@@ -51,7 +47,7 @@ def refuse_old_values(instance: Model, update_fields: Collection[str] | None, **
         and (update_fields is None or each.name in update_fields or each.attname in update_fields)
         and each.attname in served
         and vars(instance).get(each.attname) == served[each.attname]
-        and not getattr(each, "auto_now", False)
+        and not (each.generated or getattr(each, "auto_now", False))
     ]
     if old:
         raise StaleInstanceError(

@@ -1,15 +1,22 @@
 -- Read slots. Generations come first, and a value counts only if it was stamped with all of them.
 -- ARGV[2 + i]: "g" for a generation or "v" for a value, upper case to ask for a lease, then a fill to ignore.
 -- Three replies for each key: the fill token of its value, the value, and the lease's length
--- (-1: past its logical expiry, and the caller now holds the fill token); or a state, 0 and 0.
+-- (-1: past its logical expiry, and the caller now holds the fill token); or a state, the
+-- token of the fill to wait for (or 0), and 0.
 local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL = 1, 2, 3, 4, 5, 6
 local token, holder, mode, known, variant, ttl, missing_ttl, generation_ttl, cold_ttl, hot_after, lease_after, wait =
   unpack(cmsgpack.unpack(ARGV[2]))
 local stamp = identity .. known
 
 local function lease(key, deadline)
-  local length = deadline > 0 and math.min(LEASE, deadline - now) or LEASE
-  if redis.call('HSET', key, 'l' .. holder, token .. ' ' .. (now + length)) == 1
+  local length, recorded = LEASE, LEASE
+  if deadline > 0 then
+    -- The holder may have a longer lease for another variant, which writers must still wait for.
+    local _, left = lease_in(key, 'l' .. holder)
+    length = math.min(LEASE, deadline - now)
+    recorded = math.max(length, left or 0)
+  end
+  if redis.call('HSET', key, 'l' .. holder, token .. ' ' .. (now + recorded)) == 1
       and redis.call('HLEN', key) % 64 == 0 then
     for _, field in ipairs(redis.call('HKEYS', key)) do
       if string.sub(field, 1, 1) == 'l' then lease_in(key, field) end
@@ -19,10 +26,13 @@ local function lease(key, deadline)
   return length
 end
 
+-- Reads since the last write. A full Redis may refuse to count, and then grants no lease.
+local function count(key) return tonumber(redis.pcall('HINCRBY', key, 'n', 1)) or -1 end
+
 local function claim(key)
-  local granted, place = string.match(redis.call('HGET', key, 't' .. variant) or '', '^%S+ (%d+) (.*)$')
+  local other, granted, place = string.match(redis.call('HGET', key, 't' .. variant) or '', '^(%S+) (%d+) (.*)$')
   if granted and place == identity then
-    if now - granted < wait then return FILLING end
+    if now - granted < wait then return FILLING, other end
     if now - granted < LOCK + wait then return OVERRUN end
   end
   if type(redis.pcall('HSET', key, 't' .. variant, token .. ' ' .. now .. ' ' .. identity)) == 'table' then
@@ -54,7 +64,7 @@ local function generation(key, leased)
   end
   redis.call('PEXPIRE', key, generation_ttl, 'GT')
   stamp = stamp .. value
-  return fill, value, leased and redis.call('HINCRBY', key, 'n', 1) >= lease_after and lease(key, deadline) or 0
+  return fill, value, leased and count(key) >= lease_after and lease(key, deadline) or 0
 end
 
 local function value(key, leased, ignored)
@@ -63,15 +73,15 @@ local function value(key, leased, ignored)
     if mode == 'peek' then return ABSENT, 0, 0 end
     local _, live = locks_of(key)
     if live then return LOCKED, 0, 0 end
-    local state = claim(key)
+    local state, other = claim(key)
     if state == FILLING then redis.pcall('HSET', key, 'q' .. holder, 1) end
-    return state, 0, 0
+    return state, other or 0, 0
   end
   local life = is_value(payload) and ttl or missing_ttl
   local cold = cold_ttl > 0 and is_value(payload)
   if deadline == 0 then redis.call('PEXPIRE', key, cold and cold_ttl or life, 'GT') end
-  local reads = (leased or cold) and tonumber(redis.pcall('HINCRBY', key, 'n', 1)) or 0
-  local length = leased and reads > 0 and reads >= lease_after and lease(key, deadline) or 0
+  local reads = (leased or cold) and count(key) or 0
+  local length = leased and reads >= lease_after and lease(key, deadline) or 0
   if cold and deadline == 0 and (reads >= hot_after or length > 0) then redis.call('PEXPIRE', key, ttl, 'GT') end
   if (mode == 'refresh' or (mode == 'fill' and expiry <= now)) and claim(key) == FILL then length = -1 end
   return fill, payload, length

@@ -25,7 +25,7 @@ end
 local function ask(command, key, ...)
   local reply = redis.pcall(command, key, ...)
   if type(reply) ~= 'table' or not reply.err then return reply end
-  redis.call('DEL', key)
+  if string.find(reply.err, 'WRONGTYPE') then redis.call('DEL', key) end
   return redis.call(command, key, ...)
 end
 

@@ -1,0 +1,50 @@
+"""Shows that values which were read one after another were all current at one moment."""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import NamedTuple
+
+from cacheguard.core.asking import ask
+from cacheguard.core.audit import Audit
+from cacheguard.core.errors import Contended
+from cacheguard.core.local import Copy
+from cacheguard.core.runtime import Runtime
+from cacheguard.core.source import Source
+
+
+class Step(NamedTuple):
+    """Values that were read together, each known by the token that filled it."""
+
+    source: Source
+    generations: Sequence[str]
+    stamp: Sequence[str]
+    fills: dict[str, bytes]
+    held: Sequence[Copy] = ()
+
+
+class Moment:
+    __slots__ = ("copies", "instant", "parts", "steps")
+
+    def __init__(self) -> None:
+        self.parts = 0
+        self.copies: list[Copy] = []
+        self.steps: list[Step] = []
+        # The step that saw all its values at once, after every other value was in hand.
+        self.instant: Step | None = None
+
+    def fills(self, source: Source, idents: Sequence[str]) -> dict[str, bytes]:
+        steps = [step for step in self.steps if step.source is source]
+        return {ident: step.fills[ident] for step in steps for ident in idents if ident in step.fills}
+
+    def confirm(self, runtime: Runtime, audit: Audit) -> None:
+        """Raise unless each value is unchanged, now that the last has been read."""
+        for step in self.steps:
+            if step is not self.instant:
+                source, generations, stamp, fills, _ = step
+                answer = ask(runtime, audit, source, generations, list(fills), ["v"] * len(fills))
+                if answer.stamp != stamp or answer.replies[::3] != list(fills.values()):
+                    raise Contended("concurrent write")
+        now = monotonic()
+        for copy in (*self.copies, *(self.instant.held if self.instant else ())):
+            if copy.expires <= now:
+                raise Contended("concurrent write")
