@@ -7,15 +7,19 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint redis
+.PHONY: help demo flash-sale test lint redis
 
 help:
-	@echo "make demo   serve the shop on 127.0.0.1 (PORT=$(PORT))"
-	@echo "make test   run the tests on every installed database (DB=postgresql ARGS='-k shop')"
-	@echo "make lint   run ruff and mypy"
+	@echo "make demo        serve the shop on 127.0.0.1 (PORT=$(PORT))"
+	@echo "make flash-sale  send a crowd at the running demo, with and without the cache"
+	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
+	@echo "make lint        run ruff and mypy"
 
 demo: redis $(VENV)/requirements.installed
 	@exec $(BIN)/python -m tools.demo --port $(PORT)
+
+flash-sale: $(VENV)/requirements.installed
+	@exec $(BIN)/python -m tools.flash_sale $(ARGS)
 
 test: redis $(VENV)/requirements-dev.installed
 	@$(BIN)/python -m tools.run_tests $(addprefix --db=,$(DB)) $(ARGS)

@@ -12,3 +12,16 @@ class Record(models.Model):
 
     def __str__(self) -> str:
         return f"Record {self.pk}"
+
+
+class Dashboard(Record):
+    """Has no rows of its own. It gives the dashboard a place in the admin, and its two permissions."""
+
+    class Meta:
+        proxy = True
+        verbose_name = verbose_name_plural = "dashboard"
+        default_permissions = ()
+        permissions = [
+            ("view_dashboard", "Can view the cache's dashboard"),
+            ("operate_cache", "Can warm, pin and invalidate the cache"),
+        ]

@@ -11,7 +11,6 @@ from pytest_django.asserts import assertContains, assertNotContains, assertRedir
 from shop.models import Category, Order, Product, SoldOut
 from tests.processes import pause
 
-
 pytestmark = pytest.mark.usefixtures("serving")
 
 PAGES = ["/", "/categories/lighting/", "/products/{pk}/", "/p/lamp/"]

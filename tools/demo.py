@@ -7,28 +7,12 @@ import signal
 from contextlib import suppress
 
 import django
-from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.core.management import call_command
-from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
-from django.core.wsgi import get_wsgi_application
+from redis import RedisError
 
 from tools import demo_state
+from tools.demo_web import application, listen
 from tools.servers import Redis, ServerError
-
-
-class WebServer(ThreadedWSGIServer):
-    request_queue_size = 1024  # runserver's 10 would turn a crowd away
-
-
-class RequestHandler(WSGIRequestHandler):
-    disable_nagle_algorithm = True  # or every page on a kept-alive connection takes 40 ms
-
-
-def listen(port: int) -> WebServer:
-    try:
-        return WebServer(("127.0.0.1", port), RequestHandler)
-    except (OSError, OverflowError) as error:
-        raise SystemExit(f"Can't serve on port {port}: {error}. Choose another: make demo PORT=...") from None
 
 
 def share_redis(redis: Redis, url: str) -> None:
@@ -38,6 +22,9 @@ def share_redis(redis: Redis, url: str) -> None:
         demo_state.publish(demo_state.Demo(os.getpid(), url, redis.url, redis_pid))
 
     def stop(*_: object) -> None:
+        # A snapshot keeps the dashboard's figures and the pins. It also brings old values back.
+        with suppress(RedisError), redis.client() as client:
+            client.save()
         redis.kill()
         publish(None)
 
@@ -68,13 +55,14 @@ def serve(port: int) -> None:
         django.setup()
         call_command("migrate", verbosity=0, skip_checks=False)
         call_command("seed")
-        server.set_app(StaticFilesHandler(get_wsgi_application()))
+        server.set_app(application())
         print(
             f"\n  Shop      {url}\n"
             f"  Admin     {url}admin/\n"
+            f"  Dashboard {url}admin/cacheguard/dashboard/\n"
             "  User      admin\n"
             f"  Password  {reset_admin()}\n\n"
-            "Ctrl-C stops the shop and its Redis.",
+            "`make flash-sale`, in another terminal, sends a crowd. Ctrl-C stops the shop and its Redis.",
             flush=True,
         )
         server.serve_forever()

@@ -19,4 +19,19 @@ class Migration(migrations.Migration):
             ],
             options={"default_permissions": ()},
         ),
+        migrations.CreateModel(
+            name="Dashboard",
+            fields=[],
+            options={
+                "verbose_name": "dashboard",
+                "verbose_name_plural": "dashboard",
+                "permissions": [
+                    ("view_dashboard", "Can view the cache's dashboard"),
+                    ("operate_cache", "Can warm, pin and invalidate the cache"),
+                ],
+                "proxy": True,
+                "default_permissions": (),
+            },
+            bases=("cacheguard.record",),
+        ),
     ]

@@ -1,0 +1,5 @@
+from django.contrib import admin
+
+from cacheguard.operations.dashboard import install
+
+install(admin.site)

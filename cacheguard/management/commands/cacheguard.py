@@ -1,0 +1,3 @@
+from cacheguard.operations.command import Command
+
+__all__ = ["Command"]

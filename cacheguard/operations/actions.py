@@ -1,0 +1,40 @@
+"""Warm, pin, unpin and invalidate, as the command, the dashboard and the admin's lists all do them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.db.models import QuerySet
+
+from cacheguard.exceptions import Unavailable
+from cacheguard.operations.targets import Refused, runtime
+from cacheguard.orm.queryset import GuardedQuerySet, guard
+
+ACTIONS = {
+    "warm": "Put rows into Redis.",
+    "pin": "Keep rows cached and refreshed.",
+    "unpin": "Let pinned rows expire again.",
+    "invalidate": "Drop rows from every tier, after a write that Django did not see.",
+}
+_DONE = {"warm": "Warmed", "pin": "Pinned", "unpin": "Unpinned"}
+
+
+def act(action: str, rows: QuerySet[Any], progress: Callable[[int], object] | None = None) -> int | None:
+    """Returns how many rows it was done to. An invalidation doesn't count them."""
+    runtime()
+    # Through the class, since a project's queryset may have a warm() or a pin() of its own.
+    method, rows = getattr(GuardedQuerySet, action), guard(rows.all())
+    try:
+        count: int | None = method(rows, progress) if action == "warm" else method(rows)
+    except (Unavailable, ValueError) as error:  # the latter: too many pins
+        raise Refused(str(error)) from error
+    return count
+
+
+def outcome(action: str, rows: QuerySet[Any], count: int | None) -> str:
+    label = rows.model._meta.label
+    if action in _DONE:
+        return f"{_DONE[action]} {count:,} row{'' if count == 1 else 's'} of {label}."
+    done = f"Invalidated {'the chosen rows' if rows.query.where else 'every row'} of {label}."
+    if runtime().breaker.is_open:
+        return f"{done} Redis is away, so this is recorded in the database until it is back."
+    return done

@@ -1,0 +1,137 @@
+"""`manage.py cacheguard`."""
+
+import argparse
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import Error
+from msgspec import json
+from tqdm import tqdm
+
+from cacheguard.core.errors import RedisAway, Unserved
+from cacheguard.exceptions import Unavailable
+from cacheguard.operations import fleet, printing, server
+from cacheguard.operations.actions import ACTIONS, act, outcome
+from cacheguard.operations.health import health, why_not_served
+from cacheguard.operations.inspecting import inspect
+from cacheguard.operations.targets import Refused, find_model, guarded_models, runtime, select
+from cacheguard.operations.verifying import Report, Verification
+from cacheguard.orm.upkeep import reaching
+
+# As with diff: 1 is a finding, and 2 is trouble.
+FOUND, FAILED = 1, 2
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+class Command(BaseCommand):
+    help = "Look at the cache, warm it, invalidate it, or compare it with the database."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        commands = parser.add_subparsers(dest="command", required=True)
+
+        def add(name: str, description: str) -> argparse.ArgumentParser:
+            command: argparse.ArgumentParser = commands.add_parser(
+                name, help=description, description=description
+            )
+            command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+            if name not in ("status", "hot"):
+                command.add_argument("--database", help="an alias (default: the one that is written to)")
+            return command
+
+        add("status", "Show the fleet's figures for the last hour, and its health.").add_argument(
+            "--sample", type=positive, default=server.SAMPLE, help="keys to search for the largest values"
+        )
+        hot = add("hot", "List the most read rows of the last minute, and the pinned ones.")
+        hot.add_argument("model", nargs="?", help="such as shop.Product (default: all)")
+        hot.add_argument("--limit", type=positive, default=20)
+        for name, description in ACTIONS.items():
+            action = add(name, description)
+            action.add_argument("model", help="such as shop.Product")
+            action.add_argument("pks", nargs="*", metavar="pk", help="default: every row")
+        one = add("inspect", "Show one row's tier, expiry, locks and leases. Changes nothing.")
+        one.add_argument("model", help="such as shop.Product")
+        one.add_argument("pk")
+        verify = add("verify", "Compare the cache with the database. Exits with 1 on a difference.")
+        verify.add_argument("models", nargs="*", metavar="model", help="default: all")
+        verify.add_argument("--repair", action="store_true", help="drop what differs, and all results")
+
+    def handle(self, *args: Any, command: str, **options: Any) -> None:
+        self._options = options
+        try:
+            runtime()
+            getattr(self, "_act" if command in ACTIONS else f"_{command}")(command=command, **options)
+        except (Refused, Unavailable) as error:
+            raise CommandError(str(error), returncode=FAILED) from error
+        except Unserved as error:
+            cause = f"The cache can't be used: {error.reason}. {runtime().breaker.cause}"
+            raise CommandError(cause.strip(), returncode=FAILED) from error
+        except Error as error:
+            raise CommandError(f"The database failed: {error}", returncode=FAILED) from error
+
+    def _print(self, data: object, text: str) -> None:
+        self.stdout.write(json.format(json.encode(data)).decode() if self._options["json"] else text)
+
+    def _progress(self, total: int, unit: str) -> "tqdm[Any]":
+        """On a terminal only, and only once the work has taken a moment."""
+        hidden = True if self._options["verbosity"] == 0 else None
+        return tqdm(total=total, unit=unit, unit_scale=True, delay=0.5, leave=False, disable=hidden)
+
+    def _status(self, sample: int, **_: Any) -> None:
+        link = runtime().link
+        history: fleet.History = {}
+        slow_log = largest = None
+        with suppress(RedisAway):
+            history = fleet.history(runtime(), minutes=60, step=60)
+            slow_log, largest = server.slow_log(link), server.largest(link, sample)
+        now = health()
+        unserved = {label: why for label, model in guarded_models().items() if (why := why_not_served(model))}
+        labels = [] if now.breaker_open else sorted({*guarded_models(), *history})
+        models = {label: fleet.figures(fleet.total(history.get(label, []))) for label in labels}
+        data = {name: value for name, value in asdict(now).items() if name != "rows"}
+        data |= {"models": models, "not_served": unserved, "slow_log": slow_log, "largest": largest}
+        self._print(data, printing.status(now, models, unserved, slow_log, largest))
+        if now.problems:
+            raise CommandError(" ".join(now.problems), returncode=FOUND)
+
+    def _hot(self, model: str | None, limit: int, **_: Any) -> None:
+        label = find_model(model)._meta.label if model else None
+        rows = [row for row in fleet.Fleet(runtime()).rows() if label in (None, row.model)][:limit]
+        self._print(rows, printing.rows(rows))
+
+    def _act(self, command: str, model: str, pks: list[str], database: str | None, **_: Any) -> None:
+        rows = select(find_model(model), pks, database)
+        with self._progress(rows.uncached().count() if command == "warm" else 0, " rows") as bar:
+            count = act(command, rows, bar.update)
+        data = {"action": command, "model": rows.model._meta.label, "rows": count}
+        self._print(data, outcome(command, rows, count))
+
+    def _inspect(self, model: str, pk: str, database: str | None, **_: Any) -> None:
+        found = inspect(find_model(model), pk, database)
+        self._print(found, printing.inspection(found))
+
+    def _verify(self, models: list[str], repair: bool, database: str | None, **_: Any) -> None:
+        chosen, skipped = [], {}
+        for model in map(find_model, models) if models else guarded_models().values():
+            if not models and (why := why_not_served(model)):
+                skipped[model._meta.label] = why
+                continue
+            with reaching(select(model, database=database)) as cached:
+                chosen.append(cached)
+        if not chosen:
+            causes = ", ".join(Counter(skipped.values())) or "no model is guarded"
+            raise Refused(f"Nothing can be verified: {causes}.")
+        with self._progress(sum(each.keys for each in server.servers(runtime().link)), " keys") as bar:
+            report: Report = Verification(chosen, repair).run(bar.update)
+        differences = [each._asdict() for each in report.differences]
+        data = vars(report) | {"compared": dict(report.compared), "differences": differences}
+        self._print(data | {"not_served": skipped}, printing.report(report, skipped))
+        if report.differing and not repair:
+            raise CommandError("The cache differs from the database. --repair mends it.", returncode=FOUND)

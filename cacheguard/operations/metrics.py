@@ -1,0 +1,158 @@
+"""Prometheus metrics. Importing this starts the counting; `MetricsView` serves it.
+
+The counters are fed from the heartbeat's thread, so a read pays nothing for them. Every label's value is
+a model's label, a database's alias or a word from cacheguard's own source.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.wsgi import WSGIRequest
+from django.db import connections, transaction
+from django.dispatch import receiver
+from django.http import HttpRequest, HttpResponse
+from django.utils.crypto import constant_time_compare
+from django.utils.decorators import classonlymethod
+from django.views import View
+from django.views.decorators.cache import never_cache
+
+from cacheguard import signals
+from cacheguard.operations.health import health
+from cacheguard.operations.targets import VIEW, guarded_models
+
+try:
+    from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
+    from prometheus_client.core import GaugeMetricFamily
+    from prometheus_client.multiprocess import MultiProcessCollector
+    from prometheus_client.registry import Collector
+except ImportError as error:
+    raise ImproperlyConfigured('Metrics need: pip install "django-cacheguard[prometheus]"') from error
+
+MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# Not the library's own registry, which a project may well serve to the public.
+_counters = CollectorRegistry()
+
+
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"cacheguard_{name}", description, labels, registry=_counters)
+
+
+READS = _counter("reads", "Reads of guarded models, by what answered them.", "model", "outcome")
+BYPASSES = _counter("bypasses", "Reads that went past the cache, by reason.", "model", "reason")
+SENTINELS = _counter("sentinel_hits", "Rows that the cache knew not to exist.", "model")
+WAITS = _counter("waits", "Readers' waits for a fill, and writers' for leases.", "model", "kind")
+INVALIDATIONS = _counter("invalidations", "Rows and whole tables invalidated.", "model", "scope")
+RECORDED = _counter("recorded_writes", "Commits that could not lock in Redis.", "model")
+BREAKER = _counter("breaker_changes", "Times that a process's breaker opened or closed.", "to")
+
+_EVENTS = {
+    **{each: (READS, each) for each in ("memory", "redis", "miss", "shared", "fallback", "bypass")},
+    "sentinel": (SENTINELS,),
+    "fill_wait": (WAITS, "fill"),
+    "lease_wait": (WAITS, "lease"),
+    "invalidated:row": (INVALIDATIONS, "row"),
+    "invalidated:table": (INVALIDATIONS, "table"),
+    "recorded": (RECORDED,),
+}
+
+
+@receiver(signals.counted)
+def _count(counts: Mapping[tuple[str, str], int], **_: Any) -> None:
+    for (model, event), count in counts.items():
+        name, _colon, reason = event.partition(":")
+        if name == "bypass":
+            BYPASSES.labels(model, reason).inc(count)
+        if known := _EVENTS.get("bypass" if name == "bypass" else event):
+            counter: Any = known[0]
+            counter.labels(model, *known[1:]).inc(count)
+
+
+@receiver([signals.breaker_opened, signals.breaker_closed])
+def _count_breaker(signal: object, **_: Any) -> None:
+    BREAKER.labels("open" if signal is signals.breaker_opened else "closed").inc()
+
+
+def _start_at_zero() -> None:
+    """Prometheus sees no increase in a series that is born above zero."""
+    _count({(model, event): 0 for model in guarded_models() for event in _EVENTS if event != "bypass"})
+    for model in guarded_models():
+        READS.labels(model, "bypass")
+    for state in ("open", "closed"):
+        BREAKER.labels(state)
+
+
+def _gauge(name: str, description: str, label: str, values: Mapping[str, float | None]) -> Metric:
+    family = GaugeMetricFamily(f"cacheguard_{name}", description, labels=[label] if label else [])
+    for key, value in values.items():
+        if value is not None:
+            family.add_metric([key] if label else [], value)
+    return family
+
+
+class Scrape(Collector):
+    """The counters of this machine's workers, and gauges that are measured now."""
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        _start_at_zero()
+        counters = MultiProcessCollector(None) if os.environ.get(MULTIPROCESS) else _counters  # type: ignore[no-untyped-call]
+        yield from (each for each in counters.collect() if each.name.startswith("cacheguard_"))
+
+    def _gauges(self) -> Iterator[Metric]:
+        now = health()
+        yield _gauge("redis_up", "Whether the scraped process reaches Redis.", "", {"": not now.breaker_open})
+        for name, description, attribute in (
+            ("audit_age_seconds", "Time since the fleet's latest audit began.", "audit_age"),
+            ("audit_backlog", "Recorded commits that await an audit.", "backlog"),
+        ):
+            yield _gauge(
+                name, description, "database", {d.alias: getattr(d, attribute) for d in now.databases}
+            )
+        if now.breaker_open:
+            return
+        yield _gauge(
+            "hot_rows", "Rows that are hot across the fleet.", "", {"": sum(r.hot for r in now.rows)}
+        )
+        for name, description, attribute in (
+            ("redis_memory_bytes", "Memory that Redis uses.", "used_memory"),
+            ("redis_max_memory_bytes", "Redis's maxmemory, or 0.", "max_memory"),
+        ):
+            shards = {str(shard): getattr(each, attribute) for shard, each in enumerate(now.servers)}
+            yield _gauge(name, description, "shard", shards)
+
+
+class MetricsView(View):
+    """Answers a scraper that bears `token`, and staff who may view the dashboard. Nobody else."""
+
+    token: str | None = None
+
+    @classonlymethod
+    def as_view(cls, **options: Any) -> Any:  # noqa: N805
+        view: Any = never_cache(super().as_view(**options))
+        view.login_required = False  # for LoginRequiredMiddleware
+        for alias in connections:  # a scrape has to work while a database is down
+            view = transaction.non_atomic_requests(alias)(view)
+        return view
+
+    def get(self, request: HttpRequest) -> HttpResponse:
+        if not self._admits(request):
+            return HttpResponse(status=401, headers={"WWW-Authenticate": "Bearer"})
+        # ASGI says "multiprocess" whatever the truth is.
+        shares_port = isinstance(request, WSGIRequest) and request.META.get("wsgi.multiprocess")
+        if shares_port and not os.environ.get(MULTIPROCESS):
+            problem = (
+                f"This server has several workers: set {MULTIPROCESS}, or each would report its own counts."
+            )
+            return HttpResponse(problem, status=500, content_type="text/plain")
+        return HttpResponse(generate_latest(Scrape()), content_type=CONTENT_TYPE)
+
+    def _admits(self, request: HttpRequest) -> bool:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if self.token and scheme.lower() == "bearer" and constant_time_compare(token, self.token):
+            return True
+        user: Any = getattr(request, "user", None)
+        return bool(getattr(user, "is_staff", False) and user.has_perm(VIEW))

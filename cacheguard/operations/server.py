@@ -1,0 +1,143 @@
+"""Redis's own figures. A command that it forbids leaves a gap, and does not open the breaker."""
+
+import heapq
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from django.db import Error
+
+from cacheguard.core import scripts
+from cacheguard.core.errors import Unserved
+from cacheguard.core.link import Link
+from cacheguard.core.node import Node
+from cacheguard.operations.targets import guarded_models
+from cacheguard.orm.routing import locate
+
+SHOWN = 5
+SAMPLE = 5000
+_SCAN_STEP = 500
+
+
+@dataclass(frozen=True)
+class Server:
+    version: str
+    used_memory: int
+    max_memory: int
+    eviction_policy: str
+    evicted_keys: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class SlowCommand:
+    at: datetime
+    milliseconds: float
+    # Never its arguments, which hold cached values and other people's keys.
+    command: str
+
+
+@dataclass(frozen=True)
+class LargeValue:
+    size: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Largest:
+    values: list[LargeValue]
+    examined: int
+    # Whether every key was looked at.
+    complete: bool
+
+
+def servers(link: Link) -> list[Server]:
+    """One for each primary."""
+    with link.guarded():
+        replies = [node.pipeline([("INFO",), ("DBSIZE",)]) for node in link.topology.primaries()]
+    return [_server(info, keys) for info, keys in replies if isinstance(info, bytes)]
+
+
+def _server(reply: bytes, keys: object) -> Server:
+    info = dict(line.partition(":")[::2] for line in reply.decode(errors="replace").splitlines())
+    return Server(
+        version=info.get("valkey_version") or info.get("redis_version", ""),
+        used_memory=int(info.get("used_memory", 0)),
+        max_memory=int(info.get("maxmemory", 0)),
+        eviction_policy=info.get("maxmemory_policy", ""),
+        evicted_keys=int(info.get("evicted_keys", 0)),
+        keys=keys if isinstance(keys, int) else 0,
+    )
+
+
+def slow_log(link: Link) -> list[SlowCommand] | None:
+    """The latest entries, or None if Redis won't tell."""
+    with link.guarded():
+        logs = [node.pipeline([("SLOWLOG", "GET", SHOWN)])[0] for node in link.topology.primaries()]
+    if not all(isinstance(log, list) for log in logs):
+        return None
+    entries = [
+        SlowCommand(datetime.fromtimestamp(at, UTC), microseconds / 1000, _command_name(arguments))
+        for log in logs
+        for _, at, microseconds, arguments, *_ in log
+    ]
+    return heapq.nlargest(SHOWN, entries, key=lambda entry: entry.at)
+
+
+def _command_name(arguments: list[bytes]) -> str:
+    command = arguments[0].decode(errors="replace").upper()
+    for name, script in vars(scripts).items():
+        if isinstance(script, scripts.Script) and arguments[1:2] == [script.sha]:
+            return f"{command} (cacheguard's {name.lower()})"
+    return command
+
+
+def largest(link: Link, sample: int = SAMPLE) -> Largest:
+    """Among about `sample` of each primary's keys."""
+    top: list[tuple[int, bytes]] = []
+    examined, complete = 0, True
+    with link.guarded():
+        for node in link.topology.primaries():
+            ended = False
+            for keys, ended in _scan(node, sample):  # noqa: B007
+                ours = [key for key in keys if key.startswith(link.key("")) and b"{fleet" not in key]
+                sizes = (
+                    node.pipeline([("MEMORY", "USAGE", key, "SAMPLES", 0) for key in ours]) if ours else []
+                )
+                sized = [(size, key) for size, key in zip(sizes, ours, strict=True) if isinstance(size, int)]
+                named = [each for each in sized if not each[1].startswith(link.key("quota:"))]
+                top, examined = heapq.nlargest(SHOWN, {*top, *named}), examined + len(keys)
+            complete &= ended
+    names = (key.decode(errors="replace").removeprefix(link.prefix) for _, key in top)
+    values = [LargeValue(size, _describe(name)) for (size, _), name in zip(top, names, strict=True)]
+    return Largest(values, examined, complete)
+
+
+def _scan(node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
+    """With no MATCH, so that the work is bounded however few of the keys are ours."""
+    cursor: Any = 0
+    for _ in range(0, sample, _SCAN_STEP):
+        (reply,) = node.pipeline([("SCAN", cursor, "COUNT", _SCAN_STEP)])
+        if not isinstance(reply, list):
+            return
+        cursor, keys = reply
+        yield keys, cursor == b"0"
+        if cursor == b"0":
+            return
+
+
+def _describe(name: str) -> str:
+    """Only a row is named by its key. Other slots' names hold column values or a project's cache keys."""
+    models = sorted(guarded_models().values(), key=lambda each: (each._meta.proxy, len(each._meta.parents)))
+    for model in models:
+        with suppress(Unserved, Error):
+            cached, _ = locate(model, None, {})
+            if name.startswith(cached.rows.stem):
+                return f"{cached.label} {name.removeprefix(cached.rows.stem)}"
+            if name.startswith(cached.database.slots.result_stem(cached.tables[0])):
+                return f"{cached.label}, a query's result"
+            if any(name.startswith(index.source.stem) for index in cached.uniques):
+                return f"{cached.label}, a unique key"
+    return "another slot"

@@ -1,0 +1,231 @@
+"""Compares what Redis would serve with the database, beside live writers.
+
+A writer drops a slot's value before it commits. So a value that has the same fill token before and after
+our SELECT must equal what the SELECT saw. The exception is a writer that missed Redis, which is healed
+within two seconds: a difference counts only if it outlasts them.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+from cacheguard.core.source import SENTINEL, CodecError, Source, Value, Verdict
+from cacheguard.core.writing import WriteLock
+from cacheguard.operations.snapshots import Stored, served
+from cacheguard.orm import codec
+from cacheguard.orm.rows import CachedModel, Index
+
+HEALED_WITHIN = 2.0
+MAX_LISTED = 100
+BATCH = 500
+
+
+class Difference(NamedTuple):
+    model: str
+    key: str
+    # Names fields, never their values.
+    what: str
+
+
+@dataclass
+class Report:
+    # By kind: "rows", "sentinels", "unique misses" and "results".
+    compared: Counter[str] = field(default_factory=Counter)
+    differing: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    repaired: bool = False
+
+
+def _load(index: Index, idents: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
+    """Those that exist. A loader may be unsure of a batch of text keys, but never of one key alone."""
+    size = min(BATCH, index.limit)
+    if len(idents) <= size:
+        loaded = dict(index.load(idents, stamp)) if idents else {}
+        unsure = [ident for ident, value in loaded.items() if isinstance(value, Verdict)]
+        if len(idents) == 1 or not unsure:
+            return loaded
+        found = {ident: value for ident, value in loaded.items() if not isinstance(value, Verdict)}
+        idents, size = unsure, len(unsure) if found else (len(unsure) + 1) // 2
+    else:
+        found = {}
+    for start in range(0, len(idents), size):
+        found |= _load(index, idents[start : start + size], stamp)
+    return found
+
+
+class Check(ABC):
+    """One model's slots of one kind."""
+
+    def __init__(self, cached: CachedModel, index: Index, source: Source) -> None:
+        self.cached = cached
+        self.index = index
+        self.source = source
+
+    def served(self, idents: Sequence[str]) -> dict[str, Stored]:
+        return served(self.cached.runtime.link, self.source, idents)
+
+    def load(self, idents: Iterable[str]) -> dict[str, Value | Verdict]:
+        return _load(self.index, list(idents), [""] * len(self.index.source.generations))
+
+    @abstractmethod
+    def kind(self, stored: Stored) -> str: ...
+
+    @abstractmethod
+    def key(self, ident: str) -> str: ...
+
+    @abstractmethod
+    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+        """What is wrong, for those that differ from the database."""
+
+
+class Rows(Check):
+    def kind(self, stored: Stored) -> str:
+        return "sentinels" if stored.payload.startswith(SENTINEL) else "rows"
+
+    def key(self, ident: str) -> str:
+        return f"pk={ident}"
+
+    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+        rows = self.load(values)
+        faults = ((ident, self._fault(stored.payload, rows.get(ident))) for ident, stored in values.items())
+        return {ident: fault for ident, fault in faults if fault}
+
+    def _fault(self, payload: bytes, row: Value | Verdict | None) -> str:
+        if payload.startswith(SENTINEL):
+            return "" if row is None else "cached as missing, but it exists"
+        if row is None or isinstance(row, Verdict):
+            return "cached, but it no longer exists"
+        if _encoded(row) == payload:
+            return ""
+        pairs = zip(self.cached.fields, self.source.decode(payload), row, strict=True)
+        names = [each.name for each, old, new in pairs if _encoded((old,)) != _encoded((new,))]
+        return f"differs in {', '.join(names)}" if names else ""
+
+
+def _encoded(value: Value) -> bytes | None:
+    """Bytes, unlike values, tell 1.0 from 1.00, and find NaN equal to itself."""
+    with suppress(CodecError):
+        return codec.encode(value)
+    return None
+
+
+class UniqueMisses(Check):
+    """A pointer is checked against its row by every read, so only its sentinel can be wrong by itself."""
+
+    def served(self, idents: Sequence[str]) -> dict[str, Stored]:
+        found = super().served(idents)
+        return {ident: stored for ident, stored in found.items() if stored.payload.startswith(SENTINEL)}
+
+    def kind(self, stored: Stored) -> str:
+        return "unique misses"
+
+    def key(self, ident: str) -> str:
+        return f"by {','.join(each.name for each in self.index.key.fields)}"
+
+    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+        return dict.fromkeys(self.load(values), "cached as missing, but it exists")
+
+
+class Results(Check):
+    """Only a hash of the query is kept, so it can't be run again. But the rows that it lists must exist."""
+
+    def __init__(self, cached: CachedModel) -> None:
+        names, table = cached.database.slots, cached.tables[0]
+        source = cached.derive(
+            names.result_stem(table),
+            decode=codec.decoder(None),
+            generations=(*cached.rows.generations, names.membership(table)),
+            absence=(),
+            is_result=True,
+        )
+        super().__init__(cached, cached.primary, source)
+
+    def kind(self, stored: Stored) -> str:
+        return "results"
+
+    def key(self, ident: str) -> str:
+        return f"list {ident[:8]}"
+
+    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+        listed = {
+            ident: {pk for pk in self.source.decode(stored.payload) if isinstance(pk, str)}
+            for ident, stored in values.items()
+        }
+        rows = self.load(set().union(*listed.values()))
+        return {
+            ident: "lists a row that no longer exists" for ident, pks in listed.items() if pks - rows.keys()
+        }
+
+
+def _checks_of(cached: CachedModel) -> Iterator[Check]:
+    yield Rows(cached, cached.primary, cached.rows)
+    yield from (UniqueMisses(cached, index, index.source) for index in cached.uniques)
+    yield Results(cached)
+
+
+class Verification:
+    """Holds one batch of slots at a time, and the suspects of the last two seconds."""
+
+    def __init__(self, models: Sequence[CachedModel], repair: bool) -> None:
+        self._models = models
+        self._runtime = models[0].runtime
+        # A proxy shares its model's slots and variant.
+        self._checks = {
+            (check.source.stem, check.source.variant): check
+            for cached in sorted(models, key=lambda each: not each.model._meta.proxy)
+            for check in _checks_of(cached)
+        }
+        self._suspects: deque[tuple[float, Check, dict[str, bytes]]] = deque()
+        self._report = Report(repaired=repair)
+
+    def run(self, progress: Callable[[int], Any]) -> Report:
+        for names in self._runtime.link.scan():
+            for (stem, _), check in self._checks.items():
+                if idents := [name.removeprefix(stem) for name in names if name.startswith(stem)]:
+                    self._screen(check, idents)
+            while self._suspects and self._suspects[0][0] <= monotonic():
+                self._judge(*self._suspects.popleft())
+            progress(len(names))
+        while self._suspects:
+            self._judge(*self._suspects.popleft())
+        if self._report.repaired:  # every result and unique miss is stamped with these
+            self._drop({each.database.slots.membership(t) for each in self._models for t in each.tables})
+        return self._report
+
+    def _screen(self, check: Check, idents: Sequence[str]) -> None:
+        values = check.served(idents)
+        self._report.compared.update(map(check.kind, values.values()))
+        if faults := check.compare(values):
+            fills = {ident: values[ident].fill for ident in faults}
+            self._suspects.append((monotonic() + HEALED_WITHIN, check, fills))
+
+    def _judge(self, due: float, check: Check, fills: dict[str, bytes]) -> None:
+        sleep(max(0, due - monotonic()))
+        self._await_audit(check.cached)
+        values = {i: stored for i, stored in check.served(list(fills)).items() if stored.fill == fills[i]}
+        faults = check.compare(values)
+        wrong = [i for i, stored in check.served(list(faults)).items() if stored.fill == fills[i]]
+        report = self._report
+        report.differing += len(wrong)
+        for ident in wrong[: MAX_LISTED - len(report.differences)]:
+            report.differences.append(Difference(check.cached.label, check.key(ident), faults[ident]))
+        if report.repaired and wrong:
+            self._drop([check.source.stem + ident for ident in wrong])
+
+    def _await_audit(self, cached: CachedModel) -> None:
+        """As a reader would. In a fleet with no traffic, nobody else replays the records."""
+        audit = cached.database.audit
+        audit.used = now = monotonic()
+        if now >= audit.trusted_until:
+            self._runtime.heartbeat.require(audit, now)
+
+    def _drop(self, names: Iterable[str]) -> None:
+        lock = WriteLock(self._runtime, list(names))
+        try:
+            lock.acquire()
+        finally:
+            lock.release()
