@@ -20,6 +20,7 @@ INSTALLED_APPS = [
     "cacheguard",
     "shop",
     "tests.app",
+    "tests.writes",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",

@@ -62,11 +62,7 @@ class Commit:
 
     def _is_answering(self) -> bool:
         connection = self._connection
-        if connection.connection is None:
-            return False
-        return (self._database.vendor.has_failed(connection) and not connection.connection.closed) or bool(
-            connection.is_usable()
-        )
+        return connection.connection is not None and self._database.vendor.is_answering(connection)
 
     def _finish(self, may_record: bool, is_atomic: bool) -> None:
         with suppress(RedisAway):

@@ -4,25 +4,23 @@ Signals miss update(), bulk writes, SET_DEFAULT and migrations, and a delete rec
 off. All of those pass through these three compilers.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from django.db import transaction
 from django.db.models.constants import OnConflict
-from django.db.models.sql import Query
 
 from cacheguard.orm import process
-from cacheguard.orm.keys import conjuncts, equality
+from cacheguard.orm.filters import Filter
 from cacheguard.orm.notes import MAX_ROWS
 from cacheguard.orm.tables import Table, registry, table_of
 from cacheguard.orm.tracker import tracker_of
+from cacheguard.orm.vendors import take_write_lock
 from cacheguard.orm.writes import Write
 
 
 class _Naming:
     query: Any
     connection: Any
-    using: str | None
     returning_fields: Any = None
 
     def _table(self) -> Table | None:
@@ -31,6 +29,10 @@ class _Naming:
     def _shares_key(self, table: Table) -> bool:
         """A migration's historical model may have another."""
         return [each.column for each in self.query.get_meta().pk_fields] == table.key_columns
+
+    def _may_ask(self) -> bool:
+        """An unmanaged model may stand for a view, or for a table with rules, where RETURNING fails."""
+        return bool(self.query.get_meta().managed)
 
     def _name(self, write: Write, table: Table | None) -> None:
         name, known = table_of(self.query.model), registry()
@@ -54,10 +56,16 @@ class _Insert(_Naming):
             write = Write(sql, params, inserts=True, columns=[each.column for each in query.update_fields])
             if table is not None and len(query.objs) <= MAX_ROWS:
                 write.idents = None if upserts else self._given_idents(table)
-                write.may_return = self.connection.features.can_return_rows_from_bulk_insert
-                write.has_row_id = len(query.objs) == 1 and not query.on_conflict and table.key.plain_integer
+                can_return = self.connection.features.can_return_rows_from_bulk_insert
+                write.may_return = can_return and (self._may_ask() or bool(self.returning_fields))
+                write.has_row_id = table.key.plain_integer and self._is_one_numbered_row()
             self._name(write, table)
         return statements
+
+    def _is_one_numbered_row(self) -> bool:
+        query, meta = self.query, self.query.get_meta()
+        is_numbered = meta.pk is meta.auto_field and meta.pk not in query.fields
+        return is_numbered and len(query.objs) == 1 and not query.on_conflict
 
     def _given_idents(self, table: Table) -> list[str] | None:
         if not table.key.exact:
@@ -78,78 +86,93 @@ class _Insert(_Naming):
 
 
 class _Change(_Naming):
-    """An UPDATE or a DELETE."""
+    """An UPDATE or a DELETE. Where its filter names no primary keys, the database is asked for them."""
 
-    _narrowed: list[str] | None = None
-
-    def execute_sql(self, *args: Any, **kwargs: Any) -> Any:
-        execute = super().execute_sql  # type: ignore[misc]
-        table = self._table()
-        if table is None or not self._needs_narrowing(table):
-            return execute(*args, **kwargs)
-        with transaction.atomic(self.using, savepoint=False):
-            self._narrow(table)
-            return execute(*args, **kwargs)
+    # What was learnt by locking rows first: their idents, and how many rows the statement must then change.
+    _locked: tuple[list[str], int | None] | None = None
 
     def as_sql(self) -> Any:
         table = self._table()
-        idents = self._filtered_idents(table)
+        # Compiling rewrites a filter that has joins, into one that may or may not name the keys.
+        idents = Filter(self.query, table, self.connection).idents() if table else None
         sql, params = super().as_sql()  # type: ignore[misc]
         if sql:
-            values = getattr(self.query, "values", None)
-            write = Write(
-                sql, params, columns=[value[0].column for value in values or ()], deletes=not values
-            )
-            # Compiling rewrites the filter of an update that reaches a parent's table.
-            write.idents = self._filtered_idents(table) if idents is None else idents
-            write.may_return = (
-                bool(self.query.where) and tracker_of(self.connection).vendor.returns_changed_rows
-            )
+            columns = [value[0].column for value in getattr(self.query, "values", ())]
+            write = Write(sql, params, idents=idents, columns=columns, deletes=not columns)
+            if table and idents is None and self.query.where:
+                self._find_rows(write, Filter(self.query, table, self.connection))
             self._name(write, table)
         return sql, params
 
-    def _filtered_idents(self, table: Table | None) -> list[str] | None:
-        if self._narrowed is not None or table is None or not table.key.exact or not self.query.where:
-            return self._narrowed
-        equalities = [found for node in conjuncts(self.query.where) if (found := equality(node))]
-        own = [(self.query.get_meta().db_table, column) for column in table.key_columns]
-        named = table.key.named_by(
-            equalities, own, lambda col: (col.alias, col.target.column), self.connection, MAX_ROWS
-        )
-        return named[0] if named else None
+    def _find_rows(self, write: Write, chosen: Filter) -> None:
+        write.idents = chosen.idents()
+        if self._locked is not None:
+            write.idents, write.row_count = self._locked
+        elif write.idents is None and self._may_ask():
+            write.may_return = tracker_of(self.connection).vendor.returns_changed_rows
+            if not chosen.names_few_rows() and chosen.can_repeat():
+                write.is_large = partial(self._is_large, chosen)
 
-    def _needs_narrowing(self, table: Table) -> bool:
-        return (
-            self.connection.vendor == "mysql"
-            and self.using is not None
-            and bool(self.query.where)
-            and self.query.get_meta().managed
-            and not getattr(self.query, "related_updates", None)
-            and process.current().tracks(self.connection)
-            and self._shares_key(table)
-            and self._filtered_idents(table) is None
-        )
-
-    def _narrow(self, table: Table) -> None:
-        """MySQL has no UPDATE ... RETURNING. So lock the matching rows first, and change none but those."""
-        matching = self.query.chain(Query)
-        matching.clear_ordering(force=True)
-        matching.set_values([each.attname for each in matching.get_meta().pk_fields])
-        matching.select_for_update = True
-        matching.set_limits(high=MAX_ROWS + 1)
-        compiler = matching.get_compiler(self.using)
-        rows = [row for chunk in compiler.execute_sql() for row in chunk]
-        idents = [ident for row in rows if (ident := table.key.ident(row)) is not None]
-        if len(idents) == len(rows) <= MAX_ROWS:
-            keys = [tuple(row) if len(row) > 1 else row[0] for row in compiler.results_iter([rows])]
-            self.query.add_filter("pk__in", keys)
-            self._narrowed = idents
+    def _is_large(self, chosen: Filter) -> bool:
+        take_write_lock(self.connection, self.query.get_meta().db_table)
+        return chosen.matches_many()
 
 
-_MIXINS = {"SQLInsertCompiler": _Insert, "SQLUpdateCompiler": _Change, "SQLDeleteCompiler": _Change}
+class _MySQLChange(_Change):
+    """MySQL has no UPDATE ... RETURNING, so the rows are locked first."""
+
+    def execute_sql(self, *args: Any, **kwargs: Any) -> Any:
+        execute = super().execute_sql  # type: ignore[misc]
+        chosen = self._filter_to_ask()
+        if chosen is None:
+            return execute(*args, **kwargs)
+        self.connection.cursor().close()  # a health check reconnects here, and a tenant's backend switches
+        with tracker_of(self.connection).writing("update"):
+            self._lock_rows(chosen)
+            return execute(*args, **kwargs)
+
+    def _filter_to_ask(self) -> Filter | None:
+        table = self._table()
+        if table is None or not self.query.where or getattr(self.query, "related_updates", None):
+            return None
+        if not (self._may_ask() and self._shares_key(table) and process.current().tracks(self.connection)):
+            return None
+        chosen = Filter(self.query, table, self.connection)
+        return chosen if chosen.idents() is None else None
+
+    def _lock_rows(self, chosen: Filter) -> None:
+        reads_committed = tracker_of(self.connection).reads_committed()
+        if not reads_committed and chosen.has_subquery():
+            return  # a SELECT's subquery would read the snapshot, and the write's would not
+        if reads_committed and not chosen.names_few_rows() and chosen.depends_on_row_alone():
+            self._lock_seen_rows(chosen)
+            return
+        found = chosen.keys(lock=True)
+        if (idents := _idents(found)) is not None:
+            # The filter is not evaluated again: it might choose other rows.
+            self.query.clear_where()
+            self.query.add_filter("pk__in", [key for key, _ in found])
+            self._locked = idents, None
+
+    def _lock_seen_rows(self, chosen: Filter) -> None:
+        """A locking scan would wait for rows that don't match, which an UPDATE passes over.
+
+        The rows locked here are sure to be changed. So if no more than that many are, they are the ones.
+        """
+        seen = chosen.keys(lock=False)
+        if len(seen) <= MAX_ROWS:
+            idents = _idents(chosen.keys(lock=True, among=[key for key, _ in seen]))
+            self._locked = None if idents is None else (idents, len(idents))
+
+
+def _idents(found: list[tuple[Any, str | None]]) -> list[str] | None:
+    idents = [ident for _, ident in found if ident is not None]
+    return idents if len(idents) == len(found) <= MAX_ROWS else None
 
 
 @cache
-def naming(name: str, compiler: type) -> type:
+def naming(name: str, compiler: type, vendor: str) -> type:
     """The compiler that Django knows by this name, such that it names the rows that it writes."""
-    return type(name, (_MIXINS[name], compiler), {}) if name in _MIXINS else compiler
+    change = _MySQLChange if vendor == "mysql" else _Change
+    mixin = {"SQLInsertCompiler": _Insert, "SQLUpdateCompiler": change, "SQLDeleteCompiler": change}.get(name)
+    return type(name, (mixin, compiler), {}) if mixin else compiler

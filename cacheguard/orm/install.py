@@ -100,8 +100,8 @@ def _wrap_methods() -> None:
         _wrap(Model, name, _validate)
 
 
-def _find_compiler(find: Callable[..., type], operations: object, compiler_name: str) -> type:
-    return naming(compiler_name, find(operations, compiler_name))
+def _find_compiler(find: Callable[..., type], operations: Any, compiler_name: str) -> type:
+    return naming(compiler_name, find(operations, compiler_name), operations.connection.vendor)
 
 
 def _follow_relation(get_queryset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.core.cache.backends.base import get_key_func
+from django.db.backends.base.base import NO_DB_ALIAS
 from django.utils.module_loading import import_string
 
 from cacheguard import conf
@@ -135,33 +136,42 @@ class Process:
         return str(self._key_function("cacheguard", self._prefix, self.version)) if self._key_function else ""
 
     def tracks(self, connection: Any) -> bool:
-        return self.runtime is not None and not (
-            self.under_tests and not tests.serving and tests.own(connection)
-        )
+        # That connection only creates and drops databases. The tables of a new one are created in view.
+        if self.runtime is None or connection.alias == NO_DB_ALIAS:
+            return False
+        return not self.under_tests or tests.serving or not tests.own(connection)
 
     def database(self, connection: Any) -> Database:
         if connection.alias not in self.databases:
             assert self.runtime is not None
-            database = Database(self.runtime, connection)
+            self.databases.setdefault(connection.alias, Database(self.runtime, connection))
             if tests.serving:
-                self._forget_earlier_tests(self.runtime, database)
-            self.databases.setdefault(connection.alias, database)
+                self.forget_test_rows(connection)
         return self.databases[connection.alias]
 
-    @staticmethod
-    def _forget_earlier_tests(runtime: Runtime, database: Database) -> None:
+    def forget_test_rows(self, connection: Any) -> None:
+        """Tests' rows come and go unseen: before serving() begins, and by a TestCase's rollback."""
+        database = self.databases.get(connection.alias)
+        if self.runtime is None or database is None:
+            return
         try:
-            runtime.invalidate({database.slots.generation(table) for table in registry().tables.values()})
+            self.runtime.invalidate(
+                {database.slots.generation(table) for table in registry().tables.values()}
+            )
         except RedisAway:
-            database.refusal = "Redis was away when the test began"
+            self.refusal = "Redis was away when the test began"
 
     def notice_schema_switch(self) -> None:
-        if not self.has_tenants and not self.refusal:
-            self.refusal = "schemas without KEY_FUNCTION"
-            logger.warning(
-                "Nothing is served from the cache: a connection switched schemas, "
-                "and the cache has no KEY_FUNCTION to tell tenants apart."
+        if not self.has_tenants:
+            self.stop_serving(
+                "schemas without KEY_FUNCTION",
+                "a connection switched schemas, and the cache has no KEY_FUNCTION to tell tenants apart",
             )
+
+    def stop_serving(self, refusal: str, cause: str) -> None:
+        if not self.refusal:
+            self.refusal = refusal
+            logger.warning("Nothing is served from the cache: %s.", cause)
 
 
 _current: Process | None = None

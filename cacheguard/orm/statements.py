@@ -25,6 +25,7 @@ class Statement(NamedTuple):
     kind: Kind
     reach: Reach = Reach.NOTHING
     may_commit: bool = False
+    verb: str = ""
 
 
 # A comment with a comment inside, or with code for MySQL, is not skipped: the statement is then unknown.
@@ -32,12 +33,14 @@ _START = re.compile(r"(?:[\s(;]|--[^\n]*\n|#[^\n]*\n|/\*(?!m?!)(?:(?!/\*|\*/).)*
 _WRITING = re.compile(r"\b(?:insert|(?<!for )(?<!for no key )update|delete|merge|replace\b(?!\s*\())\b")
 _OPAQUE = re.compile(
     r"\b(?:call|do\s+(?:\$|'|language)|execute(?!\s+(?:function|procedure)))|\bdrop\s+(?:schema|database|owned)\b"
-    r"|\b(?:alter|create)\s+schema\b|\bcommit\s+prepared\b|\btruncate\b.*\bcascade\b",
+    r"|\b(?:alter|create)\s+schema\b|\balter\s+type\b|\bcommit\s+prepared\b|\btruncate\b.*\bcascade\b",
     re.DOTALL,
 )
 _ANY_CHANGE = re.compile(
     r"\b(?:create|alter|drop|truncate|rename|copy|load|begin|start|commit|end|rollback|set)\b"
 )
+# As with psycopg2's AsIs.
+_TABLE_PARAMETER = re.compile(r"\b(?:update|into|delete\s+from)\s+%[s(]")
 _ROLLBACK_TO = re.compile(r"\bto\b")
 _INDEX = re.compile(r"(?:create|drop)\s+(?:unique\s+)?index\b")
 _BOUNDARY = re.compile(r"(?:^|;)\s*(begin|start|commit|rollback)\b(?!\s+(?:to|not)\b)")
@@ -58,6 +61,17 @@ _DDL = frozenset("create alter drop truncate rename refresh".split())
 READ = Statement(Kind.READ)
 
 
+def is_plain_select(sql: object) -> bool:
+    """A quick test that nearly all of Django's own reads pass."""
+    return (
+        type(sql) is str
+        and sql.startswith("SELECT")
+        and ";" not in sql
+        and "set_config" not in sql
+        and "SET_CONFIG" not in sql
+    )
+
+
 def text_of(sql: object, driver_connection: object) -> str:
     if isinstance(sql, bytes):
         return sql.decode(errors="replace").lower()
@@ -70,7 +84,10 @@ def classify(text: str) -> Statement:
     start = _START.match(text)
     if start is None:
         return Statement(Kind.OTHER, Reach.EVERYTHING, may_commit=True)
-    verb, text = start[1], text[start.start(1) :]
+    return _classify(start[1], text[start.start(1) :])._replace(verb=start[1])
+
+
+def _classify(verb: str, text: str) -> Statement:
     if ";" in text.rstrip("; \t\r\n") and (several := _classify_several(verb, text)):
         return several
     if verb in _READS or (
@@ -78,7 +95,7 @@ def classify(text: str) -> Statement:
     ):
         return READ
     if verb in _WRITES or verb == "with":
-        return Statement(Kind.WRITE, Reach.MENTIONED)
+        return Statement(Kind.WRITE, Reach.EVERYTHING if _TABLE_PARAMETER.search(text) else Reach.MENTIONED)
     if verb in ("savepoint", "release") or (verb == "rollback" and _ROLLBACK_TO.search(text)):
         return Statement(Kind.SAVEPOINT, may_commit=verb == "release")
     if verb in ("rollback", "abort"):
@@ -100,7 +117,7 @@ def _classify_several(verb: str, text: str) -> Statement | None:
 def _reach(verb: str, text: str) -> Reach:
     if _OPAQUE.search(text):
         return Reach.EVERYTHING
-    if verb == "set" and _WRITING.search(text):  # MariaDB's SET STATEMENT ... FOR UPDATE ...
+    if verb == "set" and text.split()[1:2] == ["statement"]:  # MariaDB's SET STATEMENT ... FOR UPDATE ...
         return Reach.MENTIONED
     if verb in _HARMLESS or verb in _COMMITS or _INDEX.match(text):
         return Reach.NOTHING

@@ -107,6 +107,12 @@ class Registry:
             cause = f"{known.label} uses a table of the same name with another primary key"
             self.refusals |= dict.fromkeys(owners, cause)
 
+    def mentioned_in(self, text: str) -> set[Table]:
+        """The tracked tables that lower-case SQL may write, if it writes every table that it names."""
+        names = set(self.mentions.findall(text))
+        tables = {self.tables[name] for name in names if name in self.tables}
+        return tables.union(*(self.cascades.get(name, ()) for name in names))
+
     def find_cascades(self, everything: list[Any]) -> None:
         children: dict[str, set[str]] = defaultdict(set)
         for model in everything:

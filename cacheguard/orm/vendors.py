@@ -6,6 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from django.db import Error
+
 from cacheguard.orm.tables import table_name
 
 
@@ -17,6 +19,12 @@ def quietly(connection: Any, sql: str, params: Sequence[object] | None = None) -
         return list(cursor.fetchall()) if cursor.description else []
 
 
+def take_write_lock(connection: Any, db_table: str) -> None:
+    """SQLite waits for its one write lock only if the transaction has not read yet. Otherwise it fails."""
+    if connection.vendor == "sqlite":
+        quietly(connection, f"DELETE FROM {connection.ops.quote_name(db_table)} WHERE 0")
+
+
 class Vendor:
     """A database that we know too little of to cache."""
 
@@ -24,7 +32,14 @@ class Vendor:
     returns_changed_rows = False
     # Whether statements such as DDL commit the open transaction.
     commits_implicitly = False
+    # Whether the driver knows if a transaction is open.
+    reports_transactions = False
+    # Whether READ UNCOMMITTED does what it says.
+    has_dirty_reads = False
     supported = False
+    # For the transaction that a write under autocommit is given.
+    begin, commit = "BEGIN", "COMMIT"
+    rollback: Sequence[str] = ("ROLLBACK",)
 
     def describe(self, connection: Any) -> tuple[str, str]:
         """The name by which all processes know the database, and why it can't be cached."""
@@ -41,6 +56,22 @@ class Vendor:
         """`presumed` is what the statements seen so far suggest."""
         return presumed
 
+    def confirm_transaction(self, connection: Any) -> bool:
+        """Whether a transaction that was begun in SQL is still open, at the price of asking."""
+        return self.in_transaction(connection, True)
+
+    def begins_transaction(self, connection: Any, verb: str) -> bool:
+        """Whether the driver would begin one for this statement."""
+        return False
+
+    def commits_on_autocommit(self, connection: Any) -> bool:
+        """Whether turning autocommit on would now commit something."""
+        return False
+
+    def is_answering(self, connection: Any) -> bool:
+        """Without beginning a transaction, and without reconnecting."""
+        return True
+
     def has_failed(self, connection: Any) -> bool:
         """Whether the open transaction can only be rolled back."""
         return False
@@ -51,7 +82,7 @@ class Vendor:
 
 
 class PostgreSQL(Vendor):
-    returns_changed_rows = supported = True
+    returns_changed_rows = reports_transactions = supported = True
     _IDLE, _FAILED = 0, 3
 
     def describe(self, connection: Any) -> tuple[str, str]:
@@ -77,6 +108,12 @@ class PostgreSQL(Vendor):
     def in_transaction(self, connection: Any, presumed: bool) -> bool:
         return bool(connection.connection.info.transaction_status != self._IDLE)
 
+    def begins_transaction(self, connection: Any, verb: str) -> bool:
+        return not connection.connection.autocommit
+
+    def is_answering(self, connection: Any) -> bool:
+        return not connection.connection.closed
+
     def has_failed(self, connection: Any) -> bool:
         return (
             connection.connection is not None
@@ -85,11 +122,16 @@ class PostgreSQL(Vendor):
 
 
 class MySQL(Vendor):
-    commits_implicitly = supported = True
+    commits_implicitly = has_dirty_reads = supported = True
+    # BEGIN would undo LOCK TABLES.
+    begin, commit = "SET autocommit = 0", "SET autocommit = 1"
+    rollback = ("ROLLBACK", commit)
 
     def describe(self, connection: Any) -> tuple[str, str]:
-        ((name, read_only),) = quietly(connection, "SELECT DATABASE(), @@read_only")
-        if connection.isolation_level == "read uncommitted":
+        ((current, read_only),) = quietly(connection, "SELECT DATABASE(), @@read_only")
+        # A tenant's USE may have come first, in this process and not in another.
+        name = connection.settings_dict["NAME"] or current
+        if self._isolation(connection) == "READ-UNCOMMITTED":
             return name, "it reads uncommitted data"
         return name, "it is read-only, like a replica" if read_only not in (0, "OFF") else ""
 
@@ -101,15 +143,40 @@ class MySQL(Vendor):
         return "".join(row[0] for row in quietly(connection, sql, [db_table]))
 
     def reads_committed(self, connection: Any) -> bool:
-        sql = "SHOW SESSION VARIABLES WHERE variable_name IN ('tx_isolation', 'transaction_isolation')"
-        return bool(quietly(connection, sql)[0][1] == "READ-COMMITTED")
+        return self._isolation(connection) == "READ-COMMITTED"
+
+    @staticmethod
+    def _isolation(connection: Any) -> str:
+        name = "tx_isolation" if connection.mysql_is_mariadb else "transaction_isolation"
+        return str(quietly(connection, f"SELECT @@{name}")[0][0])
 
     def in_transaction(self, connection: Any, presumed: bool) -> bool:
         return presumed or not connection.connection.get_autocommit()
 
+    def confirm_transaction(self, connection: Any) -> bool:
+        """A deadlock may have ended it. Outside a transaction, a savepoint is gone at once."""
+        quietly(connection, "SAVEPOINT cacheguard")
+        return _succeeds(connection, "RELEASE SAVEPOINT cacheguard")
+
+    def commits_on_autocommit(self, connection: Any) -> bool:
+        return not connection.connection.get_autocommit()
+
+    def is_answering(self, connection: Any) -> bool:
+        return _succeeds(connection, "DO 1")
+
+
+def _succeeds(connection: Any, sql: str) -> bool:
+    errors_occurred = connection.errors_occurred
+    try:
+        quietly(connection, sql)
+    except Error:
+        connection.errors_occurred = errors_occurred
+        return False
+    return True
+
 
 class SQLite(Vendor):
-    supported = True
+    reports_transactions = supported = True
 
     def __init__(self) -> None:
         from sqlite3 import sqlite_version_info
@@ -128,6 +195,14 @@ class SQLite(Vendor):
         return "".join(row[0] for row in quietly(connection, sql, [table_name(db_table)]))
 
     def in_transaction(self, connection: Any, presumed: bool) -> bool:
+        return bool(connection.connection.in_transaction)
+
+    def begins_transaction(self, connection: Any, verb: str) -> bool:
+        """Even with autocommit off, Python's driver lets all other statements commit by themselves."""
+        is_manual = connection.connection.isolation_level is not None
+        return is_manual and verb in ("insert", "update", "delete", "replace")
+
+    def commits_on_autocommit(self, connection: Any) -> bool:
         return bool(connection.connection.in_transaction)
 
     def holds_snapshot(self, connection: Any) -> bool:

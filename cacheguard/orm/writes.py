@@ -57,38 +57,48 @@ class Write:
     may_return: bool = False
     # Whether `lastrowid` names the only row.
     has_row_id: bool = False
+    # `idents` holds only if the statement changes this many rows.
+    row_count: int | None = None
+    # RETURNING costs by the row, so it is left off a write that looks large. A wrong guess does no harm.
+    is_large: Callable[[], bool] = lambda: False
 
     def run(
         self, execute: Execute, many: bool, context: dict[str, Any], notes: Notes, names: SlotNames
     ) -> Any:
         """Execute the statement and note what it changed."""
-        cursor, table, sql = context["cursor"], self.table, self.sql
+        table = self.table
         for each in self.whole:
             notes.add_table(names, each)
-        if table is None:
-            return execute(sql, self.params, many, context)
-        asking = self.idents is None and self.may_return
-        if asking:
-            columns = ", ".join(map(cursor.db.ops.quote_name, table.key_columns))
-            sql = f"{sql}{',' if self.returning else ' RETURNING'} {columns}"
+        if table is None or names.generation(table) in notes:
+            return execute(self.sql, self.params, many, context)
         try:
-            result = execute(sql, self.params, many, context)
-            idents = self._returned(cursor, table) if asking else self.idents
+            result, idents = self._execute(execute, context, table)
         except Error:
             raise  # the statement changed nothing
         except BaseException:
             notes.add_table(names, table)
             raise
-        if idents is None and self.has_row_id:
-            idents = [str(cursor.lastrowid)]
-        # SQLite counts the rows of a statement with RETURNING only as they are fetched.
-        if cursor.rowcount == 0 and not self.inserts and (asking or not self.returning):
-            return result
         if idents is None:
             notes.add_table(names, table)
-        else:
+        elif idents or self.inserts or context["cursor"].rowcount:
             notes.add_rows(names, table, idents, self.columns, self.inserts or self.deletes)
         return result
+
+    def _execute(
+        self, execute: Execute, context: dict[str, Any], table: Table
+    ) -> tuple[Any, Sequence[str] | None]:
+        cursor = context["cursor"]
+        if self.idents is None and self.may_return and not self.is_large():
+            columns = ", ".join(map(cursor.db.ops.quote_name, table.key_columns))
+            sql = f"{self.sql}{',' if self.returning else ' RETURNING'} {columns}"
+            return execute(sql, self.params, False, context), self._returned(cursor, table)
+        result = execute(self.sql, self.params, False, context)
+        finish_fetching(cursor)
+        if self.idents is None and self.has_row_id:
+            return result, [str(cursor.lastrowid)]
+        if cursor.rowcount == 0 and not self.inserts:
+            return result, []
+        return result, self.idents if self.row_count in (None, cursor.rowcount) else None
 
     def _returned(self, cursor: Any, table: Table) -> list[str] | None:
         """Take our columns off the returned rows, and leave the caller its own."""
@@ -108,6 +118,6 @@ class Write:
 
 
 def finish_fetching(cursor: Any) -> None:
-    """SQLite can't commit while a statement has rows left to return."""
+    """While a statement has rows left to return, SQLite can neither count them nor commit."""
     if cursor.db.vendor == "sqlite" and cursor.description:
         cursor.cursor = FetchedCursor(cursor.cursor, cursor.fetchall())
