@@ -7,12 +7,13 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo flash-sale test lint redis
+.PHONY: help chaos demo flash-sale test lint redis
 
 help:
 	@echo "make demo        serve the shop on 127.0.0.1 (PORT=$(PORT))"
 	@echo "make flash-sale  send a crowd at the running demo, with and without the cache"
 	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
+	@echo "make chaos       check every read while processes and Redis fail (ARGS=--help)"
 	@echo "make lint        run ruff and mypy"
 
 demo: redis $(VENV)/requirements.installed
@@ -23,6 +24,9 @@ flash-sale: $(VENV)/requirements.installed
 
 test: redis $(VENV)/requirements-dev.installed
 	@$(BIN)/python -m tools.run_tests $(addprefix --db=,$(DB)) $(ARGS)
+
+chaos: redis $(VENV)/requirements-dev.installed
+	@$(BIN)/python -m chaos $(ARGS)
 
 lint: $(VENV)/requirements-dev.installed
 	$(BIN)/ruff check .

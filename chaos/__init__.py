@@ -1,0 +1,1 @@
+"""`make chaos`: readers and writers on real servers, under faults, with every read checked afterwards."""

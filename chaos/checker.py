@@ -1,0 +1,174 @@
+"""Holds a run's history against the promises."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+
+from chaos.catalogue import Query
+from chaos.history import Began, Breaker, Commit, Ended, Event, Failure, Fault, ItemRow, Read, Row, ShelfRow
+from chaos.timeline import Timeline, keys_of, matches, rank
+
+# The promise under a Redis fault, in seconds.
+BOUND = 2.0
+EXAMPLES = 3
+
+STALE = "stale with no Redis fault"
+TOO_STALE = "stale for more than 2 s"
+TORN = "rows from different moments"
+UNCOMMITTED = "a value that was not committed"
+MISFIT = "a row against the filter or the order"
+FAILED = "failed request"
+LOST = "lost write"
+UNDONE = "a write that was rolled back took effect"
+DISAGREE = "cache and database disagree at the end"
+UNTESTED = "the run shows nothing"
+
+
+@dataclass
+class Findings:
+    tiers: Counter[str] = field(default_factory=Counter)
+    commits: int = 0
+    near_fault: int = 0
+    # Reads that the cache answered and that were held to no staleness at all.
+    served_strictly: int = 0
+    worst: float = 0.0
+    worst_near_fault: float = 0.0
+    # Reads near a Redis fault whose rows were each within the bound, but not of one moment.
+    mixed_near_fault: int = 0
+    openings: list[Breaker] = field(default_factory=list)
+    # How many of those came while no fault was being made: Redis or the process was starved.
+    unprovoked: int = 0
+    violations: Counter[str] = field(default_factory=Counter)
+    examples: list[str] = field(default_factory=list)
+
+    @property
+    def reads(self) -> int:
+        return self.tiers.total()
+
+    @property
+    def stale(self) -> int:
+        return self.violations[STALE] + self.violations[TOO_STALE]
+
+    def violate(self, kind: str, example: str) -> None:
+        self.violations[kind] += 1
+        if self.violations[kind] <= EXAMPLES:
+            self.examples.append(f"{kind}: {example}")
+
+
+def _is_in_order(query: Query, rows: tuple[Row, ...]) -> bool:
+    items = [row for row in rows if isinstance(row, ItemRow)]
+    shelves = [row for row in rows if isinstance(row, ShelfRow)]
+    return (
+        all(matches(query, item, shelf) for item, shelf in zip_longest(items, shelves))
+        and all(item.shelf_id == shelf.id for item, shelf in zip(items, shelves, strict=False))
+        and all(rank(query, first) < rank(query, second) for first, second in pairwise(items))
+    )
+
+
+def _writers_outages(events: Sequence[Event]) -> list[Fault]:
+    """A writer's open breaker is a Redis fault, whatever opened it. A reader's excuses nothing."""
+    outages: list[Fault] = []
+    latest: dict[str, Fault] = {}
+    for event in events:
+        if isinstance(event, Breaker) and event.process.startswith("writer"):
+            if event.is_open:
+                outages.append(latest.setdefault(event.process, Fault(event.at, math.inf)))
+            elif event.process in latest:
+                latest.pop(event.process).ended = event.at
+    return outages
+
+
+class Checker:
+    def __init__(
+        self,
+        queries: Sequence[Query],
+        commits: Sequence[Commit],
+        events: Sequence[Event],
+        faults: Sequence[Fault],
+    ) -> None:
+        self._queries = queries
+        self._commits = commits
+        self._events = events
+        self._faults = faults
+        began = {event.write: event.at for event in events if isinstance(event, Began)}
+        ended = {event.write: event.at for event in events if isinstance(event, Ended)}
+        self._timeline = Timeline(queries, commits, began, ended)
+        # A fault reaches as far as the last write that it met, and the bound counts from there.
+        self._windows: list[tuple[float, float]] = []
+        for fault in (*faults, *_writers_outages(events)):
+            met = [at for write, at in ended.items() if began[write] <= fault.ended]
+            self._windows.append((fault.began, max([fault.ended, *met]) + BOUND))
+        self.findings = Findings(commits=len(commits) - 1)
+
+    def check(self, reads: Iterable[Read], final_rows: Collection[Row]) -> Findings:
+        for read in reads:
+            self._check_read(read)
+        self._check_events()
+        journalled = {spans.last for spans in self._timeline.rows.values()} - {None}
+        for row in journalled.symmetric_difference(final_rows):
+            self.findings.violate(LOST, f"the tables and the commits differ in {row}")
+        self._check_coverage()
+        return self.findings
+
+    def _check_read(self, read: Read) -> None:
+        findings, timeline = self.findings, self._timeline
+        findings.tiers[read.tier] += 1
+        near_fault = any(began <= read.ended and read.began <= ended for began, ended in self._windows)
+        findings.near_fault += near_fault
+        findings.served_strictly += not near_fault and read.tier != "database"
+        if whole := timeline.staleness(timeline.answers[read.query], read.answer, read.began, read.ended):
+            self._judge(read, whole, near_fault)
+
+    def _judge(self, read: Read, whole: float, near_fault: bool) -> None:
+        """The database did not give this answer at any moment of the read."""
+        findings, query = self.findings, self._queries[read.query]
+        oldest = self._oldest_part(read)
+        is_mixed = whole > (BOUND if near_fault else oldest) and whole > oldest
+        age = oldest if is_mixed else whole
+        example = f"{age:.4f} s, from {read.tier} at {read.began:.4f}: {query} gave {read.answer}"
+        if isinstance(read.answer, tuple) and not _is_in_order(query, read.answer):
+            findings.violate(MISFIT, example)
+        if age == math.inf:
+            findings.violate(UNCOMMITTED, example)
+        elif near_fault:
+            findings.worst_near_fault = max(findings.worst_near_fault, age)
+            findings.mixed_near_fault += is_mixed
+            if age > BOUND:
+                findings.violate(TOO_STALE, example)
+        else:
+            findings.worst = max(findings.worst, age)
+            findings.violate(STALE if age else TORN, example)
+
+    def _oldest_part(self, read: Read) -> float:
+        timeline = self._timeline
+        parts = [(timeline.keys[read.query], keys_of(read.answer))]
+        if isinstance(read.answer, tuple):
+            parts += [(timeline.rows[type(row), row.id], row) for row in read.answer]
+        return max(timeline.staleness(spans, value, read.began, read.ended) for spans, value in parts)
+
+    def _check_events(self) -> None:
+        findings, committed = self.findings, {commit.write for commit in self._commits}
+        for event in self._events:
+            if isinstance(event, Failure):
+                findings.violate(FAILED, f"in {event.process}: {event.error}")
+            elif isinstance(event, Ended) and (event.outcome == "committed") != (event.write in committed):
+                findings.violate(LOST if event.outcome == "committed" else UNDONE, f"write {event.write}")
+            elif isinstance(event, Breaker) and event.is_open:
+                findings.openings.append(event)
+                findings.unprovoked += not any(
+                    fault.began <= event.at <= fault.ended + BOUND for fault in self._faults
+                )
+
+    def _check_coverage(self) -> None:
+        findings = self.findings
+        needed = {
+            "nothing was committed": findings.commits,
+            "no read came from memory": findings.tiers["memory"],
+            "no read came from Redis": findings.tiers["redis"],
+            "the cache served nothing away from a Redis fault": findings.served_strictly,
+        }
+        for lack, count in needed.items():
+            if not count:
+                findings.violate(UNTESTED, lack)

@@ -1,0 +1,33 @@
+"""`mark` is the number of the write that last changed a row, so no two versions of a row look alike."""
+
+from typing import ClassVar
+
+from django.db import models
+
+from cacheguard import GuardedManager
+
+
+class Shelf(models.Model):
+    open = models.BooleanField(default=True)
+    mark = models.BigIntegerField(default=0)
+
+    objects: ClassVar[GuardedManager["Shelf"]] = GuardedManager()
+
+    def __str__(self) -> str:
+        return f"Shelf {self.pk}"
+
+
+class Item(models.Model):
+    slug = models.SlugField(unique=True)
+    shelf = models.ForeignKey(Shelf, models.CASCADE)
+    price = models.IntegerField(default=0)
+    stock = models.IntegerField(default=0)
+    active = models.BooleanField(default=True)
+    mark = models.BigIntegerField(default=0)
+
+    shelf_id: int
+
+    objects: ClassVar[GuardedManager["Item"]] = GuardedManager()
+
+    def __str__(self) -> str:
+        return self.slug

@@ -1,0 +1,18 @@
+"""The Django project that each process of a run is."""
+
+from typing import Any
+
+import django
+from django.conf import settings
+
+
+def configure(database: dict[str, Any], cache: dict[str, Any] | None = None, **policy: object) -> None:
+    """Every option but `queries` and those in `policy` has its default."""
+    settings.configure(
+        DATABASES={"default": database},
+        CACHES={"default": {"BACKEND": "cacheguard.backend.GuardedCache", **cache}} if cache else {},
+        CACHEGUARD={"QUERIES": True, **{name.upper(): value for name, value in policy.items()}},
+        INSTALLED_APPS=["cacheguard", "chaos"],
+        DEFAULT_AUTO_FIELD="django.db.models.BigAutoField",
+    )
+    django.setup()

@@ -1,0 +1,70 @@
+"""Plays one scenario on servers and a database of its own, and checks its history."""
+
+import itertools
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec import json
+
+from chaos.catalogue import QUERIES
+from chaos.checker import BOUND, DISAGREE, Checker, Findings
+from chaos.fleet import Fleet
+from chaos.history import Failure, events_in, reads_in
+from chaos.journal import Database
+from chaos.scenarios import SCENARIOS, Scenario
+from chaos.worker import Job
+from tools.servers import PostgreSQL
+
+WRITERS = 2
+# Every row is read often enough to stay in memory, so Redis would go untested without the last reader.
+READERS: list[dict[str, object]] = [{}, {}, {"local": False}]
+# In this time the cache must answer every query again. A dead writer's lock takes 10 s of it.
+HEALING = 30
+
+_serial = itertools.count(1)
+
+
+def _jobs(scenario: Scenario, database: Database, folder: Path, sabotage: str | None) -> list[Job]:
+    settings, cache = database.settings, scenario.cache
+    return [
+        *(
+            Job("reader", settings, cache("reader", index), folder, scenario.policy | policy, sabotage)
+            for index, policy in enumerate(READERS)
+        ),
+        *(
+            Job("writer", settings, cache("writer", index), folder, scenario.policy, sabotage)
+            for index in range(WRITERS)
+        ),
+    ]
+
+
+def _finish(fleet: Fleet) -> list[str]:
+    """Stop the writers, read on for as long as a value may be stale, and compare with the database."""
+    fleet.tell(fleet.writers, "stop")
+    time.sleep(BOUND)
+    fleet.tell(fleet.readers, "stop")
+    return [each for differences in fleet.tell(fleet.readers, "compare", HEALING) for each in differences]
+
+
+def run(name: str, server: PostgreSQL, histories: Path, reads: int, sabotage: str | None = None) -> Findings:
+    """Repeat the scenario's faults until `reads` reads are made."""
+    label = f"{next(_serial)}-{name}"
+    folder = histories / label
+    folder.mkdir()
+    database = Database(server, label)
+    with ExitStack() as cleanup:
+        scenario = SCENARIOS[name](cleanup)
+        fleet = Fleet(_jobs(scenario, database, folder, sabotage), cleanup)
+        fleet.work(1)
+        scenario.play(fleet)
+        while fleet.reads < reads and not any(isinstance(each, Failure) for each in events_in(folder)):
+            scenario.play(fleet)
+        differences = _finish(fleet)
+    commits = database.commits()
+    (folder / "truth.json").write_bytes(json.encode({"faults": fleet.faults, "commits": commits}))
+    checker = Checker(QUERIES, commits, events_in(folder), fleet.faults)
+    findings = checker.check(reads_in(folder), database.rows())
+    for difference in differences:
+        findings.violate(DISAGREE, difference)
+    return findings

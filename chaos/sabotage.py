@@ -1,0 +1,37 @@
+"""Takes one mechanism out of this process's cacheguard, to show that the checker notices."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest.mock import patch
+
+
+def _accept_any_token() -> None:
+    from cacheguard.core.scripts import STORE
+
+    check = b"held == token and place == identity"
+    if check not in STORE.source:
+        raise LookupError("store.lua no longer checks the fill token in the words that this replaces.")
+    STORE.source = STORE.source.replace(check, b"true")
+    STORE.sha = hashlib.sha1(STORE.source, usedforsecurity=False).hexdigest().encode()
+
+
+def _wait_for_no_lease() -> None:
+    patch("cacheguard.core.writing.WriteLock._await_leases", lambda *_: None).start()
+
+
+def _replay_no_record() -> None:
+    patch("cacheguard.orm.ledger.DatabaseLedger.read", lambda *_: []).start()
+
+
+class Sabotage(NamedTuple):
+    apply: Callable[[], None]
+    # The scenario that needs the mechanism.
+    scenario: str
+
+
+SABOTAGES = {
+    "token": Sabotage(_accept_any_token, "calm"),
+    "leases": Sabotage(_wait_for_no_lease, "calm"),
+    "audit": Sabotage(_replay_no_record, "cut-off"),
+}

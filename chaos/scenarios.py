@@ -1,0 +1,239 @@
+"""The faults. Only what happens inside `redis_fault()` may make a read stale."""
+
+import time
+from abc import ABC, abstractmethod
+from contextlib import ExitStack, suppress
+from typing import Any, ClassVar
+
+from redis import OutOfMemoryError, RedisError
+
+from chaos.checker import BOUND
+from chaos.fleet import TIMEOUT, Fleet
+from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
+
+# Longer than the bound, so that what only the end of a fault heals is seen to be too stale.
+OUTAGE = BOUND + 1.5
+# Long enough for reads that are held to no staleness again.
+RECOVERY = BOUND + 1
+PAST_A_LEASE = 1.5
+PAST_A_WRITE_LOCK = 12
+JUNK = bytes(10_000)
+
+
+class Scenario(ABC):
+    policy: ClassVar[dict[str, object]] = {}
+
+    def __init__(self, servers: ExitStack) -> None:
+        self.redis = servers.enter_context(Redis())
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        """The entry of CACHES for one process."""
+        return {"LOCATION": self.redis.url}
+
+    @abstractmethod
+    def play(self, fleet: Fleet) -> None:
+        """One round. It leaves the servers fit for another."""
+
+
+class Calm(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        fleet.work(2)
+
+
+class Killed(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        fleet.writers[0].kill("committed")
+        fleet.writers[1].kill("locked")
+        fleet.readers[0].kill("selected")
+        fleet.readers[1].kill()
+        fleet.writers[0].kill()
+        fleet.work(2)
+
+
+class Frozen(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        for member, point, seconds in (
+            (fleet.readers[0], None, PAST_A_LEASE),
+            (fleet.readers[1], "selected", PAST_A_LEASE),
+            (fleet.writers[0], None, PAST_A_LEASE),
+            (fleet.writers[1], "committed", PAST_A_LEASE),
+            (fleet.writers[0], "locked", PAST_A_WRITE_LOCK),
+        ):
+            with member.frozen(point):  # type: ignore[arg-type]
+                time.sleep(seconds)
+            fleet.work(1)
+
+
+class RedisKilled(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        with fleet.redis_fault():
+            self.redis.kill()
+            fleet.work(OUTAGE)
+            self.redis.start()
+        fleet.work(RECOVERY)
+
+
+class RedisFrozen(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        with fleet.redis_fault():
+            self.redis.freeze()
+            fleet.work(OUTAGE)
+            self.redis.thaw()
+        fleet.work(RECOVERY)
+
+
+class OldSnapshot(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        with self.redis.client() as client:
+            client.save()
+        fleet.work(OUTAGE)
+        with fleet.redis_fault():
+            self.redis.kill()
+            self.redis.start()
+        fleet.work(RECOVERY)
+
+
+class Flushed(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        with fleet.redis_fault(), self.redis.client() as client:
+            for _ in range(8):
+                fleet.work(0.4)
+                client.flushall()
+        fleet.work(RECOVERY)
+
+
+class Full(Scenario):
+    eviction = "noeviction"
+    evidence = "errorstat_OOM"
+
+    def play(self, fleet: Fleet) -> None:
+        with fleet.redis_fault(), self.redis.client() as client:
+            client.config_set("maxmemory-policy", self.eviction)
+            client.config_set("maxmemory", self.redis.info()["used_memory"] + 100 * len(JUNK))
+            deadline, number = time.monotonic() + OUTAGE, 0
+            while time.monotonic() < deadline or not self.redis.info().get(self.evidence):
+                with suppress(OutOfMemoryError):
+                    for _ in range(5):
+                        client.set(f"junk:{(number := number + 1)}", JUNK, ex=3600)
+                time.sleep(0.02)
+            client.config_set("maxmemory", 0)
+        fleet.work(RECOVERY)
+
+
+class Evicting(Full):
+    evidence = "evicted_keys"
+
+    def play(self, fleet: Fleet) -> None:
+        # The second takes the keys that expire soonest, and so the write locks, first.
+        for self.eviction in ("allkeys-random", "volatile-ttl"):
+            super().play(fleet)
+
+
+class CutOff(Scenario):
+    """One writer, then one reader, loses Redis while the others keep it."""
+
+    def __init__(self, servers: ExitStack) -> None:
+        super().__init__(servers)
+        self.proxies = {role: servers.enter_context(Proxy(self.redis.port)) for role in ("writer", "reader")}
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        return {"LOCATION": self.proxies[role].url if index == 0 else self.redis.url}
+
+    def play(self, fleet: Fleet) -> None:
+        for proxy in self.proxies.values():
+            with fleet.redis_fault():
+                proxy.cut()
+                fleet.work(OUTAGE)
+                proxy.mend()
+        fleet.work(RECOVERY)
+
+
+def _succeeds(node: Redis, *command: str) -> bool:
+    with suppress(RedisError), node.client() as client:
+        client.execute_command(*command)
+        return True
+    time.sleep(0.2)
+    return False
+
+
+def _await_roles(primary: Redis, replica: Redis | None = None) -> None:
+    def settled() -> bool:
+        time.sleep(0.1)
+        with suppress(RedisError):
+            return primary.info()["role"] == "master" and (replica is None or replica.is_replicating())
+        return False
+
+    wait_until(settled, "a failover", TIMEOUT)
+
+
+class SentinelFailover(Scenario):
+    """First by command, when the old primary goes on taking writes; then because the primary dies."""
+
+    def __init__(self, servers: ExitStack) -> None:
+        self.group = servers.enter_context(RedisSentinelGroup())
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        addresses = self.group.addresses  # each process prefers another, as they learn at different times
+        options = {"SENTINELS": addresses[index:] + addresses[:index]}
+        return {"LOCATION": f"redis://{self.group.service_name}/0", "OPTIONS": options}
+
+    def play(self, fleet: Fleet) -> None:
+        group = self.group
+        first, second = group.primary, group.replica
+        with fleet.redis_fault():
+            command = ("SENTINEL", "FAILOVER", group.service_name)
+            wait_until(lambda: _succeeds(group.sentinels[0], *command), "a failover to begin", TIMEOUT)
+            _await_roles(second, replica=first)
+        fleet.work(RECOVERY)
+        with fleet.redis_fault():
+            second.kill()
+            _await_roles(first)
+            second.start()
+            _await_roles(first, replica=second)
+        fleet.work(2 * RECOVERY)
+
+
+class ClusterFailover(Scenario):
+    """Each shard's primary dies, comes back as a replica, and takes over again by command."""
+
+    policy = {"copies": 3}
+
+    def __init__(self, servers: ExitStack) -> None:
+        self.cluster = servers.enter_context(RedisCluster(replicas=True))
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        return {"LOCATION": [node.url for node in self.cluster.primaries], "OPTIONS": {"CLUSTER": True}}
+
+    def play(self, fleet: Fleet) -> None:
+        wait_until(self._has_copies, "hot rows to be copied to every shard", TIMEOUT)
+        for primary, replica in zip(self.cluster.primaries, self.cluster.replicas, strict=True):
+            with fleet.redis_fault():
+                primary.kill()
+                _await_roles(replica)
+                primary.start()
+                _await_roles(replica, replica=primary)
+            fleet.work(RECOVERY)
+            with fleet.redis_fault():
+                primary.cluster("FAILOVER")
+                _await_roles(primary, replica=replica)
+            fleet.work(RECOVERY)
+
+    def _has_copies(self) -> bool:
+        time.sleep(0.1)
+        return all(node.client().keys("*:copy:*") for node in self.cluster.primaries)
+
+
+SCENARIOS: dict[str, type[Scenario]] = {
+    "calm": Calm,
+    "killed": Killed,
+    "frozen": Frozen,
+    "redis-killed": RedisKilled,
+    "redis-frozen": RedisFrozen,
+    "old-snapshot": OldSnapshot,
+    "flushed": Flushed,
+    "full": Full,
+    "evicting": Evicting,
+    "cut-off": CutOff,
+    "sentinel": SentinelFailover,
+    "cluster": ClusterFailover,
+}

@@ -1,0 +1,124 @@
+"""The writes of a run. Each is one transaction, marks its rows, and says whether it committed a change."""
+
+import random
+from collections.abc import Callable
+
+from django.db import connection, transaction
+from django.db.models import F
+
+from chaos import reads
+from chaos.catalogue import BUSY, ITEMS, LISTINGS, SEASONAL, SHELVES, first_slug, group_of, slugs_of
+from chaos.models import Item, Shelf
+
+
+def _some_item() -> int:
+    return random.choice(random.choice([BUSY, ITEMS]))
+
+
+def _locked_group() -> list[Item]:
+    """Locked in the order of their keys, so that writers never deadlock, and then shuffled."""
+    items = list(Item.objects.filter(pk__in=group_of(_some_item())).order_by("pk").select_for_update())
+    return random.sample(items, len(items))
+
+
+def touch(mark: int) -> bool:
+    return bool(Item.objects.filter(pk=_some_item()).update(mark=mark))
+
+
+def touch_by_slug(mark: int) -> bool:
+    return bool(Item.objects.filter(slug=first_slug(_some_item())).update(mark=mark))
+
+
+@transaction.atomic
+def transfer(mark: int) -> bool:
+    giver, taker, *_ = _locked_group()
+    for item, change in ((giver, -1), (taker, 1)):
+        Item.objects.filter(pk=item.pk).update(stock=F("stock") + change, mark=mark)
+    return True
+
+
+@transaction.atomic
+def edit(mark: int) -> bool:
+    item = Item.objects.select_for_update().get(pk=_some_item())
+    item.price, item.shelf_id, item.mark = random.randrange(len(ITEMS)), random.choice(SHELVES), mark
+    item.save()
+    return True
+
+
+def reprice(mark: int) -> bool:
+    return bool(Item.objects.filter(pk=_some_item()).update(price=random.randrange(len(ITEMS)), mark=mark))
+
+
+def switch(mark: int) -> bool:
+    return bool(Item.objects.filter(pk=_some_item()).update(active=~F("active"), mark=mark))
+
+
+@transaction.atomic
+def rename(mark: int) -> bool:
+    item, *_ = group = _locked_group()
+    (item.slug,) = set(slugs_of(item.pk)) - {each.slug for each in group}
+    item.mark = mark
+    item.save(update_fields=["slug", "mark"])
+    return True
+
+
+def switch_shelf(mark: int) -> bool:
+    return bool(Shelf.objects.filter(pk=random.choice(SHELVES)).update(open=~F("open"), mark=mark))
+
+
+def create_or_delete(mark: int) -> bool:
+    pk = random.choice(SEASONAL)
+    if Item.objects.filter(pk=pk).delete()[0]:
+        return True
+    values = {"slug": first_slug(pk), "shelf_id": random.choice(SHELVES), "mark": mark}
+    return Item.objects.get_or_create(values, pk=pk)[1]
+
+
+def raw_sql(mark: int) -> bool:
+    with connection.cursor() as cursor:
+        cursor.execute("UPDATE chaos_item SET mark = %s WHERE id = %s", [mark, _some_item()])
+    return True
+
+
+@transaction.atomic
+def _change_and_roll_back(pk: int, mark: int) -> None:
+    """Reading the change gives the cache every chance to keep it."""
+    Item.objects.filter(pk=pk).update(price=-1, mark=-mark)
+    reads.ask(random.choice(LISTINGS))
+    if Item.objects.get(pk=pk).mark != -mark:
+        raise AssertionError(f"A transaction did not see its own change to item {pk}.")
+    transaction.set_rollback(True)
+
+
+def roll_back(mark: int) -> bool:
+    _change_and_roll_back(_some_item(), mark)
+    return False
+
+
+@transaction.atomic
+def roll_back_to_savepoint(mark: int) -> bool:
+    kept, undone, *_ = _locked_group()
+    Item.objects.filter(pk=kept.pk).update(mark=mark)
+    _change_and_roll_back(undone.pk, mark)
+    return True
+
+
+# What invalidates a whole table or every listing is rare, or it would sweep stale values away unseen.
+_WEIGHTS: dict[Callable[[int], bool], float] = {
+    touch: 35,
+    touch_by_slug: 8,
+    transfer: 30,
+    edit: 2,
+    reprice: 3,
+    switch: 3,
+    rename: 3,
+    switch_shelf: 3,
+    create_or_delete: 2,
+    raw_sql: 0.2,
+    roll_back: 6,
+    roll_back_to_savepoint: 5,
+}
+
+
+def choose() -> Callable[[int], bool]:
+    return random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]
