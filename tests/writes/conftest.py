@@ -1,0 +1,35 @@
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from django.db import connection
+
+from tests.app.models import Item
+from tests.writes.support import warm_stock
+
+
+@pytest.fixture
+def items(serving):
+    """Items 1 and 2, cached, with 10 in stock."""
+    Item.objects.bulk_create(Item(pk=pk, name=f"item {pk}", stock=10) for pk in (1, 2))
+    assert warm_stock(1) == warm_stock(2) == 10
+
+
+@pytest.fixture
+def reconnect(serving):
+    """Reconnects with other entries in the database's settings, until the test ends."""
+
+    @contextmanager
+    def changed(OPTIONS=(), **entries):  # noqa: N803
+        before = dict(connection.settings_dict)
+        connection.close()
+        connection.settings_dict.update(entries, OPTIONS=before["OPTIONS"] | dict(OPTIONS))
+        try:
+            yield
+        finally:
+            connection.close()
+            if connection.vendor == "postgresql":
+                connection.close_pool()
+            connection.settings_dict.update(before)
+
+    with ExitStack() as stack:
+        yield lambda **entries: stack.enter_context(changed(**entries))

@@ -1,0 +1,126 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+
+import pytest
+from django.db import Error, connection, transaction
+from django.test import override_settings
+
+from tests.app.models import Item
+from tests.helpers import cached, no_queries, tier_of
+
+# Emptying only these apps' tables saves most of a test's time.
+SERVING = [
+    pytest.mark.django_db(
+        transaction=True, databases="__all__", available_apps=["cacheguard", "tests.app", "tests.writes"]
+    ),
+    pytest.mark.usefixtures("serving"),
+]
+
+
+def plain_django():
+    """Without its backend, cacheguard leaves every statement alone."""
+    return override_settings(CACHES={"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}})
+
+
+def run(sql, params=None):
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params)
+        return [tuple(row) for row in cursor.fetchall()] if cursor.description else cursor.rowcount
+
+
+def stock(pk=1):
+    return Item.objects.get(pk=pk).stock
+
+
+def set_stock(value, pk=1):
+    return Item.objects.filter(pk=pk).update(stock=value)
+
+
+def warm_stock(pk=1):
+    stock(pk)
+    return cached(partial(stock, pk))
+
+
+def is_cached(model, pk):
+    return tier_of(lambda: model.objects.in_bulk([pk])) in ("memory", "redis")
+
+
+def rows(manager, keys):
+    found = manager.in_bulk(keys)
+    return {
+        pk: [getattr(row, each.attname) for each in row._meta.concrete_fields] for pk, row in found.items()
+    }
+
+
+def warm(model, keys):
+    """Cache these rows, or that they are missing."""
+    for pk in keys:
+        model.objects.in_bulk([pk])
+    with no_queries():
+        return {pk: row for key in keys for pk, row in rows(model.objects, [key]).items()}
+
+
+def assert_fresh(model, keys):
+    served = {pk: row for key in keys for pk, row in rows(model.objects, [key]).items()}
+    assert served == rows(model.objects.uncached(), keys)
+
+
+@contextmanager
+def savepoint():
+    with transaction.atomic(), transaction.atomic():
+        yield
+
+
+@contextmanager
+def manual():
+    transaction.set_autocommit(False)
+    try:
+        yield
+        transaction.commit()
+    finally:
+        transaction.rollback()
+        transaction.set_autocommit(True)
+
+
+@contextmanager
+def begun_in_sql():
+    run("BEGIN")
+    try:
+        yield
+    except BaseException:
+        with suppress(Error):
+            run("ROLLBACK")
+        raise
+    run("COMMIT")
+
+
+TRANSACTIONS = [transaction.atomic, savepoint, manual, begun_in_sql]
+MODES = [nullcontext, *TRANSACTIONS]
+
+
+def outcome(call):
+    try:
+        return call()
+    except Exception as error:
+        return type(error)
+
+
+@contextmanager
+def rolled_back():
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
+
+
+def elsewhere(call):
+    """Call on another thread, and so on another connection."""
+
+    def and_close():
+        try:
+            return call()
+        finally:
+            connection.close()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(and_close).result()

@@ -1,0 +1,328 @@
+from contextlib import suppress
+
+import pytest
+from django.db import Error, IntegrityError, OperationalError, connection, transaction
+from django.db.transaction import TransactionManagementError
+from django.http import HttpResponse
+from django.urls import path
+
+from cacheguard.core.writing import WriteLock
+from tests.app.models import Item, Restaurant, Sale
+from tests.helpers import cached, runtime
+from tests.writes.support import (
+    MODES,
+    SERVING,
+    TRANSACTIONS,
+    elsewhere,
+    is_cached,
+    manual,
+    outcome,
+    rolled_back,
+    run,
+    set_stock,
+    stock,
+    warm_stock,
+)
+
+pytestmark = SERVING
+
+
+@pytest.mark.parametrize("mode", TRANSACTIONS)
+def test_only_the_writer_sees_its_change_until_it_commits(items, mode):
+    with mode():
+        set_stock(3)
+        assert stock() == 3
+        assert elsewhere(warm_stock) == 10
+    assert elsewhere(stock) == warm_stock() == 3
+
+
+@pytest.mark.parametrize("mode", TRANSACTIONS)
+def test_nobody_ever_sees_what_was_rolled_back(items, mode):
+    Item.objects.invalidate()
+    with suppress(ZeroDivisionError), mode():
+        Item(pk=1, stock=3).save(force_update=True)
+        assert stock() == 3
+        raise ZeroDivisionError
+    assert elsewhere(stock) == warm_stock() == 10
+
+
+def test_a_savepoints_rollback_keeps_the_outer_blocks_invalidations(items):
+    with transaction.atomic():
+        set_stock(3)
+        with rolled_back():
+            set_stock(4), set_stock(4, pk=2)
+            assert (stock(1), stock(2)) == (4, 4)
+        assert (stock(1), stock(2)) == (3, 10)
+    assert (stock(1), stock(2)) == (3, 10)
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_transaction_is_served_the_rows_that_it_has_not_written(items):
+    with transaction.atomic():
+        set_stock(3)
+        assert cached(lambda: stock(2)) == 10
+
+
+def test_a_transaction_that_wrote_any_table_fills_nothing(items):
+    Item.objects.invalidate()
+    with transaction.atomic():
+        Sale.objects.create(item_id=1)  # a trigger might change the item
+        stock()
+    assert not is_cached(Item, 1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_lock_is_held_from_before_the_commit_until_after_it(items, mode, monkeypatch):
+    seen = []
+
+    def look():
+        seen.append((stock(), stock(), is_cached(Item, 1)))
+
+    acquire, release = WriteLock.acquire, WriteLock.release
+    monkeypatch.setattr(WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(look)))
+    monkeypatch.setattr(WriteLock, "release", lambda lock: (elsewhere(look), release(lock)))
+    with mode():
+        set_stock(3)
+    assert seen == [(10, 10, False), (3, 3, False)]
+    assert warm_stock() == 3
+
+
+def test_each_manual_commit_invalidates(items):
+    with manual():
+        for value in (3, 4):
+            set_stock(value)
+            transaction.commit()
+            assert elsewhere(warm_stock) == value
+
+
+def test_a_connection_without_autocommit_invalidates_when_it_commits(items, reconnect):
+    reconnect(AUTOCOMMIT=False)
+    set_stock(3)
+    assert (stock(), elsewhere(stock)) == (3, 10)
+    transaction.commit()
+    assert elsewhere(stock) == 3
+
+
+def test_an_atomic_block_without_autocommit_is_seen_whenever_it_commits(items):
+    """On SQLite its savepoint is the whole transaction, and releasing that commits."""
+    with manual():
+        with transaction.atomic():
+            set_stock(3)
+        assert elsewhere(stock) == elsewhere(lambda: Item.objects.uncached().get(pk=1).stock)
+    assert stock() == 3
+
+
+@pytest.mark.databases("sqlite", "mariadb")
+def test_turning_autocommit_on_commits(items):
+    transaction.set_autocommit(False)
+    set_stock(3)
+    transaction.set_autocommit(True)
+    assert elsewhere(stock) == warm_stock() == 3
+
+
+def test_a_commit_in_sql_within_an_atomic_block_is_seen(items):
+    with rolled_back():
+        set_stock(3)
+        run("COMMIT")
+        assert elsewhere(stock) == 3
+
+
+def test_writes_are_seen_after_a_transaction_ended_out_of_view(items):
+    """As one does on a deadlock."""
+    run("BEGIN")
+    set_stock(3)
+    connection.connection.rollback()
+    set_stock(4)
+    assert elsewhere(stock) == 4
+
+
+@pytest.mark.databases("mariadb")
+def test_ddl_commits_the_writes_before_it(items):
+    with rolled_back():
+        set_stock(3)
+        run("DROP TABLE IF EXISTS no_such_table")
+        assert elsewhere(stock) == 3
+
+
+@pytest.mark.databases("mariadb")
+def test_autocommit_turned_off_in_sql_is_followed(items):
+    run("SET autocommit = 0")
+    try:
+        transaction.commit()
+        set_stock(3)
+        assert (stock(), elsewhere(stock)) == (3, 10)
+    finally:
+        run("SET autocommit = 1")
+    assert elsewhere(stock) == warm_stock() == 3
+
+
+def sell(request):
+    set_stock(int(request.GET["left"]))
+    return HttpResponse(str(30 // stock()))
+
+
+urlpatterns = [path("", sell)]
+
+
+def test_an_atomic_request_commits_or_leaves_no_trace(items, client, settings, monkeypatch):
+    settings.ROOT_URLCONF, settings.MIDDLEWARE = __name__, []
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    with pytest.raises(ZeroDivisionError):
+        client.get("/?left=0")
+    assert warm_stock() == 10
+    assert client.get("/?left=3").content == b"10"
+    assert stock() == 3
+
+
+@pytest.mark.databases("sqlite", "postgresql")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_commit_that_fails_unlocks_and_changes_nothing(items, mode):
+    with pytest.raises(IntegrityError), mode():
+        Item.objects.filter(pk=1).update(stock=3, shelf=99)
+    connection.rollback()
+    assert warm_stock() == 10
+    set_stock(4)
+    assert elsewhere(stock) == 4
+
+
+@pytest.mark.databases("postgresql")
+def test_a_commit_that_fails_leaves_no_transaction_open(items):
+    transaction.set_autocommit(False)
+    Item.objects.filter(pk=1).update(shelf=99)
+    assert outcome(transaction.commit) is IntegrityError
+    transaction.set_autocommit(True)
+    assert warm_stock() == 10
+
+
+@pytest.mark.databases("postgresql")
+def test_a_commit_that_postgresql_turns_into_a_rollback_stores_nothing(items):
+    with manual():
+        Item(pk=1, stock=3).save()
+        assert issubclass(outcome(lambda: run("SELECT 1 / 0")), Error)
+        assert issubclass(outcome(lambda: stock(2)), Error)
+    assert stock() == 10
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_commit_whose_outcome_is_unknown_leaves_the_lock(items, monkeypatch):
+    session = run(
+        "SELECT pg_backend_pid()" if connection.vendor == "postgresql" else "SELECT CONNECTION_ID()"
+    )[0][0]
+    end = "SELECT pg_terminate_backend(%s, 9000)" if connection.vendor == "postgresql" else "KILL %s"
+    acquire = WriteLock.acquire
+    monkeypatch.setattr(
+        WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(lambda: run(end, [session])))
+    )
+    with pytest.raises(OperationalError):
+        set_stock(3)
+    connection.close()
+    assert stock() == 10
+    assert not is_cached(Item, 1)
+    assert not runtime().write_locks
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_interrupt_before_the_commit_rolls_back(items, mode, monkeypatch):
+    def interrupt(lock):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(WriteLock, "acquire", interrupt)
+        with pytest.raises(KeyboardInterrupt), mode():
+            set_stock(3)
+    with transaction.atomic():
+        set_stock(4, pk=2)
+    assert elsewhere(lambda: list(Item.objects.order_by("pk").values_list("stock", flat=True))) == [10, 4]
+    assert (stock(1), stock(2)) == (10, 4)
+
+
+def test_a_broken_atomic_block_refuses_cached_reads_too(items):
+    with transaction.atomic():
+        assert outcome(lambda: Item.objects.create(pk=1)) is IntegrityError
+        assert outcome(lambda: stock(2)) is TransactionManagementError
+        assert (
+            outcome(lambda: Item.objects.filter(name="item 1").update(stock=1)) is TransactionManagementError
+        )
+
+
+def test_closing_within_a_transaction_forgets_its_writes(items):
+    with transaction.atomic():
+        set_stock(3)
+        connection.close()
+        assert issubclass(outcome(stock), Error)
+    assert warm_stock() == 10
+    set_stock(4)
+    assert elsewhere(stock) == 4
+
+
+def test_on_commit_callbacks_read_the_new_row_and_their_writes_are_seen(items):
+    seen = []
+    with transaction.atomic():
+        transaction.on_commit(lambda: seen.extend([elsewhere(stock), warm_stock()]))
+        transaction.on_commit(lambda: set_stock(4, pk=2))
+        transaction.on_commit(transaction.atomic()(lambda: set_stock(5)))
+        Item(pk=1, stock=3).save()
+    assert seen == [3, 3]
+    assert (stock(1), stock(2)) == (5, 4)
+
+
+def test_an_on_commit_callback_that_raises_drops_no_invalidation(items):
+    def sell_and_fail():
+        with transaction.atomic():
+            transaction.on_commit(lambda: 1 / 0)
+            set_stock(3)
+
+    assert outcome(sell_and_fail) is ZeroDivisionError
+    assert warm_stock() == 3
+
+
+def test_a_statement_wrapper_that_writes_and_reads_hides_nothing(items):
+    seen = []
+
+    def meddle(execute, sql, params, many, context):
+        if not seen:
+            seen.append(sql)
+            set_stock(4, pk=2)
+            stock(2)
+        return execute(f"{sql} /* traced */", params, many, context)
+
+    with connection.execute_wrapper(meddle):
+        set_stock(3)
+    assert (stock(1), stock(2)) == (3, 4)
+    set_stock(5)
+    assert stock() == 5
+
+
+@pytest.mark.parametrize("mode", [*MODES[:3], manual])
+def test_a_saved_row_is_read_back_as_the_database_has_it(items, mode):
+    with mode():
+        Item(pk=1, stock="3").save()
+    assert cached(stock) == 3
+
+
+def test_a_saved_child_is_read_back():
+    place = Restaurant.objects.create(name="old")
+    Restaurant.objects.get(pk=place.pk)
+    place.name = "new"
+    place.save()
+    assert cached(lambda: Restaurant.objects.get(pk=place.pk)).name == "new"
+
+
+def test_a_save_that_a_savepoint_undid_is_not_what_is_read_back(items):
+    with transaction.atomic(), rolled_back():
+        Item(pk=1, stock=3).save()
+    assert stock() == 10
+
+
+def test_a_row_that_nobody_read_is_not_stored():
+    created = Item.objects.create()
+    created.save()
+    assert not is_cached(Item, created.pk)
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_a_policy_stores_created_rows(settings, mode):
+    settings.CACHEGUARD = {"MODELS": {"app.Item": {"store_created": True}}}
+    with mode():
+        pk = Item.objects.create(stock="3").pk
+    assert cached(lambda: stock(pk)) == 3
