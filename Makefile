@@ -7,13 +7,14 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: help chaos demo flash-sale test lint redis
+.PHONY: bench help chaos demo flash-sale test lint redis
 
 help:
 	@echo "make demo        serve the shop on 127.0.0.1 (PORT=$(PORT))"
 	@echo "make flash-sale  send a crowd at the running demo, with and without the cache"
 	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
 	@echo "make chaos       check every read while processes and Redis fail (ARGS=--help)"
+	@echo "make bench  measure it beside the plain ORM and other caches, on PostgreSQL (15 minutes)"
 	@echo "make lint        run ruff and mypy"
 
 demo: redis $(VENV)/requirements.installed
@@ -32,6 +33,12 @@ lint: $(VENV)/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# In an environment of its own, with the peers. django-cachex takes part on Python 3.14 and later.
+bench: redis
+	$(PYTHON) -m venv --clear $(VENV)-bench
+	$(VENV)-bench/bin/python -m pip install --quiet --disable-pip-version-check -r bench/requirements.txt
+	$(VENV)-bench/bin/python -m bench $(ARGS)
 
 redis:
 	@tools/ensure-redis

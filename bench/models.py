@@ -1,0 +1,53 @@
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+
+from cacheguard import GuardedManager
+
+
+def manager() -> "models.Manager[Any]":
+    policy = getattr(settings, "BENCH_POLICY", None)
+    return models.Manager() if policy is None else GuardedManager(**policy)
+
+
+class Category(models.Model):
+    name = models.CharField(max_length=100)
+
+    objects = manager()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Goods(models.Model):
+    """Twelve columns, with the primary key."""
+
+    category = models.ForeignKey(Category, models.PROTECT, related_name="+")
+    name = models.CharField(max_length=100)
+    slug = models.CharField(max_length=100, unique=True)
+    description = models.TextField()
+    price = models.DecimalField(max_digits=8, decimal_places=2)
+    stock = models.IntegerField()
+    weight = models.FloatField()
+    active = models.BooleanField()
+    brand = models.CharField(max_length=50)
+    created = models.DateTimeField()
+    updated = models.DateTimeField()
+
+    objects = manager()
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Product(Goods):
+    class Meta:
+        indexes = [models.Index(fields=["name", "id"], name="bench_listing")]
+
+
+class Archived(Goods):
+    """A large table, whose rows nobody has read yet."""
