@@ -115,11 +115,14 @@ class LocalTier:
 
     def revoke(self, slots: Iterable[str]) -> None:
         with self._lock:
-            now = monotonic()
             for slot in slots:
-                self._revoked_at[slot] = now
-                for key in tuple(self._by_slot.get(slot, ())):
-                    self._remove(key)
+                self._revoke(slot)
+
+    def _revoke(self, slot: str) -> None:
+        for key in tuple(self._by_slot.get(slot, ())):
+            self._remove(key)
+        # Timed last: until here a reader could pick up a generation's copy, and read other slots under it.
+        self._revoked_at[slot] = monotonic()
 
     def drop(self, key: Key) -> None:
         with self._lock:
@@ -131,7 +134,8 @@ class LocalTier:
         with self._lock:
             now = monotonic()
             leased = [copy.slots[0] for copy in self.copies.values() if copy.slots and copy.expires + 1 > now]
-            self._revoked_at.update(dict.fromkeys(self._by_slot, now))
+            for slot in list(self._by_slot):
+                self._revoke(slot)
             for key in list(self.copies):
                 self._remove(key)
             return leased
@@ -149,9 +153,6 @@ class LocalTier:
                     self._remove(key)
             hits, self._hits = self._hits, defaultdict(int)
             return hits
-
-    def has_room(self) -> bool:
-        return len(self.copies) < self._max_entries and self.bytes + OVERHEAD < self._max_bytes
 
     def _fits(self, copy: Copy) -> bool:
         return len(self.copies) < self._max_entries and self.bytes + copy.size <= self._max_bytes
