@@ -4,3 +4,14 @@ class Unavailable(Exception):
 
 class StaleInstanceError(Exception):
     """A save() would write back values that came from a fallback or from `max_stale`."""
+
+
+def refusal_of(kind: type[Exception], label: str, reason: str) -> Exception:
+    """The exception that a policy names, marked so that the middleware knows it whatever its class."""
+    error = kind(f"{label} is unavailable: {reason}.")
+    vars(error)["cacheguard_refusal"] = True
+    return error
+
+
+def is_refusal(error: Exception) -> bool:
+    return isinstance(error, Unavailable) or "cacheguard_refusal" in vars(error)

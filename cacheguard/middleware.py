@@ -1,14 +1,14 @@
 from django.http import HttpRequest, HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
-from cacheguard.exceptions import Unavailable
+from cacheguard.exceptions import is_refusal
 
 
 class UnavailableMiddleware(MiddlewareMixin):
     """Answers 503 when a view's read was refused by its model's policy."""
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
-        if not isinstance(exception, Unavailable):
+        if not is_refusal(exception):
             return None
         return HttpResponse(
             "This page is briefly unavailable. Please try again.",

@@ -12,7 +12,7 @@ from redis.exceptions import AskError, NoScriptError, RedisError, ResponseError
 from cacheguard.core.breaker import Breaker
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.node import Command, Node, Wire, pack_command
-from cacheguard.core.scripts import READ, UNLOCK, Script
+from cacheguard.core.scripts import PULSE, READ, UNLOCK, Script
 from cacheguard.core.topology import Cluster, Topology
 
 FAULTS = (RedisError, OSError)
@@ -21,10 +21,16 @@ MAX_REDIRECTS = 3
 PROBES = 1000
 
 
+def _lost_its_key(script: Script, reply: object) -> bool:
+    """During resharding, a key that a script empties belongs to the other shard from that command on."""
+    return isinstance(reply, ResponseError) and "non local key" in str(reply) and script is not PULSE
+
+
 class Link:
     """Keys are given without the prefix. Every script gets its server's identity as ARGV[1].
 
-    A script is sent again only after a reply that proves it did not run (NOSCRIPT, MOVED, ASK).
+    A script is sent again only after a reply that proves it did not run (NOSCRIPT, MOVED, ASK),
+    or that it had emptied its key.
     """
 
     def __init__(self, topology: Topology, breaker: Breaker, prefix: str) -> None:
@@ -126,7 +132,7 @@ class Link:
                 node = self.topology.node_at((reply.host, reply.port))
                 if not asking and self.topology.node_for(keys[0].encode()) is not node:
                     self.topology.discover()
-            else:
+            elif not _lost_its_key(script, reply):
                 break
         raise reply
 
@@ -148,7 +154,7 @@ class Link:
                 replies[at] = wire.receive()
             wire.release()
         for at, (key, args) in enumerate(calls):
-            if isinstance(replies[at], NoScriptError | AskError):
+            if isinstance(replies[at], NoScriptError | AskError) or _lost_its_key(script, replies[at]):
                 replies[at] = self._call(self.topology.node_for(key.encode()), script, [key], args)
             elif isinstance(replies[at], ResponseError):
                 raise replies[at]

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from random import random
 from typing import Any, Literal, NamedTuple
 
 from msgspec.msgpack import encode
 
 from cacheguard.core import scripts
+from cacheguard.core.chance import random
 from cacheguard.core.link import Link
 from cacheguard.core.source import Source
 

@@ -193,7 +193,7 @@ def topology_for(
     if "connection_class" in primary:  # a class of redis.sentinel's would want a pool to ask
         secure = issubclass(primary["connection_class"], redis.SSLConnection)
         primary["connection_class"] = redis.SSLConnection if secure else redis.Connection
-    brief = dict.fromkeys(_TIMEOUTS, timeout / 3)
+    brief = {name: timeouts[name] / 3 for name in _TIMEOUTS}
     shared = (options.get("SENTINEL_KWARGS") or {}) | brief
     return SentinelGroup(
         primary, [shared | {"host": host, "port": port} for host, port in options["SENTINELS"]]

@@ -13,7 +13,7 @@ from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
 from cacheguard.core.local import Copy, unshared
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import Value
-from cacheguard.exceptions import Unavailable
+from cacheguard.exceptions import Unavailable, refusal_of
 from cacheguard.orm import process
 from cacheguard.orm.explaining import Read, Tier, listeners, tell
 from cacheguard.orm.notes import Notes
@@ -121,9 +121,7 @@ def _degrade(plan: Plan, reading: Reading, trouble: Exception, build: Build) -> 
     refusal = policy.fallback if isinstance(policy.fallback, type) else None
     if refusal or (policy.shed and isinstance(trouble, Overloaded)):
         _announce(plan, reason)
-        raise (refusal or Unavailable)(f"{cached.label} is unavailable: {reason}.") from (
-            trouble if is_down else None
-        )
+        raise refusal_of(refusal or Unavailable, cached.label, reason) from (trouble if is_down else None)
     if is_down:
         raise trouble
     try:

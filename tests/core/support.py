@@ -1,0 +1,214 @@
+"""What the tests of the core do, in this process or in a child."""
+
+import math
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+from time import monotonic
+from unittest import mock
+
+from django.db import connection, connections
+from django.test import override_settings
+from msgspec import msgpack
+
+from cacheguard import explain
+from cacheguard.core.writing import WriteLock
+from cacheguard.orm import ledger
+from cacheguard.orm.routing import locate
+from tests.app.models import Item
+from tests.helpers import keep_in_memory, runtime, tier_of
+from tests.processes import pause
+from tools.servers import wait_until
+
+# So that a loaded machine is not taken for an outage.
+PATIENT = {"TIMEOUT": 10}
+DEFAULT_TIMEOUT = {"TIMEOUT": 0.35}
+
+
+def cache_at(location, **options):
+    backend = "cacheguard.backend.GuardedCache"
+    return {"default": {"BACKEND": backend, "LOCATION": location, "OPTIONS": options}}
+
+
+def adopt(**settings):
+    override_settings(**settings).enable()
+
+
+def stock(pk):
+    return Item.objects.get(pk=pk).stock
+
+
+def set_stock(pk, value):
+    """Unlike a save, this leaves the slot empty."""
+    Item.objects.filter(pk=pk).update(stock=value)
+
+
+def outcome(pk):
+    """The stock, the tier that answered, and why."""
+    with explain() as reads:
+        return stock(pk), reads[-1].tier, reads[-1].reason
+
+
+def warm(pk):
+    wait_until(lambda: tier_of(lambda: stock(pk)) in ("redis", "memory"), "a cached read")
+
+
+def hold(pk):
+    """Keep the row in memory, under a lease that has most of its time to run."""
+    key = (locate(Item, None, {})[0].rows, str(pk))
+
+    def is_young():
+        keep_in_memory(lambda: stock(pk))
+        copy = runtime().local.copies.get(key)
+        if copy is not None and copy.expires > monotonic() + 0.7:
+            return True
+        runtime().local.drop(key)
+        return False
+
+    wait_until(is_young, "a young lease")
+
+
+def deafen():
+    """From now on this process misses every message, and can't tell."""
+    listener = runtime().listener
+    wait_until(lambda: listener.alive_until > monotonic(), "the subscription")
+    listener.expect_message = lambda: None
+    listener._hear = lambda connection: connection.read_response()
+    listener.alive_until = math.inf
+
+
+def audit():
+    return locate(Item, None, {})[0].database.audit
+
+
+def backlog():
+    return ledger.backlog(connection)
+
+
+def leases(client, key):
+    return [field for field in client.hkeys(key) if field.startswith(b"l")]
+
+
+def run_out_locks(client, key):
+    """Move the slot's write locks to the moment after they ran out."""
+    now = client.time()[0] * 1000
+    client.hset(key, "w", msgpack.encode(dict.fromkeys(msgpack.decode(client.hget(key, "w")), now - 1)))
+
+
+@contextmanager
+def after_each_select(action):
+    """In this thread, call `action` when a SELECT has read its rows."""
+
+    def wrapper(execute, sql, params, many, context):
+        result = execute(sql, params, many, context)
+        if sql.startswith("SELECT"):
+            action()
+        return result
+
+    with connection.execute_wrapper(wrapper):
+        yield
+
+
+def slow_stock(pk):
+    with after_each_select(lambda: pause("selected")):
+        return stock(pk)
+
+
+def slow_write(pk, value, *points):
+    """Pauses at those of "locked" (before COMMIT) and "committed" (before the unlock) that are named."""
+    acquire, release = WriteLock.acquire, WriteLock.release
+
+    def slow_acquire(lock):
+        acquire(lock)
+        if "locked" in points:
+            pause("locked")
+
+    def slow_release(lock):
+        if "committed" in points:
+            pause("committed")
+        release(lock)
+
+    with mock.patch.multiple(WriteLock, acquire=slow_acquire, release=slow_release):
+        set_stock(pk, value)
+
+
+def in_thread(function, *args):
+    future = Future()
+
+    def run():
+        try:
+            try:
+                result = function(*args)
+            finally:
+                connections.close_all()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class SlowReader:
+    """A thread that has read a row from the database, and stands still until `finish`."""
+
+    def __init__(self, pk):
+        self.selected, self._resumed = threading.Event(), threading.Event()
+        self._future = in_thread(self._read, pk)
+
+    def _read(self, pk):
+        with after_each_select(lambda: (self.selected.set(), self._resumed.wait(30))):
+            return stock(pk)
+
+    def started(self):
+        assert self.selected.wait(30)
+        return self
+
+    def finish(self):
+        self._resumed.set()
+        return self._future.result(30)
+
+
+@contextmanager
+def received(signal):
+    """Yields the list of what the signal is sent with."""
+    seen = []
+
+    def receiver(signal, sender, **arguments):
+        seen.append(arguments)
+
+    signal.connect(receiver)
+    try:
+        yield seen
+    finally:
+        signal.disconnect(receiver)
+
+
+def seconds(action):
+    began = monotonic()
+    action()
+    return monotonic() - began
+
+
+def assert_heals(pk, value):
+    """The row is cached again before long, and no read on the way is wrong."""
+
+    def is_cached():
+        found, tier, _ = outcome(pk)
+        assert found == value
+        return tier in ("redis", "memory")
+
+    wait_until(is_cached, "the row to be cached again")
+
+
+def assert_fresh_in_time(pk, value, committed):
+    """No read that begins 2 s after the commit is stale. Ends as soon as the cache holds the new row."""
+
+    def is_cached():
+        late = monotonic() > committed + 2
+        found, tier, _ = outcome(pk)
+        assert found == value or not late
+        return found == value and tier in ("redis", "memory")
+
+    wait_until(is_cached, "the new row to be cached")

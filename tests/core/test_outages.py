@@ -1,0 +1,233 @@
+"""Redis dead, frozen, full, flushed, restarted or evicting."""
+
+import signal
+import sys
+import threading
+from contextlib import suppress
+from time import monotonic
+
+import pytest
+
+from cacheguard import signals
+from cacheguard.core import scripts
+from tests.app.models import Book, Item
+from tests.core.support import (
+    DEFAULT_TIMEOUT,
+    assert_fresh_in_time,
+    assert_heals,
+    audit,
+    backlog,
+    cache_at,
+    hold,
+    in_thread,
+    outcome,
+    received,
+    seconds,
+    set_stock,
+    stock,
+    warm,
+)
+from tests.helpers import runtime, slot_key
+from tools.servers import wait_until
+
+pytestmark = pytest.mark.once
+
+
+@pytest.mark.parametrize("idle", [False, True])
+def test_a_frozen_redis_costs_50_lookups_one_timeout_and_the_breaker_closes_by_itself(
+    configure, redis, pk, idle
+):
+    configure(DEFAULT_TIMEOUT, local=False)
+    warm(pk)
+    redis.freeze()
+    if idle:
+        audit().doubt()
+    first, *rest = (seconds(lambda: stock(pk)) for _ in range(50))
+    assert first < 0.5
+    assert max(rest) < DEFAULT_TIMEOUT["TIMEOUT"]
+    assert outcome(pk) == (1, "database", "redis away")
+    redis.thaw()
+    wait_until(lambda: not runtime().breaker.is_open, "the breaker to close")
+    assert_heals(pk, 1)
+
+
+def test_the_breaker_signals_and_logs_each_change_once(redis, pk, caplog):
+    warm(pk)
+    with received(signals.breaker_opened) as opened, received(signals.breaker_closed) as closed:
+        redis.kill()
+        assert [stock(pk) for _ in range(5)] == [1] * 5
+        redis.start()
+        wait_until(lambda: closed, "the breaker to close")
+    assert [(each["alias"], each["cause"].split(":")[0]) for each in opened] == [
+        ("default", "ConnectionError")
+    ]
+    assert closed == [{"alias": "default"}]
+    first, second = caplog.messages
+    assert first.startswith("The breaker of cache 'default' opened. ConnectionError")
+    assert second == "The breaker of cache 'default' closed: Redis answers again."
+
+
+def test_the_breaker_stays_open_while_redis_answers_but_refuses_writes(pk, client):
+    warm(pk)
+    client.config_set("min-replicas-to-write", 1)
+    set_stock(pk, 2)
+    assert not runtime().link.probe()
+    client.config_set("min-replicas-to-write", 0)
+    assert_heals(pk, 2)
+
+
+def read_while_hogging_the_interpreter(pk):
+    """Each reply waits longer than the timeout for its thread's turn."""
+    warm(pk)
+    sys.setswitchinterval(0.4)
+    began, changed = monotonic(), runtime().breaker.changed
+    reads = in_thread(lambda: [stock(pk) for _ in range(3)])
+    while monotonic() < began + 1:
+        pass
+    return reads.result(30), runtime().breaker.changed == changed
+
+
+def test_a_busy_process_is_no_outage(configure, peer, pk):
+    configure(DEFAULT_TIMEOUT, local=False)
+    assert peer().call(read_while_hogging_the_interpreter, pk) == ([1, 1, 1], True)
+
+
+def test_more_callers_than_a_pool_would_hold_are_no_outage(configure, settings, redis, client, pk):
+    settings.CACHES = cache_at(redis.url, CONNECTION_POOL_KWARGS={"max_connections": 2})
+    configure(local=False)
+    warm(pk)
+    redis.freeze()
+    link = runtime().link
+    calls = [in_thread(link.run, scripts.LEASES, ["any"], [""]) for _ in range(120)]
+    redis.thaw()
+    assert [call.result(30) for call in calls] == [[0]] * 120
+    assert not runtime().breaker.changed
+
+
+def test_a_connection_that_redis_closed_while_it_rested_is_no_outage(pk, client):
+    warm(pk)
+    with runtime().heartbeat._beating:
+        client.client_kill_filter(_type="normal", skipme=True)
+        for wire in runtime().link.topology.node_for(b"")._idle:
+            wire.used -= 60
+    assert outcome(pk) == (1, "redis", "")
+    assert not runtime().breaker.changed
+
+
+class Interrupted(BaseException):
+    pass
+
+
+def test_the_call_after_an_interrupted_one_does_not_get_its_reply(configure, redis, pk):
+    def interrupt(*_):
+        raise Interrupted
+
+    configure(local=False)
+    other = Item.objects.create(stock=5).pk
+    warm(pk)
+    warm(other)
+    audit().trusted_until += 30
+    redis.freeze()
+    previous = signal.signal(signal.SIGUSR1, interrupt)
+    timer = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    with suppress(Interrupted):
+        timer.start()
+        stock(pk)
+        pytest.fail("The read was not interrupted.")
+    signal.signal(signal.SIGUSR1, previous)
+    redis.thaw()
+    assert (stock(other), stock(pk)) == (5, 1)
+
+
+def test_a_redis_that_does_not_exist_fails_no_read_and_no_write(configure, redis):
+    redis.kill()
+    item = Item.objects.create(stock=1)
+    assert outcome(item.pk) == (1, "database", "redis away")
+    item.stock = 2
+    item.save()
+    assert stock(item.pk) == 2
+    assert item.delete()[0] == 1
+    assert backlog() == 3
+
+
+def test_a_restart_from_a_snapshot_brings_no_old_row_back(peer, redis, client, pk):
+    newcomer = peer()
+    warm(pk)
+    client.save()
+    set_stock(pk, 2)
+    redis.kill()
+    redis.start()
+    assert redis.client().exists(slot_key(Item, pk))
+    assert newcomer.call(stock, pk) == 2
+    assert_heals(pk, 2)
+
+
+def test_a_flush_that_loses_a_lease_leaves_no_old_row_past_the_bound(peer, client, pk):
+    writer = peer()
+    hold(pk)
+    client.flushall()
+    writer.call(set_stock, pk, 2)
+    assert_fresh_in_time(pk, 2, committed=monotonic())
+
+
+def test_a_full_redis_takes_locks_and_no_rows(configure, client, pk):
+    cold = Item.objects.create(stock=5).pk
+    hold(pk)
+    client.config_set("maxmemory", 1)
+    set_stock(pk, 2)
+    assert {outcome(each)[:2] for each in [pk, cold] * 10} == {(2, "database"), (5, "database")}
+    assert (backlog(), runtime().breaker.changed) == (0, 0)
+    client.config_set("maxmemory", 0)
+    assert_heals(pk, 2)
+
+
+def test_the_eviction_of_any_one_key_is_a_miss_at_worst(configure, client):
+    configure({"LOCAL": False})
+    book = Book.objects.create(slug="a", stock=0)
+
+    def read():
+        return (
+            Book.objects.get(pk=book.pk).stock,
+            Book.objects.get(slug="a").stock,
+            Book.objects.filter(stock=book.stock).count(),
+            Book.objects.filter(stock=book.stock + 1).count(),
+            Book.objects.filter(slug="b").first(),
+        )
+
+    read()
+    keys = client.keys()
+    assert len(keys) > 5
+    for key in keys:
+        client.delete(key)
+        assert read() == (book.stock, book.stock, 1, 0, None)
+        book.stock += 1
+        book.save()
+        client.delete(key)
+        assert read() == (book.stock, book.stock, 1, 0, None)
+    assert not runtime().breaker.changed
+
+
+def test_connections_to_a_demoted_primary_serve_nothing_old(configure, servers, redis, client, pk):
+    configure(local=False)
+    successor = servers(type(redis)("--replicaof", redis.host, str(redis.port)))
+    warm(pk)
+    wait_until(lambda: successor.is_replicating() and successor.client().exists(slot_key(Item, pk)), "a copy")
+    successor.client().replicaof("NO", "ONE")
+    set_stock(pk, 2)
+    client.replicaof(successor.host, successor.port)
+    wait_until(redis.is_replicating, "the demotion")
+    assert outcome(pk) == (2, "database", "redis away")
+    assert not runtime().link.probe()
+    client.replicaof("NO", "ONE")
+    assert_heals(pk, 2)
+
+
+def test_a_read_after_the_threads_have_stopped_does_not_wait_for_them(peer, pk):
+    assert peer().call(read_as_an_exit_handler_would, pk) < 0.9
+
+
+def read_as_an_exit_handler_would(pk):
+    warm(pk)
+    runtime().close()
+    audit().doubt()
+    return seconds(lambda: stock(pk))

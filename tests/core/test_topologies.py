@@ -1,0 +1,154 @@
+"""Real Redis Sentinel groups and Clusters."""
+
+from time import monotonic
+from unittest import mock
+
+import pytest
+from redis.crc import key_slot
+
+from cacheguard.core.topology import SentinelGroup
+from tests.app.models import Book, Item
+from tests.core.support import (
+    DEFAULT_TIMEOUT,
+    assert_heals,
+    audit,
+    backlog,
+    cache_at,
+    hold,
+    outcome,
+    seconds,
+    set_stock,
+    stock,
+    warm,
+)
+from tests.helpers import cached, queries, runtime, slot_key
+from tools.servers import RedisCluster, RedisSentinelGroup, wait_until
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture
+def group(configure, settings, servers):
+    group = servers(RedisSentinelGroup())
+    settings.CACHES = cache_at(f"redis://{group.service_name}/0", SENTINELS=group.addresses)
+    return group
+
+
+def keep_to_the_old_primary():
+    """Like a writer that asked the Redis Sentinels just before the failover."""
+    topology = runtime().link.topology
+    topology.discover()
+    topology.discover = lambda: None
+
+
+def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_one(
+    configure, group, peer, pk
+):
+    configure(local=False)
+    writer, new = peer(), group.replica
+    writer.call(keep_to_the_old_primary)
+    warm(pk)
+    with runtime().heartbeat._beating:
+        group.sentinels[0].client().execute_command("SENTINEL", "FAILOVER", group.service_name)
+        wait_until(lambda: names(group.sentinels[0], group) == new.port, "the failover")
+        audit().trusted_until = monotonic() + 30
+        runtime().link.topology.discover()
+        assert outcome(pk) == (1, "database", "new primary")
+    audit().doubt()
+    assert outcome(pk) == (1, "database", "new primary")
+    writer.call(set_stock, pk, 2)
+    assert_heals(pk, 2)
+    assert new.client().exists(slot_key(Item, pk))
+
+
+def names(sentinel, group):
+    with sentinel.client() as client:
+        return int(client.sentinel_get_master_addr_by_name(group.service_name, return_responses=True)[1])
+
+
+def test_a_group_outlives_a_frozen_sentinel_and_then_its_primary(configure, group, pk):
+    configure(DEFAULT_TIMEOUT, local=False)
+    primary, replica = group.primary, group.replica
+    warm(pk)
+    wait_until(lambda: replica.client().exists(slot_key(Item, pk)), "the replica to have the row")
+    group.sentinels[0].freeze()
+    runtime().link.topology._asked = 0
+    assert seconds(lambda: stock(pk)) < 0.5
+    warm(pk)
+    group.sentinels[0].thaw()
+    primary.kill()
+    set_stock(pk, 2)
+    with mock.patch.object(SentinelGroup, "SETTLING", 0.1):
+        assert_heals(pk, 2)
+    assert backlog() == 0
+
+
+def join(settings, cluster):
+    settings.CACHES = cache_at([node.url for node in cluster.nodes], CLUSTER=True)
+    return cluster
+
+
+def owner(cluster, key):
+    port = runtime().link.topology.node_for(key)._options["port"]
+    return next(node for node in cluster.nodes if node.port == port)
+
+
+def spread_rows(cluster):
+    pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(60))]
+    with queries() as seen:
+        assert len(Item.objects.in_bulk([*pks, max(pks) + 1])) == 60
+    assert len(seen) == 1
+    assert len(cached(lambda: Item.objects.in_bulk([*pks, max(pks) + 1]))) == 60
+    assert all(node.client().keys("*:row:*") for node in cluster.primaries)
+    Item.objects.filter(pk__in=pks).update(stock=2)
+    assert {item.stock for item in Item.objects.in_bulk(pks).values()} == {2}
+
+
+def follow_a_query():
+    assert Book.objects.count() == cached(Book.objects.count) == 0
+    Book.objects.create()
+    assert Book.objects.count() == 1
+
+
+def reshard(cluster, writer, pk):
+    key = slot_key(Item, pk)
+    slot, source = key_slot(key), owner(cluster, key)
+    target = next(node for node in cluster.primaries if node is not source)
+    warm(pk)
+    target.cluster("SETSLOT", slot, "IMPORTING", source.cluster("MYID"))
+    source.cluster("SETSLOT", slot, "MIGRATING", target.cluster("MYID"))
+    writer.call(set_stock, pk, 3)
+    assert_heals(pk, 3)
+    for each in source.cluster("GETKEYSINSLOT", slot, 100):
+        source.client().migrate(target.host, target.port, each, 0, 5000)
+    hold(pk)
+    writer.call(set_stock, pk, 4)
+    assert Item.objects.in_bulk([pk, pk + 1])[pk].stock == 4
+    for node in (target, *cluster.primaries):
+        node.cluster("SETSLOT", slot, "NODE", target.cluster("MYID"))
+    writer.call(set_stock, pk, 5)
+    assert_heals(pk, 5)
+    assert target.client().exists(key)
+
+
+def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, settings, servers, peer):
+    """One test, since a Cluster takes seconds to form."""
+    cluster = join(settings, servers(RedisCluster(replicas=True)))
+    writer = peer()
+    spread_rows(cluster)
+    follow_a_query()
+    pk = Item.objects.create(stock=1).pk
+    hold(pk)
+    writer.call(set_stock, pk, 2)
+    assert stock(pk) == 2
+    reshard(cluster, writer, pk)
+    assert backlog() == 0
+
+    key = slot_key(Item, pk)
+    primary = owner(cluster, key)
+    primary.client().wait(1, 5000)
+    primary.kill()
+    set_stock(pk, 6)
+    assert_heals(pk, 6)
+    assert owner(cluster, key) in cluster.replicas
+    writer.call(assert_heals, pk, 6)

@@ -1,0 +1,123 @@
+"""The lock that is held across COMMIT."""
+
+from unittest import mock
+
+import pytest
+from django.db import transaction
+from msgspec import msgpack
+
+from cacheguard.core import writing
+from tests.app.models import Item
+from tests.core.support import (
+    assert_heals,
+    deafen,
+    hold,
+    outcome,
+    run_out_locks,
+    set_stock,
+    slow_write,
+    stock,
+    warm,
+)
+from tests.helpers import cached, slot_key
+from tests.processes import pause
+from tools.servers import wait_until
+
+once = pytest.mark.once
+
+
+def test_no_read_is_stale_when_the_writer_is_killed_right_after_commit(peer, pk, client):
+    writer = peer()
+    hold(pk)
+    writer.start(slow_write, pk, 2, "locked", "committed")
+    writer.wait_at("locked")
+    assert outcome(pk) == (1, "database", "write lock")
+    writer.resume()
+    writer.wait_at("committed")
+    writer.kill()
+    assert outcome(pk) == (2, "database", "write lock")
+    assert [key for key in client.scan_iter() if client.pttl(key) == -1] == []
+    run_out_locks(client, slot_key(Item, pk))
+    assert_heals(pk, 2)
+
+
+def write_and_roll_back(pk):
+    with transaction.atomic():
+        set_stock(pk, 2)
+        seen = stock(pk)
+        pause("written")
+        transaction.set_rollback(True)
+    return seen, stock(pk)
+
+
+def test_a_write_that_is_rolled_back_is_seen_by_its_writer_alone(peer, pk):
+    writer = peer()
+    writer.start(write_and_roll_back, pk)
+    writer.wait_at("written")
+    assert_heals(pk, 1)
+    writer.resume()
+    assert writer.result() == (2, 1)
+    assert cached(lambda: stock(pk)) == 1
+
+
+def write_without_watchdog(pk, *points):
+    with mock.patch.object(writing, "EXTEND_AFTER", 60):
+        slow_write(pk, 2, *points)
+
+
+@once
+def test_a_commit_that_outlasts_its_lock_leaves_the_old_row_for_a_second_only(peer, pk, client):
+    writer = peer()
+    writer.start(write_without_watchdog, pk, "locked", "committed")
+    writer.wait_at("locked")
+    run_out_locks(client, slot_key(Item, pk))
+    hold(pk)
+    writer.resume()
+    writer.wait_at("committed")
+    writer.kill()
+    wait_until(lambda: stock(pk) == 2, "the new row", timeout=2)
+
+
+@once
+def test_a_writer_whose_lock_was_lost_returns_only_when_nobody_has_the_old_row(peer, pk, client):
+    writer = peer()
+    writer.start(write_without_watchdog, pk, "locked")
+    writer.wait_at("locked")
+    client.delete(slot_key(Item, pk))
+    warm(pk)
+    deafen()
+    hold(pk)
+    writer.resume()
+    writer.result()
+    assert stock(pk) == 2
+
+
+def write_with_eager_watchdog(pk):
+    with mock.patch.object(writing, "EXTEND_AFTER", 0):
+        slow_write(pk, 2, "locked")
+
+
+@once
+def test_the_watchdog_extends_the_lock_of_a_slow_commit(peer, pk, client):
+    writer, key = peer(), slot_key(Item, pk)
+    writer.start(write_with_eager_watchdog, pk)
+    writer.wait_at("locked")
+    first = client.hget(key, "w")
+    wait_until(lambda: client.hget(key, "w") != first, "the extension", timeout=10)
+    ((token, deadline),) = msgpack.decode(client.hget(key, "w")).items()
+    assert deadline > msgpack.decode(first)[token]
+    writer.resume()
+    writer.result()
+    assert outcome(pk) == (2, "database", "miss")
+
+
+@once
+def test_one_writers_unlock_leaves_anothers_lock(peer, pk):
+    writer = peer()
+    writer.start(slow_write, pk, 2, "locked")
+    writer.wait_at("locked")
+    Item.objects.filter(pk=pk).invalidate()
+    assert outcome(pk) == (1, "database", "write lock")
+    writer.resume()
+    writer.result()
+    assert_heals(pk, 2)
