@@ -1,5 +1,8 @@
-from django_redis.cache import RedisCache
+"""Django's cache API on Redis: django-redis's backend, with the core's guards."""
 
+from cacheguard.backend.arguments import UnkeyableArgument
+from cacheguard.backend.cache import GuardedCache
+from cacheguard.backend.decorator import cached
+from cacheguard.backend.transport import RedisUnavailable
 
-class GuardedCache(RedisCache):  # type: ignore[misc]
-    pass
+__all__ = ["GuardedCache", "RedisUnavailable", "UnkeyableArgument", "cached"]

@@ -1,0 +1,166 @@
+import asyncio
+import threading
+import time
+
+import pytest
+import redis
+from redis.crc import key_slot
+
+from cacheguard.backend import RedisUnavailable
+from cacheguard.backend.computing import Computation
+from cacheguard.core.runtime import runtime_for
+from tests.backend.conftest import entry
+from tests.backend.support import breaker_is_open, make, never, together
+from tools.servers import Redis, RedisCluster, RedisSentinelGroup, wait_until
+
+pytestmark = pytest.mark.once
+
+WRITES = [
+    lambda cache: cache.set("key", 1),
+    lambda cache: cache.add("key", 1),
+    lambda cache: cache.touch("key"),
+    lambda cache: cache.incr("key"),
+    lambda cache: cache.delete("key"),
+    lambda cache: cache.delete_many(["key"]),
+    lambda cache: cache.delete_pattern("*"),
+    lambda cache: cache.expire("key", 1),
+    lambda cache: cache.incr_version("key"),
+    lambda cache: cache.sadd("key", 1),
+    lambda cache: cache.clear(),
+]
+
+
+@pytest.fixture
+def server():
+    with Redis() as server:
+        yield server
+
+
+def succeeds(write):
+    try:
+        return write()
+    except RedisUnavailable:
+        return False
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_reads_miss_quickly_and_writes_raise(server, fault, settings):
+    settings.CACHEGUARD = {}
+    cache = make(entry(server.url))
+    wait_until(lambda: succeeds(lambda: cache.set("key", 1)), "a first write")
+    getattr(server, fault)()
+    began = time.monotonic()
+    assert [cache.get("key", "missing") for _ in range(50)] == ["missing"] * 50
+    assert (cache.get_many(["key"]), "key" in cache) == ({}, False)
+    assert cache.get_or_set("key", lambda: 2) == asyncio.run(cache.aget_or_set("key", lambda: 2)) == 2
+    for write in [*WRITES, lambda cache: cache.set_many({"key": 1}), lambda cache: cache.lock("a").acquire()]:
+        with pytest.raises(redis.ConnectionError, match="is away"):
+            write(cache)
+    assert time.monotonic() - began < 3  # a timeout for each call would be over 20 s
+
+
+def test_failed_writes_can_be_ignored_but_not_silently(server, caplog):
+    cache = make(entry(server.url, IGNORE_EXCEPTIONS=True))
+    server.kill()
+    assert not any(write(cache) for write in WRITES)
+    assert cache.set_many({"key": 1}) == ["key"]
+    assert caplog.text.count("IGNORE_EXCEPTIONS hid") == 1
+    with pytest.raises(RedisUnavailable):
+        cache.lock("lock").acquire()
+
+
+def test_a_write_does_not_wait_for_the_watchdog(server):
+    params = entry(server.url)
+    runtime_for(params).watchdog.stop()
+    cache = make(params)
+    server.kill()
+    assert (cache.get("key"), breaker_is_open(params)) == (None, True)
+    server.start()
+    assert cache.set("key", 1)
+    assert cache.get("key") == 1
+
+
+def test_a_write_that_timed_out_is_not_sent_again(server):
+    cache = make(entry(server.url, REPLICA_READ_ONLY=False, SOCKET_TIMEOUT=0.5))
+    cache.set("count", 0)
+    server.freeze()
+    assert not succeeds(lambda: cache.incr("count"))
+    server.thaw()
+    wait_until(lambda: succeeds(lambda: cache.set("other", "value")), "the breaker to close", timeout=5)
+    assert cache.get("count") in (0, 1)
+    assert cache.get("other") == "value"
+
+
+def test_an_alias_keeps_its_own_timeout(server, settings):
+    settings.CACHEGUARD = {}
+    hasty, patient = make(entry(server.url)), make(entry(server.url, SOCKET_TIMEOUT=20))
+    server.freeze()
+    assert not succeeds(lambda: hasty.set("key", 1))
+    threading.Timer(0.6, server.thaw).start()
+    assert patient.set("key", 1)
+
+
+def test_threads_share_a_computation_but_not_its_object(server, monkeypatch):
+    cache, computed, arrived, share = make(entry(server.url)), [], threading.Barrier(8), Computation._share
+    server.kill()
+    monkeypatch.setattr(Computation, "_share", lambda *args: [arrived.wait(30), share(*args)][1])
+    flights, first = runtime_for(cache._params).flights, threading.Event()
+
+    def compute():
+        computed.append(True)
+        if not first.is_set():
+            first.set()
+            wait_until(lambda: sum(lane.callers for lane in flights._lanes.values()) == 8, "the others")
+        return ["value"]
+
+    results = together(8, lambda: cache.get_or_set("key", compute))
+    assert (results, len(set(map(id, results))), len(computed)) == ([["value"]] * 8, 8, 1)
+
+
+def test_redis_may_die_during_the_computation(server):
+    assert make(entry(server.url)).get_or_set("key", lambda: server.kill() or "value") == "value"
+
+
+def test_a_full_redis_still_reads_and_deletes(server):
+    params = entry(server.url)
+    cache = make(params)
+    cache.set_many({"key": 1, "other": 2})
+    assert cache.get_or_set("late", lambda: server.client().config_set("maxmemory", 1) and "value") == "value"
+    with pytest.raises(redis.OutOfMemoryError):
+        cache.set("new", 1)
+    assert cache.get_or_set("new", lambda: "value") == "value"
+    assert (cache.get_many(["key", "late", "new"]), cache.delete("key")) == ({"key": 1}, True)
+    cache.clear()
+    assert (cache.get("other"), breaker_is_open(params)) == (None, False)
+
+
+def test_it_follows_a_redis_sentinel_failover():
+    with RedisSentinelGroup() as group:
+        cache = make(entry(f"redis://{group.service_name}/0", SENTINELS=group.addresses))
+        cache.set("key", 1)
+        successor = group.replica
+        group.primary.kill()
+        wait_until(lambda: succeeds(lambda: cache.set("key", 2)), "the new primary", timeout=60)
+        assert successor.client().get(cache.make_key("key")) == b"2"
+        wait_until(lambda: {each.view()["port"] for each in group.sentinels} == {successor.port}, "the news")
+        assert cache.client.get_client().get(cache.make_key("key")) == b"2"
+
+
+def test_it_follows_a_hash_slot_that_moves():
+    with RedisCluster() as cluster:
+        params = entry(cluster.url, CLUSTER=True)
+        cache = make(params)
+        cache.set("key", 1)
+        key = cache.make_key("key")
+        slot, port = key_slot(key.encode()), cluster.client().get_node_from_key(key).port
+        source, target, _ = sorted(cluster.nodes, key=lambda node: node.port != port)
+        target.cluster("SETSLOT", slot, "IMPORTING", source.cluster("MYID"))
+        source.cluster("SETSLOT", slot, "MIGRATING", target.cluster("MYID"))
+        source.client().migrate(target.host, target.port, key, 0, 5000)
+        assert (cache.incr("key"), cache.get_or_set("key", never)) == (2, 2)
+        assert cache.delete("key")
+        assert cache.get_or_set("key", lambda: 3) == 3
+        for node in (target, source):
+            node.cluster("SETSLOT", slot, "NODE", target.cluster("MYID"))
+        assert cache.set("key", 4)
+        assert (target.client().get(key), breaker_is_open(params)) == (b"4", False)
