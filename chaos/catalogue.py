@@ -7,6 +7,8 @@ SHELVES = range(4)
 ITEMS = range(160)
 # Half of all writes go to these, to make races. The others rest for seconds, so a lost invalidation shows.
 BUSY = range(8)
+# These are read as often as the busy ones, and so stay in memory.
+POPULAR = range(8, 24)
 # These are deleted and created again.
 SEASONAL = range(160, 164)
 # Stock moves only within a group of items, so each group keeps its sum.

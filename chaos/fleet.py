@@ -57,6 +57,11 @@ class Member:
         self.send("count")
         return self._by_the_dead + int(self.receive())
 
+    def change(self, pks: range, *, switching: bool = False) -> None:
+        """Have this writer mark these items, and with `switching` turn each on or off."""
+        self.send("change", pks, switching)
+        self.receive()
+
     def end(self) -> None:
         self._process.kill()
         self._process.wait()

@@ -89,6 +89,9 @@ class Log(Generic[T]):
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
+    def close(self) -> None:
+        os.close(self._descriptor)
+
     def add(self, batch: Sequence[T]) -> None:
         packed = msgpack.encode(batch)
         os.write(self._descriptor, len(packed).to_bytes(4) + packed)

@@ -1,6 +1,6 @@
 """`mark` is the number of the write that last changed a row, so no two versions of a row look alike."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from django.db import models
 
@@ -11,7 +11,7 @@ class Shelf(models.Model):
     open = models.BooleanField(default=True)
     mark = models.BigIntegerField(default=0)
 
-    objects: ClassVar[GuardedManager["Shelf"]] = GuardedManager()
+    objects: ClassVar[GuardedManager[Self]] = GuardedManager()
 
     def __str__(self) -> str:
         return f"Shelf {self.pk}"
@@ -27,7 +27,7 @@ class Item(models.Model):
 
     shelf_id: int
 
-    objects: ClassVar[GuardedManager["Item"]] = GuardedManager()
+    objects: ClassVar[GuardedManager[Self]] = GuardedManager()
 
     def __str__(self) -> str:
         return self.slug

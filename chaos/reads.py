@@ -6,12 +6,12 @@ from time import monotonic
 from typing import Any
 
 import cacheguard
-from chaos.catalogue import BUSY, BY_KEY, LISTINGS, LOOKUPS, QUERIES, Query
+from chaos.catalogue import BY_KEY, LISTINGS, LOOKUPS, POPULAR, QUERIES, Query
 from chaos.history import Answer, ItemRow, Read, Row, ShelfRow
 from chaos.models import Item
 
 # Of 100 reads, as many are of each kind. A read by key is some twenty times cheaper than the others.
-_MIX = [(BY_KEY[: 3 * len(BUSY)], 92), (BY_KEY, 5), (LOOKUPS, 2), (LISTINGS, 1)]
+_MIX = [(BY_KEY[: POPULAR.stop], 92), (BY_KEY, 5), (LOOKUPS, 2), (LISTINGS, 1)]
 _WEIGHTS = [sum(share / len(kind) for kind, share in _MIX if query in kind) for query in QUERIES]
 _TIERS = ["memory", "redis", "database"]
 

@@ -39,9 +39,12 @@ def _jobs(scenario: Scenario, database: Database, folder: Path, sabotage: str | 
     ]
 
 
-def _finish(fleet: Fleet) -> list[str]:
+def _finish(fleet: Fleet, comparing: bool) -> list[str]:
     """Stop the writers, read on for as long as a value may be stale, and compare with the database."""
     fleet.tell(fleet.writers, "stop")
+    if not comparing:
+        fleet.tell(fleet.readers, "stop")
+        return []
     time.sleep(BOUND)
     fleet.tell(fleet.readers, "stop")
     return [each for differences in fleet.tell(fleet.readers, "compare", HEALING) for each in differences]
@@ -60,7 +63,7 @@ def run(name: str, server: PostgreSQL, histories: Path, reads: int, sabotage: st
         scenario.play(fleet)
         while fleet.reads < reads and not any(isinstance(each, Failure) for each in events_in(folder)):
             scenario.play(fleet)
-        differences = _finish(fleet)
+        differences = _finish(fleet, comparing=not sabotage)
     commits = database.commits()
     (folder / "truth.json").write_bytes(json.encode({"faults": fleet.faults, "commits": commits}))
     checker = Checker(QUERIES, commits, events_in(folder), fleet.faults)

@@ -31,7 +31,7 @@ class Sabotage(NamedTuple):
 
 
 SABOTAGES = {
-    "token": Sabotage(_accept_any_token, "calm"),
-    "leases": Sabotage(_wait_for_no_lease, "calm"),
+    "token": Sabotage(_accept_any_token, "overtaken-fill"),
+    "leases": Sabotage(_wait_for_no_lease, "deaf-reader"),
     "audit": Sabotage(_replay_no_record, "cut-off"),
 }

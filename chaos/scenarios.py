@@ -2,13 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar
 
 from redis import OutOfMemoryError, RedisError
 
+from chaos.catalogue import BUSY, POPULAR
 from chaos.checker import BOUND
-from chaos.fleet import TIMEOUT, Fleet
+from chaos.fleet import TIMEOUT, Fleet, Member
+from chaos.traps import Point
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
 
 # Longer than the bound, so that what only the end of a fault heals is seen to be too stale.
@@ -40,6 +43,27 @@ class Calm(Scenario):
         fleet.work(2)
 
 
+class OvertakenFill(Scenario):
+    """A reader stands still with a row in hand, which is written meanwhile."""
+
+    def play(self, fleet: Fleet) -> None:
+        for _ in range(4):
+            with fleet.readers[-1].frozen("selected a busy item"):
+                fleet.writers[0].change(BUSY)
+                time.sleep(0.05)
+            fleet.work(0.2)
+
+
+class DeafReader(Scenario):
+    """A reader stands still with rows in its memory, which are written meanwhile."""
+
+    def play(self, fleet: Fleet) -> None:
+        for reader in fleet.readers[:2] * 2:
+            fleet.work(0.4)
+            with reader.frozen():
+                fleet.writers[0].change(POPULAR)
+
+
 class Killed(Scenario):
     def play(self, fleet: Fleet) -> None:
         fleet.writers[0].kill("committed")
@@ -52,16 +76,17 @@ class Killed(Scenario):
 
 class Frozen(Scenario):
     def play(self, fleet: Fleet) -> None:
-        for member, point, seconds in (
-            (fleet.readers[0], None, PAST_A_LEASE),
-            (fleet.readers[1], "selected", PAST_A_LEASE),
-            (fleet.writers[0], None, PAST_A_LEASE),
-            (fleet.writers[1], "committed", PAST_A_LEASE),
-            (fleet.writers[0], "locked", PAST_A_WRITE_LOCK),
-        ):
-            with member.frozen(point):  # type: ignore[arg-type]
-                time.sleep(seconds)
-            fleet.work(1)
+        self._freeze(fleet, fleet.readers[0], None, PAST_A_LEASE)
+        self._freeze(fleet, fleet.readers[1], "selected", PAST_A_LEASE)
+        self._freeze(fleet, fleet.writers[0], None, PAST_A_LEASE)
+        self._freeze(fleet, fleet.writers[1], "committed", PAST_A_LEASE)
+        self._freeze(fleet, fleet.writers[0], "locked", PAST_A_WRITE_LOCK)
+
+    @staticmethod
+    def _freeze(fleet: Fleet, member: Member, point: Point | None, seconds: float) -> None:
+        with member.frozen(point):
+            time.sleep(seconds)
+        fleet.work(1)
 
 
 class RedisKilled(Scenario):
@@ -130,7 +155,7 @@ class Evicting(Full):
 
 
 class CutOff(Scenario):
-    """One writer, then one reader, loses Redis while the others keep it."""
+    """One reader, then one writer, loses Redis while the others keep it."""
 
     def __init__(self, servers: ExitStack) -> None:
         super().__init__(servers)
@@ -140,11 +165,39 @@ class CutOff(Scenario):
         return {"LOCATION": self.proxies[role].url if index == 0 else self.redis.url}
 
     def play(self, fleet: Fleet) -> None:
-        for proxy in self.proxies.values():
-            with fleet.redis_fault():
-                proxy.cut()
-                fleet.work(OUTAGE)
-                proxy.mend()
+        with self._cut(fleet, "reader"):
+            fleet.work(OUTAGE)
+        self._cut_writer_off(fleet)
+        fleet.work(RECOVERY)
+
+    def _cut_writer_off(self, fleet: Fleet) -> None:
+        with self._cut(fleet, "writer"):
+            fleet.writers[0].change(POPULAR, switching=True)
+            # Redis hears of this one, so fresh rows meet listings that are not.
+            fleet.writers[1].change(POPULAR[::2])
+            fleet.work(OUTAGE)
+
+    @contextmanager
+    def _cut(self, fleet: Fleet, role: str) -> Iterator[None]:
+        with fleet.redis_fault():
+            self.proxies[role].cut()
+            yield
+            self.proxies[role].mend()
+
+
+class Mixed(CutOff):
+    """One fault of each kind, in little time."""
+
+    def play(self, fleet: Fleet) -> None:
+        with self.redis.client() as client:
+            client.save()
+        with fleet.readers[-1].frozen("selected a busy item"), fleet.readers[0].frozen():
+            fleet.writers[0].change(range(POPULAR.stop))
+        fleet.writers[1].kill("committed")
+        self._cut_writer_off(fleet)
+        with fleet.redis_fault():
+            self.redis.kill()
+            self.redis.start()
         fleet.work(RECOVERY)
 
 
@@ -225,6 +278,8 @@ class ClusterFailover(Scenario):
 
 SCENARIOS: dict[str, type[Scenario]] = {
     "calm": Calm,
+    "overtaken-fill": OvertakenFill,
+    "deaf-reader": DeafReader,
     "killed": Killed,
     "frozen": Frozen,
     "redis-killed": RedisKilled,
@@ -234,6 +289,7 @@ SCENARIOS: dict[str, type[Scenario]] = {
     "full": Full,
     "evicting": Evicting,
     "cut-off": CutOff,
+    "mixed": Mixed,
     "sentinel": SentinelFailover,
     "cluster": ClusterFailover,
 }

@@ -1,16 +1,14 @@
 """Stops this process at the worst moments, which a signal from outside would hardly ever hit."""
 
 import os
-import random
-import time
+import threading
 from typing import Any, Literal
 from unittest.mock import patch
 
-Point = Literal["locked", "committed", "selected"]
+from chaos.catalogue import BUSY
 
-# So many fills are slow, so that writes overtake them.
-SLOW_SHARE = 0.03
-SLOW_SECONDS = 0.05
+# A writer just before and just after its COMMIT; a reader between its SELECT and its store.
+Point = Literal["locked", "committed", "selected", "selected a busy item"]
 
 # The signal that this process sends itself when it next passes a point.
 armed: dict[Point, int] = {}
@@ -21,6 +19,12 @@ def _passing(point: Point) -> None:
         os.kill(os.getpid(), signal)
 
 
+def _passing_on_command(point: Point) -> None:
+    """The main thread's write is to rows that are read often and seldom written, where harm would show."""
+    if threading.current_thread() is threading.main_thread():
+        _passing(point)
+
+
 def install() -> None:
     from cacheguard.core.slots import Slots
     from cacheguard.core.writing import WriteLock
@@ -29,18 +33,18 @@ def install() -> None:
 
     def trapped_acquire(*args: Any, **kwargs: Any) -> object:
         result = acquire(*args, **kwargs)
-        _passing("locked")
+        _passing_on_command("locked")
         return result
 
     def trapped_release(*args: Any, **kwargs: Any) -> object:
-        _passing("committed")
+        _passing_on_command("committed")
         return release(*args, **kwargs)
 
-    def trapped_store(*args: Any, **kwargs: Any) -> object:
+    def trapped_store(slots: Slots, source: Any, payloads: dict[str, bytes], *args: Any) -> object:
         _passing("selected")
-        if random.random() < SLOW_SHARE:
-            time.sleep(SLOW_SECONDS)
-        return store(*args, **kwargs)
+        if source.label == "chaos.Item" and any(payloads.get(str(pk)) for pk in BUSY):
+            _passing("selected a busy item")
+        return store(slots, source, payloads, *args)
 
     patch.multiple(WriteLock, acquire=trapped_acquire, release=trapped_release).start()
     patch.object(Slots, "store", trapped_store).start()

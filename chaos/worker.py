@@ -10,17 +10,19 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
 from chaos import journal, project, traps
+from chaos.catalogue import POPULAR
 from chaos.history import Began, Breaker, Ended, Event, Failure, Log, Read
 from chaos.sabotage import SABOTAGES
 
 THREADS = 2
 # A killed reader loses the batch that each thread had in hand.
-BATCH = 200
+BATCH = 100
 WRITE_PAUSE = 0.06
 WRITES_PER_PROCESS = 10**9
 
@@ -66,6 +68,13 @@ class Worker:
 
     def arm(self, point: traps.Point, signal: int) -> None:
         traps.armed[point] = signal
+        if self._job.role == "writer":
+            self.change(POPULAR, switching=True)
+
+    def change(self, pks: range, switching: bool) -> None:
+        from chaos import writes
+
+        self._record(partial(writes.change, pks, switching=switching))
 
     def stop(self) -> None:
         self._stopping.set()
@@ -108,13 +117,16 @@ class Worker:
     def _write(self) -> int:
         from chaos import writes
 
-        write, mark = writes.choose(), next(self._marks)
+        self._record(writes.choose())
+        self._stopping.wait(random.uniform(0, 2 * WRITE_PAUSE))
+        return 1
+
+    def _record(self, write: Callable[[int], bool]) -> None:
+        mark = next(self._marks)
         journal.announce(mark)
         self._events.add([Began(mark, time.monotonic())])
         changed = write(mark)
         self._events.add([Ended(mark, time.monotonic(), "committed" if changed else "no change")])
-        self._stopping.wait(random.uniform(0, 2 * WRITE_PAUSE))
-        return 1
 
 
 def serve() -> None:

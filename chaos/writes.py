@@ -32,8 +32,8 @@ def touch_by_slug(mark: int) -> bool:
 @transaction.atomic
 def transfer(mark: int) -> bool:
     giver, taker, *_ = _locked_group()
-    for item, change in ((giver, -1), (taker, 1)):
-        Item.objects.filter(pk=item.pk).update(stock=F("stock") + change, mark=mark)
+    for item, amount in ((giver, -1), (taker, 1)):
+        Item.objects.filter(pk=item.pk).update(stock=F("stock") + amount, mark=mark)
     return True
 
 
@@ -72,6 +72,14 @@ def create_or_delete(mark: int) -> bool:
         return True
     values = {"slug": first_slug(pk), "shelf_id": random.choice(SHELVES), "mark": mark}
     return Item.objects.get_or_create(values, pk=pk)[1]
+
+
+@transaction.atomic
+def change(pks: range, mark: int, *, switching: bool) -> bool:
+    """The write that a scenario asks for at a chosen moment."""
+    items = Item.objects.filter(pk__in=pks)
+    list(items.order_by("pk").select_for_update())
+    return bool(items.update(mark=mark, active=~F("active")) if switching else items.update(mark=mark))
 
 
 def raw_sql(mark: int) -> bool:
