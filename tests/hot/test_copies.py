@@ -1,0 +1,70 @@
+import pytest
+
+from cacheguard.core.slots import copy_stem
+from cacheguard.orm.routing import locate
+from tests.app.models import Item
+from tests.core.support import PATIENT, cache_at, outcome, set_stock, stock
+from tests.helpers import runtime
+from tests.hot.support import make_hot
+from tools.servers import RedisCluster, wait_until
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture
+def cluster(configure, servers, settings):
+    cluster = servers(RedisCluster())
+    settings.CACHES = cache_at(cluster.url, CLUSTER=True)
+    configure(copies=3, local=False)
+    return cluster
+
+
+def shards_with_a_copy(cluster, pk):
+    name = locate(Item, None, {})[0].rows.stem + str(pk)
+    pattern = runtime().link.key(copy_stem("*") + name)
+    holding = 0
+    for node in cluster.primaries:
+        with node.client() as client:
+            holding += any(field[:1] == b"v" for key in client.keys(pattern) for field in client.hkeys(key))
+    return holding
+
+
+def spread(cluster, pk):
+    wait_until(
+        lambda: [stock(pk) for _ in range(20)] and shards_with_a_copy(cluster, pk) == 3, "three copies"
+    )
+
+
+def test_a_hot_row_is_spread_over_shards_and_any_writer_invalidates_every_copy(cluster, peer):
+    pk, cold = (Item.objects.create(stock=1).pk for _ in range(2))
+    writer = peer(CACHEGUARD=PATIENT)  # its own policy has no copies
+    writer.call(stock, cold)
+    make_hot(pk)
+    assert shards_with_a_copy(cluster, cold) == 0
+
+    for value in (2, 3, 4):
+        spread(cluster, pk)
+        writer.call(set_stock, pk, value)
+        assert shards_with_a_copy(cluster, pk) == 0
+        outcomes = [outcome(pk) for _ in range(30)]
+        assert {found for found, _, _ in outcomes} == {value}
+        assert [tier for _, tier, _ in outcomes].count("database") == 1
+
+
+def test_a_copy_in_memory_is_revoked_through_the_copy_that_it_was_leased_from(cluster, configure, peer):
+    configure(copies=3)
+    pk, writer = Item.objects.create(stock=1).pk, peer()
+    writer.call(set_stock, pk, 1)
+    make_hot(pk)
+    key = (locate(Item, None, {})[0].rows, str(pk))
+
+    def is_leased_from_a_copy():
+        runtime().local.drop(key)
+        stock(pk)
+        copy = runtime().local.copies.get(key)
+        return copy is not None and copy.slots[0].startswith("copy:")
+
+    for value in (2, 3, 4):
+        wait_until(is_leased_from_a_copy, "a lease on a copy")
+        writer.call(set_stock, pk, value)
+        assert stock(pk) == value
