@@ -5,8 +5,8 @@ of the copies from the slot that it locks anyway, whatever its own policy says.
 """
 
 from dataclasses import replace
-from random import choice
 
+from cacheguard.core.chance import choice
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots import copy_stem
 from cacheguard.core.source import Source

@@ -2,12 +2,12 @@
 
 import heapq
 import logging
-from random import random
 from typing import NamedTuple
 
 from msgspec.msgpack import decode
 
 from cacheguard import signals
+from cacheguard.core.chance import random
 from cacheguard.core.local import Key
 from cacheguard.core.source import Source
 

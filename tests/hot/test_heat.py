@@ -108,8 +108,8 @@ def test_counting_and_reporting_are_bounded(pk):
     assert len(counter.turn({})) == heat.REPORTED
 
 
-def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk):
-    random.seed(1)
+def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk, monkeypatch):
+    monkeypatch.setattr(heat, "random", random.Random(1).random)
     source, total = locate(Item, None, {})[0].rows, Counter()
     for process in range(300):
         counter = heat.Heat(hot_rate=5)
