@@ -27,7 +27,11 @@ def check(**_: Any) -> list[CheckMessage]:
 def _check_cache(project: conf.Project) -> Iterator[CheckMessage]:
     params = settings.CACHES.get(project.cache)
     if params is None:
-        yield Error(f"CACHEGUARD['CACHE'] is {project.cache!r}, which CACHES lacks.", id="cacheguard.E002")
+        # Not quoted: it may be a URL with a password.
+        yield Error(
+            f"CACHEGUARD['CACHE'] must be an alias from CACHES: one of {list(settings.CACHES)}.",
+            id="cacheguard.E002",
+        )
     elif not process.is_guarded_backend(params.get("BACKEND")):
         if not process.tests.running:  # test settings often swap the backend, and then nothing is cached
             yield Error(

@@ -30,6 +30,12 @@ def _is_names(value: object) -> bool:
     return isinstance(value, list | tuple | set) and all(isinstance(name, str) for name in value)
 
 
+def _is_fallback(value: object) -> bool:
+    return (
+        issubclass(value, Exception) if isinstance(value, type) else value == "last_known" or callable(value)
+    )
+
+
 def _is_models(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(label, str) and isinstance(options, Mapping) for label, options in value.items()
@@ -46,7 +52,7 @@ RATE = Rule("a number above 0", lambda value: _is_number(value) and value > 0)
 ALIAS = Rule("an alias from CACHES", lambda value: isinstance(value, str))
 ALIASES = Rule("a list of aliases from DATABASES", _is_names)
 MODELS = Rule('a dict such as {"auth.User": {}}', _is_models)
-FALLBACK = Rule('"last_known", a callable or an exception class', lambda v: v == "last_known" or callable(v))
+FALLBACK = Rule('"last_known", a callable or an exception class', _is_fallback)
 
 
 def option(default: object, rule: Rule) -> Any:

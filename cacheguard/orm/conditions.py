@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -39,6 +39,8 @@ def test_for(cached: CachedModel, node: Any) -> Test | None:
             return None
         return partial(_combine, tests, node.connector == OR, node.negated)
     if type(node).__module__ not in _MODULES or type(node.lhs) is not Col:
+        return None
+    if id(node.lhs.target) not in cached.positions:
         return None
     position, field = cached.positions[id(node.lhs.target)], innermost(node.lhs.target)
     if node.lookup_name == "isnull" and type(node.rhs) is bool:
@@ -111,9 +113,7 @@ def order_for(cached: CachedModel, query: Any, several: bool) -> list[tuple[int,
             positions = cached.primary.positions
         else:
             positions = [position for position, field in enumerate(cached.fields) if field.attname == name]
-        if not positions or (
-            name == "pk" and cached.model._meta.pk.is_relation and not _is_parent_link(cached)
-        ):
+        if not positions:
             return None
         for position in positions:
             field = innermost(cached.fields[position])
@@ -123,13 +123,9 @@ def order_for(cached: CachedModel, query: Any, several: bool) -> list[tuple[int,
     return order
 
 
-def _is_parent_link(cached: CachedModel) -> bool:
-    return bool(getattr(cached.model._meta.pk.remote_field, "parent_link", False))
-
-
-def sort(cached: CachedModel, rows: list[Value], order: list[tuple[int, bool]]) -> None:
-    """Rows that the ordering leaves tied come in the order of their primary keys."""
-    rows.sort(key=operator.itemgetter(*cached.primary.positions))
+def sort(cached: CachedModel, rows: list[Value], order: list[tuple[int, bool]], key: list[int]) -> None:
+    """Rows that the ordering leaves tied come in the order of `key`, as from the index that found them."""
+    rows.sort(key=operator.itemgetter(*key))
     for position, descending in reversed(order):
         held = [row[position] for row in rows if row[position] is not None]
         if not _ORDERED_VALUES.issuperset(map(type, held)) or any(value != value for value in held):
@@ -140,4 +136,6 @@ def sort(cached: CachedModel, rows: list[Value], order: list[tuple[int, bool]]) 
 
 def _sort_key(position: int, nulls_largest: bool, row: Value) -> tuple[bool, Any]:
     value = row[position]
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(UTC)  # within one zone, Python compares wall clocks
     return (value is None) == nulls_largest, 0 if value is None else value

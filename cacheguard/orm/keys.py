@@ -20,6 +20,8 @@ from msgspec import json
 from cacheguard.orm.types import Connection, Field
 
 MAX_IDENT = 250
+# Django answers for a larger integer by itself, or else the driver raises.
+BIGINT = range(-(2**63), 2**63)
 
 EXACT = frozenset(
     {lookups.Exact, lookups.IntegerFieldExact, related_lookups.RelatedExact, tuple_lookups.TupleExact}
@@ -29,6 +31,11 @@ IN = frozenset({lookups.In, related_lookups.RelatedIn, tuple_lookups.TupleIn})
 _INTEGERS = frozenset(
     size + kind for size in ("", "Small", "Big") for kind in ("AutoField", "IntegerField")
 ) | {"PositiveIntegerField", "PositiveSmallIntegerField", "PositiveBigIntegerField"}
+# How a part of an ident becomes a query's parameter. Any other stays text, which every database casts.
+_READERS: dict[str, Callable[[str], int | str]] = {
+    **dict.fromkeys(_INTEGERS, int),
+    "BooleanField": lambda part: bool(int(part)),
+}
 
 
 def innermost(field: Any) -> Field:
@@ -43,13 +50,14 @@ def is_integer(field: Field) -> bool:
 
 
 def _spell_integer(value: object) -> str | None:
-    return int.__repr__(value) if isinstance(value, int) else None
+    return int.__repr__(value) if isinstance(value, int) and BIGINT.start <= value < BIGINT.stop else None
 
 
 def _spell_other(value: object) -> str | None:
     if isinstance(value, str):
         text = str.__str__(value)
-        return text if text.isascii() or text == text.encode(errors="replace").decode() else None
+        is_unicode = text.isascii() or text == text.encode(errors="replace").decode()
+        return text if is_unicode and "\0" not in text else None  # a driver may refuse the others
     if isinstance(value, datetime) and value.tzinfo:
         return str(value.astimezone(UTC))
     return str(value) if isinstance(value, UUID | date | Decimal) else None
@@ -91,8 +99,8 @@ class Key:
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = tuple(fields)
         kinds = [innermost(field).get_internal_type() for field in fields]
-        self._integers = [kind in _INTEGERS or kind == "BooleanField" for kind in kinds]
-        self._spellers = [_spell_integer if integer else _spell_other for integer in self._integers]
+        self._readers = [_READERS.get(kind, str) for kind in kinds]
+        self._spellers = [_spell_integer if kind in _READERS else _spell_other for kind in kinds]
         # Whether values that the database finds equal are spelled alike. Text is not: think of collations.
         self.exact = all(kind in _INTEGERS or kind == "UUIDField" for kind in kinds)
         # Whether an int is its own database value.
@@ -113,7 +121,7 @@ class Key:
 
     def params(self, ident: str) -> list[int | str]:
         parts = [ident] if len(self.fields) == 1 else json.decode(ident)
-        return [int(part) if integer else part for integer, part in zip(self._integers, parts, strict=True)]
+        return [read(part) for read, part in zip(self._readers, parts, strict=True)]
 
     def ident_of(self, value: Any, connection: Connection) -> str | None:
         """From a value as a model holds it."""
@@ -142,7 +150,7 @@ class Key:
         used = [whole] if whole else [by_columns[column,] for column in own if (column,) in by_columns]
         if (not whole and len(used) < len(own)) or math.prod(len(each.values) for each in used) > limit:
             return None
-        if self.plain_integer and all(type(value[0]) is int for value in used[0].values):
+        if self.plain_integer and all(type(value) is int and value in BIGINT for (value,) in used[0].values):
             return list(dict.fromkeys([str(value[0]) for value in used[0].values])), [used[0].node]
         idents = []
         for choice in product(*(each.values for each in used)):

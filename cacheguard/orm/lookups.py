@@ -1,11 +1,11 @@
 """Queries that name their rows by a primary key or a unique one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from django.db import connections
 
-from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.errors import Bypass
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import Value
 from cacheguard.orm.conditions import Test, order_for, sort, test_for
@@ -14,8 +14,6 @@ from cacheguard.orm.plans import Plan
 from cacheguard.orm.queries import fingerprint
 from cacheguard.orm.rows import CachedModel, Index
 from cacheguard.orm.shapes import Shape, shape_of
-
-MAX_BIGINT = 2**63
 
 
 class RowLookup(Plan):
@@ -64,36 +62,12 @@ class KeyLookup(Plan):
             self.bare_idents = idents
 
     def assemble(self, reading: Reading) -> list[Value]:
-        primary = self.cached.primary
-        if self._index is primary:
-            rows = list(reading.get(primary.source, self._idents, primary.load).values())
-        else:
-            rows = self._follow_pointers(reading)
+        rows = list(self._index.find(reading, self._idents, first=True).values())
         if self._tests:
             rows = [row for row in rows if all(test(row) for test in self._tests)]
         if len(rows) > 1:
-            sort(self.cached, rows, self._order)
+            sort(self.cached, rows, self._order, self._index.positions)
         return self.shape.assemble(reading, rows[self._query.low_mark : self._query.high_mark])
-
-    def _follow_pointers(self, reading: Reading) -> list[Value]:
-        """No writer knows a pointer's slot. It is good for as long as its row holds the values asked for."""
-        index, primary = self._index, self.cached.primary
-        for _ in range(2):
-            pointers = {
-                ident: str(pk) for ident, (pk,) in reading.get(index.source, self._idents, index.load).items()
-            }
-            if not pointers:
-                return []
-            if len(pointers) == len(self._idents):
-                reading.excuse()
-            rows = reading.get(primary.source, list(dict.fromkeys(pointers.values())), primary.load)
-            wrong = [
-                ident for ident, pk in pointers.items() if pk not in rows or index.ident_in(rows[pk]) != ident
-            ]
-            if not wrong:
-                return list(rows.values())
-            reading.reject(index.source, wrong)
-        raise Contended("concurrent write")
 
     def select(self) -> list[Value]:
         return self._select_whole(self._query, self.shape.tables)
@@ -121,10 +95,12 @@ def lookup_for(cached: CachedModel, query: Any) -> KeyLookup | None:
     equalities = [found for node in nodes if (found := equality(node))]
     if not equalities:
         return None
+    if any(len(each.values) > cached.policy.max_rows for each in equalities):
+        raise Bypass("too many values")
     connection, positions = connections[cached.alias], cached.positions
     for index in (cached.primary, *cached.uniques):
         named = index.key.named_by(
-            equalities, index.positions, lambda col: positions[id(col.target)], connection, index.limit
+            equalities, index.positions, lambda col: positions.get(id(col.target)), connection, index.limit
         )
         if named is None:
             continue
@@ -134,7 +110,7 @@ def lookup_for(cached: CachedModel, query: Any) -> KeyLookup | None:
         rest = [node for node in nodes if not any(node is each for each in used)]
         tests = [test for node in rest if (test := test_for(cached, node))]
         order = order_for(cached, query, several=len(idents) > 1)
-        if len(tests) == len(rest) and order is not None and not query.distinct and _in_range(index, idents):
+        if len(tests) == len(rest) and order is not None and not query.distinct:
             return KeyLookup(cached, query, index, idents, tests, order)
     return None
 
@@ -147,11 +123,3 @@ def _joins_only_parents(query: Any) -> bool:
             if not (join.join_field.concrete and getattr(link, "parent_link", False)):
                 return False
     return True
-
-
-def _in_range(index: Index, idents: Sequence[str]) -> bool:
-    """Django answers for an integer that no column can hold, and a driver may raise."""
-    if max(map(len, idents)) < len(str(MAX_BIGINT)):
-        return True
-    parts = (part for ident in idents for part in index.key.params(ident))
-    return all(-MAX_BIGINT <= part < MAX_BIGINT for part in parts if isinstance(part, int))

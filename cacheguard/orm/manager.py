@@ -1,10 +1,11 @@
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from django.apps import apps
+from django.core.checks import CheckMessage, Error
 from django.db.models import Manager, Model
 
-from cacheguard.core.errors import Bypass
 from cacheguard.orm.queryset import GuardedQuerySet, guard, guarded_class
 from cacheguard.orm.serving import get_by_key
 
@@ -20,11 +21,19 @@ class ServingManager(Manager[M]):
         _hints: dict[str, Any]
         _queryset_class: Any
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
         others = [base for base in cls.__mro__ if base not in ServingManager.__mro__]
         overridden = any({"get", "get_queryset"} & vars(base).keys() for base in others)
         cls._is_stock = not overridden and guarded_class(cls._queryset_class)._is_stock
+        if cls.get_queryset is not ServingManager.get_queryset:
+            _guard_querysets(cls)
+
+    @classmethod
+    def _get_queryset_methods(cls, queryset_class: Any) -> dict[str, Any]:
+        """A queryset's own pin() or invalidate() comes before ours."""
+        methods, ours = Manager._get_queryset_methods(queryset_class), vars(ServingManager)
+        return {name: each for name, each in methods.items() if getattr(cls, name, None) is ours.get(name)}
 
     def get_queryset(self) -> GuardedQuerySet[M]:
         return guard(super().get_queryset())
@@ -32,12 +41,11 @@ class ServingManager(Manager[M]):
     def get(self, *args: Any, **kwargs: Any) -> M:
         if self._is_stock and len(kwargs) == 1 and not args:
             ((name, value),) = kwargs.items()
-            try:
-                instance: M | None = get_by_key(self.model, self._db, self._hints, name, value)
-            except Bypass as bypass:
-                return self.get_queryset()._bypassing(bypass.reason).get(**kwargs)
-            if instance is not None:
-                return instance
+            found: M | str | None = get_by_key(self.model, self._db, self._hints, name, value)
+            if isinstance(found, str):
+                return self.get_queryset()._bypassing(found).get(**kwargs)
+            if found is not None:
+                return found
         return super().get(*args, **kwargs)
 
     def uncached(self) -> GuardedQuerySet[M]:
@@ -58,6 +66,17 @@ class ServingManager(Manager[M]):
     warm.alters_data = invalidate.alters_data = pin.alters_data = unpin.alters_data = True  # type: ignore[attr-defined]
 
 
+def _guard_querysets(cls: Any) -> None:
+    """An override of get_queryset() may build its queryset without calling ours."""
+    own = vars(cls).get("get_queryset")
+
+    @wraps(cls.get_queryset)
+    def get_queryset(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return guard(own(self, *args, **kwargs) if own else super(cls, self).get_queryset(*args, **kwargs))
+
+    cls.get_queryset = get_queryset
+
+
 class GuardedManager(ServingManager[M]):
     """Guards its model. Keyword arguments set the model's policy, and are validated by a system check."""
 
@@ -67,6 +86,14 @@ class GuardedManager(ServingManager[M]):
         super().__init__()
         self.policy_options = policy
 
+    def check(self, **kwargs: Any) -> list[CheckMessage]:
+        """The other checks are registered by the app, so they can't tell that it is missing."""
+        errors: list[CheckMessage] = super().check(**kwargs)
+        if not apps.is_installed("cacheguard"):
+            hint = 'Add "cacheguard" to INSTALLED_APPS, and run migrate.'
+            errors.append(Error("The cacheguard app is not installed.", hint, self.model, "cacheguard.E008"))
+        return errors
+
 
 @cache
 def _serving_class(cls: type[Manager[Any]]) -> type[Manager[Any]]:
@@ -75,10 +102,20 @@ def _serving_class(cls: type[Manager[Any]]) -> type[Manager[Any]]:
     def __eq__(self: Any, other: Any) -> bool:  # noqa: N807
         return isinstance(other, cls) and self._constructor_args == other._constructor_args  # type: ignore[attr-defined]
 
-    bases = (ServingManager,) if cls is Manager else (ServingManager, cls)
-    return type(
-        cls.__name__, bases, {"__module__": cls.__module__, "__eq__": __eq__, "__hash__": cls.__hash__}
-    )
+    def __reduce_ex__(self: Any, protocol: int) -> Any:  # noqa: N807
+        # A related manager is a subclass, and must stay one when it is copied.
+        return (
+            (_revive, (cls,), vars(self)) if type(self) is serving else object.__reduce_ex__(self, protocol)
+        )
+
+    methods = {"__eq__": __eq__, "__hash__": cls.__hash__, "__reduce_ex__": __reduce_ex__}
+    bases = (ServingManager,) if cls is Manager else (cls, ServingManager)
+    serving = type(cls.__name__, bases, {"__module__": cls.__module__, **methods})
+    return serving
+
+
+def _revive(cls: Any) -> Manager[Any]:
+    return object.__new__(_serving_class(cls))
 
 
 def serve_through_own_managers(model: Any) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from enum import Enum
 from typing import Any
 from uuid import UUID
 
@@ -14,11 +13,11 @@ from django.db.models.sql import Query
 from django.db.models.sql.where import WhereNode
 
 from cacheguard.core.errors import Bypass
+from cacheguard.orm.keys import innermost
+from cacheguard.orm.rows import is_djangos
 
 _STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
-_CONSTANTS = frozenset(
-    {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
-)
+_CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta})
 # The attributes of a query on which nothing was called. Any method sets another, or fills one of these.
 _BLANK = frozenset(vars(Query(None).chain()))
 
@@ -48,13 +47,17 @@ def ordering_of(query: Any) -> tuple[Any, ...]:
 
 def fingerprint(query: Any, ordered: bool) -> Hashable:
     """Equal for queries of one model that select the same rows in the same order."""
-    joins = [
-        (alias, join.parent_alias, join.join_type, id(getattr(join, "join_field", None)))
-        for alias, join in query.alias_map.items()
-        if query.alias_refcount[alias]
-    ]
+    joins = [_join(join) for alias, join in query.alias_map.items() if query.alias_refcount[alias]]
     order = (tuple(map(_order, ordering_of(query))), query.standard_ordering) if ordered else None
     return tuple(joins), _condition(query.where), order, query.low_mark, query.high_mark, query.distinct
+
+
+def _join(join: Any) -> object:
+    if not join.parent_alias:
+        return join.table_alias
+    # A field is the same object in an unpickled query. Its reverse relation is not.
+    field = getattr(join.join_field, "field", join.join_field)
+    return join.table_alias, join.parent_alias, join.join_type, id(field), field is join.join_field
 
 
 def _order(term: Any) -> object:
@@ -74,19 +77,27 @@ def _condition(node: Any) -> object:
         return node.connector, node.negated, *map(_condition, node.children)
     if kind.__module__ not in _STOCK_LOOKUPS or type(node.lhs) not in (Col, ColPairs):
         raise Bypass("unsupported filter")
-    return kind, _operand(node.lhs), _operand(node.rhs)
+    return kind, operand(node.lhs), operand(node.rhs)
 
 
-def _operand(value: Any) -> Hashable:
+def operand(value: Any) -> object:
+    """Equal only for operands that the database is sent alike. A constant's is the same in every process."""
     kind = type(value)
-    if kind is Col:
-        return value.alias, value.target.column, id(value.output_field)
-    if kind in _CONSTANTS or (isinstance(value, Enum) and isinstance(value, int | str)):
+    if kind in _CONSTANTS:
         return repr(value)
-    if kind is list or kind is tuple:
-        return tuple(map(_operand, value))
-    if kind is ColPairs:
-        return tuple(map(_operand, value.get_cols()))
+    if kind is Col:
+        # Any other conversion may depend on the moment, or on who asks.
+        if is_djangos(value.output_field, "get_db_prep_value") and (
+            not value.output_field.is_relation
+            or is_djangos(innermost(value.output_field), "get_db_prep_value")
+        ):
+            return value.alias, id(value.target), type(value.output_field)
+    elif isinstance(value, int | str):  # also choices, safe strings and the drivers' own integers
+        return kind.__qualname__, hex(value) if isinstance(value, int) else str.__repr__(value), None
+    elif kind is list or kind is tuple:
+        return tuple(map(operand, value))
+    elif kind is ColPairs:
+        return tuple(map(operand, value.get_cols()))
     raise Bypass("unsupported filter")
 
 

@@ -1,6 +1,6 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.core.exceptions import SynchronousOnlyOperation
@@ -38,13 +38,18 @@ class GuardedQuerySet(QuerySet[M]):
         _prefetch_related_lookups: tuple[object, ...]
         _known_related_objects: dict[object, object]
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
         others = [base for base in cls.__mro__ if base not in GuardedQuerySet.__mro__]
         cls._is_stock = all(_GET_PATH.isdisjoint(vars(base)) for base in others)
         after_us = cls.__mro__[cls.__mro__.index(GuardedQuerySet) :]
         if any(not _EVALUATION.isdisjoint(vars(base)) for base in others if base in after_us):
             cls._bypass = "custom iteration"  # a hit would skip that base's code
+        if any("db" in vars(base) for base in others):
+            cls._bypass = "custom routing"
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("<GuardedQuerySet ", "<QuerySet ", type(self) is GuardedQuerySet)
 
     @classmethod
     def as_manager(cls, **policy: Any) -> Any:
@@ -79,12 +84,11 @@ class GuardedQuerySet(QuerySet[M]):
 
     def get(self, *args: Any, **kwargs: Any) -> M:
         if key := self._sole_condition(args, kwargs):
-            try:
-                instance: M | None = serving.get_by_key(self.model, self._db, self._hints, *key)
-            except Bypass as bypass:
-                return self._bypassing(bypass.reason).get(*args, **kwargs)
-            if instance is not None:
-                return instance
+            found: M | str | None = serving.get_by_key(self.model, self._db, self._hints, *key)
+            if isinstance(found, str):
+                return self._bypassing(found).get(*args, **kwargs)
+            if found is not None:
+                return found
         return super().get(*args, **kwargs)
 
     async def aget(self, *args: Any, **kwargs: Any) -> M:
@@ -105,7 +109,13 @@ class GuardedQuerySet(QuerySet[M]):
 
     def _fetch_all(self) -> None:
         if self._result_cache is None:
-            self._result_cache = self._evaluate("rows")
+            own: Any = self._iterable_class
+            if own is ModelIterable:
+                self._result_cache = self._evaluate("rows")
+            elif not self._bypass and (iterable := _served_iterable(own)):
+                self._result_cache = list(iterable(self))
+            else:
+                report_bypass(self.model, self._bypass or "values or custom iteration")
         super()._fetch_all()
 
     def _clone(self) -> Self:
@@ -149,6 +159,21 @@ class GuardedQuerySet(QuerySet[M]):
         return None
 
 
+class _ServedIterable(ModelIterable):  # type: ignore[type-arg]
+    def __iter__(self) -> Iterator[Any]:
+        queryset = self.queryset
+        instances = queryset._evaluate("rows") if isinstance(queryset, GuardedQuerySet) else None
+        return super().__iter__() if instances is None else iter(instances)
+
+
+@lru_cache(maxsize=100)
+def _served_iterable(cls: Any) -> type | None:
+    """A queryset's own iteration, such as django-polymorphic's, with the cache where it calls Django's."""
+    if isinstance(cls, type) and issubclass(cls, ModelIterable):
+        return type(cls.__name__, (cls, _ServedIterable), {})
+    return None
+
+
 @cache
 def guarded_class(cls: type[QuerySet[Any]]) -> type[GuardedQuerySet[Any]]:
     if issubclass(cls, GuardedQuerySet):
@@ -170,5 +195,6 @@ def _revive(cls: type[QuerySet[Any]]) -> QuerySet[Any]:
 
 def guard(queryset: QuerySet[M]) -> GuardedQuerySet[M]:
     """Make a new queryset of any class a guarded one. Its own methods come before ours."""
-    queryset.__class__ = guarded_class(type(queryset))
+    if not isinstance(queryset, GuardedQuerySet) and isinstance(queryset, QuerySet):
+        queryset.__class__ = guarded_class(type(queryset))
     return queryset  # type: ignore[return-value]

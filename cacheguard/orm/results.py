@@ -18,7 +18,7 @@ from cacheguard.core.reading import Reading
 from cacheguard.core.source import Source, Value, Verdict
 from cacheguard.orm import codec
 from cacheguard.orm.plans import Plan
-from cacheguard.orm.queries import columns_in, fingerprint
+from cacheguard.orm.queries import columns_in, fingerprint, operand
 from cacheguard.orm.routing import policy_of
 from cacheguard.orm.rows import CachedModel
 from cacheguard.orm.shapes import follows_plainly, shape_of
@@ -61,7 +61,7 @@ class Result(Plan):
             return [value]
         idents = list(map(str, value))
         wanted = list(dict.fromkeys(idents))
-        found = reading.get(primary.source, wanted, primary.load) if wanted else {}
+        found = primary.find(reading, wanted) if wanted else {}
         if len(found) < len(wanted):
             raise Contended("concurrent write")
         rows = [found[ident] for ident in idents]
@@ -73,7 +73,7 @@ class Result(Plan):
         if self._want != "rows":
             return {ident: self._scalar(rows)}
         index = self.cached.primary
-        keys = tuple(index.key.ident(row[: len(index.positions)]) for row in rows)
+        keys = tuple(map(index.ident_in, rows))
         return {ident: Verdict.UNCACHEABLE if len(keys) > index.limit or None in keys else keys}
 
     def _scalar(self, rows: list[Value]) -> Value:
@@ -95,8 +95,12 @@ class Result(Plan):
 def _compile(cached: CachedModel, query: Any, want: Want) -> _Compiled:
     keys = query.clone()
     try:
-        keys.set_values([each.attname for each in cached.model._meta.pk_fields])
-        if want != "rows":
+        if want == "rows":
+            # Whole rows, or the database would read some index, and give them in another order than usual.
+            keys.select_related = False
+            keys.clear_deferred_loading()
+        else:
+            keys.set_values([each.attname for each in cached.model._meta.pk_fields])
             keys.clear_ordering(force=True)
         if want != "count":
             keys.set_limits(high=1 if want == "exists" else cached.primary.limit + 1)
@@ -109,23 +113,28 @@ def _compile(cached: CachedModel, query: Any, want: Want) -> _Compiled:
     if want == "count":
         sql = f"SELECT COUNT(*) FROM ({sql}) subquery"
     read = _columns_read(keys, [term.expression for term, _ in order_by])
-    names, generations = cached.database.slots, list(cached.rows.generations)
+    # Not the parameters' own repr(): a driver's wrapper may shorten it, or show only its address.
+    spelled = repr((want, sql, operand(params))).encode(errors="backslashreplace")
+    tables = list(dict.fromkeys([*cached.tables, *read]))
+    return _Compiled(sql, params, tables, _source(cached, read), hashlib.sha256(spelled).hexdigest()[:32])
+
+
+def _source(cached: CachedModel, read: dict[Table, set[str]]) -> Source:
+    """One for each set of generations, so that a slot keeps its place in the local tier."""
+    names, found = cached.database.slots, list(cached.rows.generations)
     for table, columns in read.items():
-        generations += [names.generation(table), names.membership(table), *names.changing(table, columns)]
-    generations = list(dict.fromkeys(generations))
-    ident = hashlib.sha256(repr((want, sql, params)).encode(errors="backslashreplace")).hexdigest()[:32]
-    # One source for each set of generations, so that a slot keeps its place in the local tier.
-    source = cached.result_sources.setdefault(
-        tuple(generations),
+        found += [names.generation(table), names.membership(table), *names.changing(table, columns)]
+    generations = tuple(dict.fromkeys(found))
+    return cached.result_sources.get(generations) or cached.result_sources.put(
+        generations,
         cached.derive(
             names.result_stem(cached.tables[0]),
             decode=codec.decoder(None),
-            generations=tuple(generations),
+            generations=generations,
             absence=(),
             is_result=True,
         ),
     )
-    return _Compiled(sql, params, list(dict.fromkeys([*cached.tables, *read])), source, ident)
 
 
 def _columns_read(query: Any, ordering: list[Any]) -> dict[Table, set[str]]:

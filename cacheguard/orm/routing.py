@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from cacheguard import conf
@@ -35,8 +36,11 @@ def locate(model: ModelClass, using: str | None, hints: Mapping[str, Any]) -> tu
     else:
         # Where the routers read from one alias and write to another, the first is a replica of the second.
         alias = using or router.db_for_read(model, **hints)
-        primary = using or router.db_for_write(model, **hints)
-        usual = router.db_for_write(model) if using or hints else primary
+        try:
+            primary = using or router.db_for_write(model, **hints)
+            usual = router.db_for_write(model) if using or hints else primary
+        except Exception:  # some routers forbid writes in a read-only request
+            raise Bypass("no database for writes") from None
     # Any other alias may be a replica, whose writes no connection of ours sees.
     if primary != usual and primary not in process.project.databases:
         raise Bypass("database not listed")
@@ -53,12 +57,16 @@ def cached_model(process: Process, model: ModelClass, alias: str) -> CachedModel
 
 def _build(process: Process, model: ModelClass, alias: str, tenant: str) -> CachedModel:
     assert process.runtime is not None
+    if not apps.ready or not apps.is_installed("cacheguard"):  # then no write is tracked
+        raise Bypass("app not installed")
     policy = policy_of(model)
     if not policy.serve:
         raise Bypass("not serving")
     if cause := model_refusal(model):
         process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
         raise Bypass("uncacheable model")
+    if connections[alias].needs_rollback:
+        raise Bypass("broken transaction")
     database = process.database(connections[alias])
     if database.refusal:
         process.runtime.warn(f"The database {alias!r} is not cached: {database.refusal}.")

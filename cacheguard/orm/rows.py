@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 from uuid import UUID
@@ -11,27 +12,34 @@ from django.db import connections
 from django.db.models.sql import Query
 
 from cacheguard.conf import Policy
-from cacheguard.core.errors import Bypass
+from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.reading import Reading
 from cacheguard.core.source import Source, Value, Verdict
 from cacheguard.orm import codec
-from cacheguard.orm.keys import EXACT, IN, Key, innermost, is_integer
+from cacheguard.orm.keys import BIGINT, EXACT, IN, Key, innermost, is_integer
+from cacheguard.orm.memo import Memo
 from cacheguard.orm.process import Database, Process
 from cacheguard.orm.tables import Table, family_of, registry, table_of
 from cacheguard.orm.types import Field, ModelClass
 
 # SQLite refuses a deeper expression than 1,000.
 MAX_COMPOSITE_KEYS = 500
+MAX_RESULT_SOURCES = 500
 
 
 def model_refusal(model: Any) -> str:
     """Why the model can't be cached rightly, as far as its definition shows."""
     for field in model._meta.concrete_fields:
         for method in ("select_format", "get_col"):
-            if not getattr(type(field), method).__module__.startswith("django."):
+            if not (is_djangos(field, method) and is_djangos(getattr(field, "output_field", field), method)):
                 return f"the field {field.name} overrides {method}(), so a column may not decide it"
     if not _has_stock_lookups(model._meta.pk_fields):
         return "its primary key has lookups of its own"
     return registry().refusals.get(model, "")
+
+
+def is_djangos(field: object, method: str) -> bool:
+    return bool(getattr(type(field), method).__module__.startswith("django."))
 
 
 def _has_stock_lookups(fields: Iterable[Any]) -> bool:
@@ -53,6 +61,30 @@ class Index:
 
     def ident_in(self, row: Value) -> str | None:
         return self.key.ident([row[position] for position in self.positions])
+
+    def find(self, reading: Reading, idents: Sequence[str], first: bool = False) -> dict[str, Value]:
+        """The rows that these idents name. `first`: nothing else was read, so the reading can restart."""
+        found = reading.get(self.source, idents, self.load)
+        if self is self._cached.primary or not found:
+            return found
+        rows = self._follow(reading, found, excuse=first and len(found) == len(idents))
+        # No writer knows a pointer's slot. It is good for as long as its row holds the values asked for.
+        if wrong := [ident for ident in found if ident not in rows]:
+            reading.reject(self.source, wrong)
+            found = reading.get(self.source, idents, self.load)
+            rows = self._follow(reading, found, excuse=len(found) == len(idents))
+            if not first or len(rows) < len(found):
+                raise Contended("concurrent write")
+        return rows
+
+    def _follow(self, reading: Reading, pointers: dict[str, Value], excuse: bool) -> dict[str, Value]:
+        if excuse:  # the rows by themselves show that they are the ones asked for
+            reading.excuse()
+        keys = {ident: str(pk) for ident, (pk,) in pointers.items()}
+        rows = self._cached.primary.find(reading, list(dict.fromkeys(keys.values()))) if keys else {}
+        return {
+            ident: rows[pk] for ident, pk in keys.items() if pk in rows and self.ident_in(rows[pk]) == ident
+        }
 
     def select(self, idents: Sequence[str], generations: Mapping[str, str]) -> list[Value]:
         if len(self._columns) > 1:
@@ -95,7 +127,10 @@ class CachedModel:
         self.label = model._meta.label
         self.tables = [registry().tables[table_of(member)] for member in family_of(model)]
         self.shapes: dict[object, Any] = {}
-        self.result_sources: dict[tuple[str, ...], Source] = {}
+        self.result_sources: Memo[Source] = Memo(MAX_RESULT_SOURCES)
+        # Whether some query has left out a column, and the generation in which the tables had them all.
+        self.is_read_in_part = False
+        self._complete_in: str | None = None
         self._compile(tenant)
         self._index()
         self._name_keys()
@@ -115,7 +150,7 @@ class CachedModel:
             self.positions[id(pk.target_field)] = self.positions[id(pk)]
             pk = pk.target_field
         kinds = [innermost(field).get_internal_type() for field in self.fields]
-        zone = settings.USE_TZ and connection.timezone_name
+        zone = (settings.USE_TZ, connection.timezone_name)
         driver = connection.Database.__name__ if connection.vendor == "postgresql" else ""  # type: ignore[attr-defined]
         seen = (codec.FORMAT, self.select_sql, self.select_params, kinds, zone, driver, self.database.place)
         self._variant = hashlib.sha256(repr((seen, self.process.version, tenant)).encode()).hexdigest()[:16]
@@ -149,7 +184,7 @@ class CachedModel:
         self.recollections = replace(self.rows)
         self.primary = Index(self, meta.pk_fields, self.rows)
         self.uniques = []
-        for fields in _unique_keys(self.model) if meta.managed else ():
+        for fields in _unique_keys(self.model, connections[self.alias].features):
             table = registry().tables[table_of(fields[0].model)]
             columns = [str(each.column) for each in fields]
             changing = names.changing(
@@ -160,6 +195,10 @@ class CachedModel:
             )
             self.uniques.append(Index(self, fields, source))
 
+    def index_on(self, field: Field) -> Index | None:
+        wanted = [self.positions[id(field)]]
+        return next((index for index in (self.primary, *self.uniques) if index.positions == wanted), None)
+
     def derive(self, stem: str, **changes: Any) -> Source:
         """A source of pointers or of results."""
         return replace(
@@ -168,17 +207,20 @@ class CachedModel:
 
     def _name_keys(self) -> None:
         self._pk: Any = self.model._meta.pk
-        self._range = (0, -1)
+        self._range = range(0)
         self._key_names: set[str] = set()
         if len(self.primary.positions) == 1:
             keys = [each for each in self.fields if [self.positions[id(each)]] == self.primary.positions]
             names = {"pk", *(name for each in keys for name in (each.name, each.attname))}
             self._key_names = names | {f"{name}__exact" for name in names}
             if is_integer(self._pk):
-                self._range = connections[self.alias].ops.integer_field_range(
-                    innermost(self._pk).get_internal_type()
-                )
+                kind = innermost(self._pk).get_internal_type()
+                low, high = connections[self.alias].ops.integer_field_range(kind)
+                self._range = range(low, min(high + 1, BIGINT.stop))
         self._plain_integer = self.primary.key.plain_integer
+        # Django's fields only ask it for features, which an event loop's own connection can't look up.
+        is_stock = is_djangos(innermost(self._pk), "get_db_prep_value")
+        self._any_connection = connections[self.alias] if is_stock else None
 
     def ident_for(self, name: str, value: object) -> str | None:
         """The ident that `get(name=value)` asks for, if that is plain to see. If not, Django has the word."""
@@ -188,15 +230,14 @@ class CachedModel:
             if type(value) not in (str, int, UUID):
                 return None
             try:
-                value = self._pk.get_db_prep_value(
-                    self._pk.get_prep_value(value), connections[self.alias], True
-                )
+                connection = self._any_connection or connections[self.alias]
+                value = self._pk.get_db_prep_value(self._pk.get_prep_value(value), connection, True)
             except Exception:
                 return None
             if not isinstance(value, int):
                 return self.primary.key.ident([value])
-        low, high = self._range
-        return int.__repr__(value) if low <= value <= high else None
+            value = int(value)
+        return str(value) if value in self._range else None
 
     def pk_from(self, ident: str) -> Any:
         """The primary key as the model holds it."""
@@ -213,6 +254,10 @@ class CachedModel:
             database.vet(connection, table, generations.get(database.slots.generation(table)))
         if database.vendor.holds_snapshot(connection):
             raise Bypass("snapshot transaction")
+        generation = generations.get(self.rows.generations[0])
+        if self.is_read_in_part and generation not in (None, self._complete_in):
+            self._refuse_missing_columns(connection)
+            self._complete_in = generation
         with connection.cursor() as cursor:
             cursor.execute(sql, params)
             rows = list(cursor.fetchall())
@@ -220,12 +265,31 @@ class CachedModel:
             raise Bypass(self.process.refusal)
         return rows
 
+    def _refuse_missing_columns(self, connection: Any) -> None:
+        """defer() lets code run while a column is yet to be added, or already dropped."""
+        connection.ensure_connection()
+        for meta in (member._meta for member in family_of(self.model)):
+            with connection.wrap_database_errors, closing(connection.create_cursor()) as cursor:
+                cursor.execute(f"SELECT * FROM {connection.ops.quote_name(meta.db_table)} WHERE 1 = 0")
+                present = {column[0].lower() for column in cursor.description}
+            if any(str(each.column).lower() not in present for each in meta.local_concrete_fields):
+                raise Bypass("missing column")
 
-def _unique_keys(model: ModelClass) -> list[list[Any]]:
+
+def _unique_keys(model: ModelClass, features: Any) -> list[list[Any]]:
+    """Those that the database is known to enforce at every moment."""
     keys: list[list[Any]] = []
-    for member in family_of(model):
-        meta = member._meta
+    for meta in (member._meta for member in family_of(model) if member._meta.managed):
         keys += [[each] for each in meta.local_concrete_fields if each.unique and each is not model._meta.pk]
-        together = [*meta.unique_together, *(each.fields for each in meta.total_unique_constraints)]
-        keys += [[meta.get_field(name) for name in names] for names in together]
+        constraints = [each.fields for each in meta.total_unique_constraints if _is_enforced(each, features)]
+        keys += [[meta.get_field(name) for name in names] for names in (*meta.unique_together, *constraints)]
     return [fields for fields in keys if fields and _has_stock_lookups(fields)]
+
+
+def _is_enforced(constraint: Any, features: Any) -> bool:
+    """Django leaves out a constraint with an option that the database lacks."""
+    return (
+        not constraint.deferrable
+        and (not constraint.include or features.supports_covering_indexes)
+        and (constraint.nulls_distinct is None or features.supports_nulls_distinct_unique_constraints)
+    )

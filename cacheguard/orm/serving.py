@@ -1,4 +1,4 @@
-"""The ways into the cache from a queryset. Each raises `Bypass` for a read that is the database's."""
+"""The ways into the cache from a queryset."""
 
 from asyncio import _get_running_loop
 from collections.abc import Mapping
@@ -8,10 +8,10 @@ from typing import Any
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, router
 from django.db.models import QuerySet
-from django.db.models.query import ModelIterable
 
 from cacheguard.core.errors import Bypass
 from cacheguard.core.local import unshared
+from cacheguard.exceptions import refusal_of
 from cacheguard.orm.answering import DATABASE_DOWN, answer, bypassing
 from cacheguard.orm.explaining import Read, listeners, tell
 from cacheguard.orm.lookups import RowLookup, lookup_for
@@ -30,7 +30,19 @@ from cacheguard.orm.types import ModelClass
 def get_by_key(
     model: ModelClass, using: str | None, hints: Mapping[str, Any], name: str, value: object
 ) -> Any:
-    """`get(name=value)` with no query built. None if `name` and `value` are not plainly a primary key."""
+    """`get(name=value)` with no query built: the instance, or the reason why the read is the database's.
+
+    None if `name` and `value` are not plainly a primary key.
+    """
+    try:
+        return _get_by_key(model, using, hints, name, value)
+    except Bypass as bypass:  # not raised, or it would show in the traceback of Django's own errors
+        return bypass.reason
+
+
+def _get_by_key(
+    model: ModelClass, using: str | None, hints: Mapping[str, Any], name: str, value: object
+) -> Any:
     try:
         cached, alias = locate(model, using, hints)
     except DATABASE_DOWN as error:
@@ -99,12 +111,14 @@ def get_without_thread(
 
 
 def evaluate(queryset: Any, want: Want) -> Any:
-    """The queryset's instances, its count, or whether it has any."""
+    """The queryset's instances, its count, or whether it has any. May raise `Bypass`."""
     if queryset._for_write:
         raise Bypass("read for a write")
-    if queryset._iterable_class is not ModelIterable:
-        raise Bypass("annotations or values" if queryset._fields is not None else "custom iteration")
+    if queryset._fields is not None:
+        raise Bypass("annotations or values")
     query = queryset.query
+    if query.model is not queryset.model:
+        raise Bypass("unsupported query")
     refuse_unknown(query)
     try:
         cached, alias = locate(queryset.model, queryset._db, queryset._hints)
@@ -125,7 +139,7 @@ def _without_database(model: ModelClass, error: Exception, pk: object) -> Any:
     """For a process that has never reached the database, and so can't even name the slots."""
     fallback = policy_of(model).fallback
     if isinstance(fallback, type):
-        raise fallback(f"{model._meta.label} is unavailable: database down.") from error
+        raise refusal_of(fallback, model._meta.label, "database down") from error
     if not callable(fallback) or pk is None:
         raise error
     default = fallback(model._meta.pk.to_python(pk))

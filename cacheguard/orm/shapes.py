@@ -14,18 +14,21 @@ from cacheguard.core.local import unshared
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import Value
 from cacheguard.orm.routing import cached_model
-from cacheguard.orm.rows import CachedModel
+from cacheguard.orm.rows import CachedModel, Index
 
 MAX_SHAPES = 200
 _STOCK_FROM_DB = Model.from_db.__func__  # type: ignore[attr-defined]
 
 
 class _Joined(NamedTuple):
-    """A model that select_related() reaches, by the foreign key at `position` of the part `parent`."""
+    """A model that select_related() reaches: `index` finds the value at `position` of the part `parent`."""
 
     cached: CachedModel
+    index: Index  # type: ignore[assignment]
     parent: int
     position: int
+    # Whether a foreign key promises that the row exists.
+    is_certain: bool
 
 
 class Shape:
@@ -43,8 +46,9 @@ class Shape:
         self._attnames = [column.target.attname for column, _, _ in self.select]
         self.joined: list[_Joined] = []
         # For each selected column: its part (0 is the queried model), and its position in that part's row.
-        self._columns = [(0, 0)] * len(self.select)
-        self._place(cached, self.klass_info, 0)
+        places: dict[int, tuple[int, int]] = {}
+        self._place(cached, self.klass_info, 0, places)
+        self._columns = [places[index] for index in range(len(self.select))]
         self.tables = list(
             {
                 table: None
@@ -58,27 +62,23 @@ class Shape:
             (at, n) for at, part in enumerate(parts) for n in range(len(part.fields))
         ]
 
-    def _place(self, cached: CachedModel, info: Any, part: int) -> None:
+    def _place(self, cached: CachedModel, info: Any, part: int, places: dict[int, tuple[int, int]]) -> None:
         positions = {id(field): position for position, field in enumerate(cached.fields)}
+        cached.is_read_in_part |= len(info["select_fields"]) < len(positions)
         for index in info["select_fields"]:
-            self._columns[index] = (part, positions[id(self.select[index][0].target)])
+            if index not in places:  # a multi-table child borrows its parent's columns
+                places[index] = (part, positions[id(self.select[index][0].target)])
         for related in info.get("related_klass_infos", ()):
-            field = related["field"]
-            if related["reverse"] or not follows_plainly(field) or not field.db_constraint:
-                raise Bypass("unsupported select_related")
-            other = cached_model(cached.process, related["model"], cached.alias)
-            if [other.positions[id(field.target_field)]] != other.primary.positions:
-                raise Bypass("unsupported select_related")
-            self.joined.append(_Joined(other, part, positions[id(field)]))
-            self._place(other, related, len(self.joined))
+            self.joined.append(_join(cached, part, related))
+            self._place(self.joined[-1].cached, related, len(self.joined), places)
 
     def assemble(self, reading: Reading, rows: list[Value]) -> list[Value]:
         """The query's rows, from those of the queried model."""
         if not rows or (self._is_whole and not self.joined):
             return rows
         parts = [rows]
-        for cached, parent, position in self.joined:
-            parts.append(_follow(reading, cached, [row[position] for row in parts[parent]]))
+        for joined in self.joined:
+            parts.append(_follow(reading, joined, [row[joined.position] for row in parts[joined.parent]]))
         if self._is_whole:
             return [sum(each, ()) for each in zip(*parts, strict=True)]
         return [
@@ -133,19 +133,33 @@ def follows_plainly(field: Any) -> bool:
     )
 
 
-def _follow(reading: Reading, cached: CachedModel, keys: list[object]) -> list[Value]:
-    index = cached.primary
-    idents = {key: index.key.ident([key]) for key in dict.fromkeys(keys) if key is not None}
-    wanted = [ident for ident in idents.values() if ident is not None]
+def _join(cached: CachedModel, part: int, related: Any) -> _Joined:
+    field, is_forward = related["field"], not related["reverse"]
+    if follows_plainly(field) and field.db_constraint:
+        other = cached_model(cached.process, related["model"], cached.alias)
+        near, far = (field, field.target_field) if is_forward else (field.target_field, field)
+        index = other.index_on(far) if id(near) in cached.positions and id(far) in other.positions else None
+        # Under a collation, a row that seems to be missing may just be spelled otherwise.
+        if index is not None and (is_forward or index.key.exact):
+            return _Joined(other, index, part, cached.positions[id(near)], is_forward)
+    raise Bypass("unsupported select_related")
+
+
+def _follow(reading: Reading, joined: _Joined, keys: list[object]) -> list[Value]:
+    cached, index = joined.cached, joined.index
+    idents = {key: index.key.ident([key]) for key in keys if key is not None}
+    wanted = list(dict.fromkeys(ident for ident in idents.values() if ident is not None))
     if len(wanted) < len(idents):
         raise Bypass("unsupported key")
     cached.database.refuse_known(cached.tables)
-    found = reading.get(index.source, wanted, index.load) if wanted else {}
-    if len(found) < len(wanted):
+    found = index.find(reading, wanted) if wanted else {}
+    if joined.is_certain and len(found) < len(wanted):
         raise Contended("concurrent write")
-    rows: dict[object, Value] = {key: found[ident] for key, ident in zip(idents, wanted, strict=True)}
-    rows[None] = (None,) * len(cached.fields)
-    return [unshared(rows[key]) for key in keys]
+    nulls = (None,) * len(cached.fields)
+    rows: dict[object, Value] = {
+        key: found.get(ident, nulls) for key, ident in zip(idents, wanted, strict=True)
+    }
+    return [unshared(rows.get(key, nulls)) for key in keys]
 
 
 def shape_of(cached: CachedModel, query: Any = None) -> Shape:
@@ -153,13 +167,23 @@ def shape_of(cached: CachedModel, query: Any = None) -> Shape:
     if query is not None and (query.select_related or query.deferred_loading[0]):
         names, defer = query.deferred_loading
         key = (repr(query.select_related), query.max_depth, frozenset(names), defer)
-    shape: Shape | None = cached.shapes.get(key)
+    shape: Shape | str | None = cached.shapes.get(key)
     if shape is None:
-        bare = Query(cached.model)
-        if key is not None:
-            bare.select_related, bare.max_depth = query.select_related, query.max_depth
-            bare.deferred_loading = query.deferred_loading
         if len(cached.shapes) >= MAX_SHAPES:
             cached.shapes.clear()
-        shape = cached.shapes[key] = Shape(cached, bare)
+        shape = cached.shapes[key] = (
+            _shape_or_refusal(cached, query) if key else Shape(cached, Query(cached.model))
+        )
+    if isinstance(shape, str):
+        raise Bypass(shape)
     return shape
+
+
+def _shape_or_refusal(cached: CachedModel, query: Any) -> Shape | str:
+    bare = Query(cached.model)
+    bare.select_related, bare.max_depth = query.select_related, query.max_depth
+    bare.deferred_loading = query.deferred_loading
+    try:
+        return Shape(cached, bare)
+    except Bypass as bypass:
+        return bypass.reason
