@@ -1,0 +1,98 @@
+"""Compares a read with what plain Django gives, by value, type, order and exception."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from django.db import connection
+from django.db.models import Manager, Model, QuerySet
+from django.db.models.fields.files import FieldFile
+
+from cacheguard import GuardedQuerySet, explain
+from cacheguard.orm.manager import ServingManager
+from tests.helpers import queries, runtime
+from tools.servers import wait_until
+
+STATE = ("db", "adding", "fields_cache", "fetch_mode")
+
+
+@contextmanager
+def plain_django():
+    stock = {name: getattr(QuerySet, name) for name in ("get", "aget", "count", "exists", "_fetch_all")}
+    with mock.patch.multiple(GuardedQuerySet, **stock), mock.patch.object(ServingManager, "get", Manager.get):
+        yield
+
+
+def picture(value, within=()):
+    """Equal only for values that no caller can tell apart."""
+    if isinstance(value, Model):
+        if any(value is outer for outer in within):
+            return "a cycle"
+        state = {name: getattr(value._state, name, None) for name in STATE}
+        held = {"_prefetched_objects_cache": {}, **vars(value), "_state": state}
+        return type(value), picture(held, (*within, value))
+    if isinstance(value, dict):
+        return {key: picture(part, within) for key, part in value.items()}
+    if isinstance(value, list | tuple | QuerySet):
+        return [isinstance(value, tuple), *(picture(part, within) for part in value)]
+    return type(value), repr(value.name if isinstance(value, FieldFile) else value)
+
+
+def outcome(read):
+    try:
+        return picture(read())
+    except Exception as error:
+        return type(error), str(error), type(error.__context__)
+
+
+def truth(read):
+    with plain_django():
+        return outcome(read)
+
+
+def tiers_of(read, expected):
+    with explain() as reads:
+        assert outcome(read) == expected, reads
+    return {each.tier for each in reads}
+
+
+def assert_served(read):
+    """It gives what Django gives on a miss, from Redis and from memory. Hits run no SQL."""
+    expected = truth(read)
+    wait_until(lambda: any(tiers_of(read, expected) == {"memory"} for _ in range(8)), "a read from memory")
+    assert_hit(read, expected)
+    runtime().local.clear()
+    assert "redis" in assert_hit(read, expected)
+
+
+def assert_hit(read, expected=None):
+    expected = truth(read) if expected is None else expected
+    with queries() as seen:
+        tiers = tiers_of(read, expected)
+    assert seen == []
+    assert tiers
+    return tiers
+
+
+def assert_cached(read):
+    """For answers that memory need not keep."""
+    expected = truth(read)
+    for _ in range(2):
+        tiers_of(read, expected)
+    assert_hit(read, expected)
+
+
+def assert_right(read):
+    expected = truth(read)
+    for _ in range(3):
+        tiers_of(read, expected)
+
+
+def assert_not_served(read):
+    expected = truth(read)
+    for _ in range(3):
+        assert tiers_of(read, expected) <= {"database"}
+
+
+def sql(statement, *params):
+    with connection.cursor() as cursor:
+        cursor.execute(statement, params or None)
