@@ -12,6 +12,7 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": demo_state.path("shop.sqlite3"),
+        "CONN_MAX_AGE": 60,
         # Readers don't wait for writers, and writers queue instead of failing.
         "OPTIONS": {
             "init_command": "PRAGMA journal_mode=WAL",

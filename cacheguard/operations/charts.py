@@ -12,7 +12,7 @@ class Chart(NamedTuple):
 
 
 def _round_up(value: float) -> float:
-    steps = (step * 10.0**power for power in range(-1, 12) for step in (1, 2, 3, 4, 6, 8))
+    steps = (step * 10.0**power for power in range(-1, 12) for step in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8))
     return next((step for step in steps if step >= value), value)
 
 

@@ -31,6 +31,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _accept_djangos_options(command: argparse.ArgumentParser) -> None:
+    """By itself, argparse takes them only before the subcommand."""
+    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    command.add_argument("-v", "--verbosity", type=int, **hidden)
+    for name in ("--settings", "--pythonpath"):
+        command.add_argument(name, **hidden)
+    for name in ("--traceback", "--no-color", "--skip-checks"):
+        command.add_argument(name, action="store_true", **hidden)
+
+
 class Command(BaseCommand):
     help = "Look at the cache, warm it, invalidate it, or compare it with the database."
 
@@ -44,6 +54,7 @@ class Command(BaseCommand):
             command.add_argument("--json", action="store_true", help="print JSON, for scripts")
             if name not in ("status", "hot"):
                 command.add_argument("--database", help="an alias (default: the one that is written to)")
+            _accept_djangos_options(command)
             return command
 
         add("status", "Show the fleet's figures for the last hour, and its health.").add_argument(

@@ -64,8 +64,8 @@ class DashboardAdmin(admin.ModelAdmin):
         try:
             if (action := request.POST.get("action", "")) not in ACTIONS:
                 raise Refused(f"There is no action {action!r}.")
-            pks = target.getlist("pk") if target is request.GET else list(filter(None, target.getlist("pk")))
-            act_for(request, action, select(find_model(target.get("model", "")), pks, target.get("database")))
+            model = find_model(target.get("model", ""))
+            act_for(request, action, select(model, target.getlist("pk"), target.get("database")))
         except Refused as refused:
             messages.error(request, str(refused))
         page = reverse("admin:cacheguard_dashboard_changelist", current_app=self.admin_site.name)

@@ -21,6 +21,7 @@ from django.views.decorators.cache import never_cache
 from cacheguard import signals
 from cacheguard.operations.health import health
 from cacheguard.operations.targets import VIEW, guarded_models
+from cacheguard.orm.process import current
 
 try:
     from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
@@ -80,7 +81,7 @@ def _start_at_zero() -> None:
     """Prometheus sees no increase in a series that is born above zero."""
     _count({(model, event): 0 for model in guarded_models() for event in _EVENTS if event != "bypass"})
     for model in guarded_models():
-        READS.labels(model, "bypass")
+        _count({(model, f"bypass:{reason}"): 0 for reason in ("redis away", "not audited")})
     for state in ("open", "closed"):
         BREAKER.labels(state)
 
@@ -125,6 +126,12 @@ class Scrape(Collector):
             yield _gauge(name, description, "shard", shards)
 
 
+def _has_siblings(request: HttpRequest) -> bool:
+    """ASGI and Django's test client say "multiprocess" whatever the truth is."""
+    is_told = isinstance(request, WSGIRequest) and not current().under_tests
+    return is_told and bool(request.META.get("wsgi.multiprocess"))
+
+
 class MetricsView(View):
     """Answers a scraper that bears `token`, and staff who may view the dashboard. Nobody else."""
 
@@ -141,9 +148,7 @@ class MetricsView(View):
     def get(self, request: HttpRequest) -> HttpResponse:
         if not self._admits(request):
             return HttpResponse(status=401, headers={"WWW-Authenticate": "Bearer"})
-        # ASGI says "multiprocess" whatever the truth is.
-        shares_port = isinstance(request, WSGIRequest) and request.META.get("wsgi.multiprocess")
-        if shares_port and not os.environ.get(MULTIPROCESS):
+        if _has_siblings(request) and not os.environ.get(MULTIPROCESS):
             problem = (
                 f"This server has several workers: set {MULTIPROCESS}, or each would report its own counts."
             )

@@ -130,6 +130,8 @@ def _scan(node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
 
 def _describe(name: str) -> str:
     """Only a row is named by its key. Other slots' names hold column values or a project's cache keys."""
+    if name.startswith("cached:"):
+        return f"{name.split(':')[1]}(), a result"
     models = sorted(guarded_models().values(), key=lambda each: (each._meta.proxy, len(each._meta.parents)))
     for model in models:
         with suppress(Unserved, Error):

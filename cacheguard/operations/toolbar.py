@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """A django-debug-toolbar panel that lists a request's reads, and why any went to the database."""
 
 from collections import Counter

@@ -43,15 +43,14 @@ class Report:
 def _load(index: Index, idents: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
     """Those that exist. A loader may be unsure of a batch of text keys, but never of one key alone."""
     size = min(BATCH, index.limit)
-    if len(idents) <= size:
-        loaded = dict(index.load(idents, stamp)) if idents else {}
-        unsure = [ident for ident, value in loaded.items() if isinstance(value, Verdict)]
-        if len(idents) == 1 or not unsure:
+    found: dict[str, Value | Verdict] = {}
+    if 0 < len(idents) <= size:
+        loaded = dict(index.load(idents, stamp))
+        if len(idents) == 1:
             return loaded
-        found = {ident: value for ident, value in loaded.items() if not isinstance(value, Verdict)}
-        idents, size = unsure, len(unsure) if found else (len(unsure) + 1) // 2
-    else:
-        found = {}
+        found |= {ident: value for ident, value in loaded.items() if not isinstance(value, Verdict)}
+        idents = [ident for ident in loaded if ident not in found]
+        size = size if found else len(idents) // 2 or 1
     for start in range(0, len(idents), size):
         found |= _load(index, idents[start : start + size], stamp)
     return found

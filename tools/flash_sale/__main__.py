@@ -15,13 +15,13 @@ from django.conf import settings
 from tools import demo_state
 
 
-def between(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
-        return int(text)
+def between(low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= float(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
+        return float(text)
 
-    return parse
+    return number
 
 
 def find_demo() -> demo_state.Demo:
@@ -38,7 +38,7 @@ def find_demo() -> demo_state.Demo:
     return demo
 
 
-def hold_sale(demo: demo_state.Demo, seconds: int, rate: int, stop: Event) -> bool:
+def hold_sale(demo: demo_state.Demo, seconds: float, rate: float, stop: Event) -> bool:
     from tools.flash_sale import results
     from tools.flash_sale.sale import ACTS, VISITORS, Sale, switch_redis
     from tools.flash_sale.uncached import uncached_shop
@@ -58,7 +58,9 @@ def hold_sale(demo: demo_state.Demo, seconds: int, rate: int, stop: Event) -> bo
         sale = Sale(seconds, rate, stop)
         undo.callback(sale.restore_price)
         twin = undo.enter_context(uncached_shop())
-        print(f"{VISITORS} visitors want {rate} pages a second, mostly {demo.url}products/{sale.product.pk}/")
+        print(
+            f"{VISITORS} visitors want {rate:g} pages a second, mostly {demo.url}products/{sale.product.pk}/"
+        )
         print(f"Watch: {demo.url}admin/cacheguard/dashboard/?minutes=5")
         cached = run("With cacheguard", urlsplit(demo.url).port or 0, has_redis=True)
         uncached = run("Without: the same visits and edits, and no Redis to stop", twin, has_redis=False)
@@ -70,7 +72,7 @@ def hold_sale(demo: demo_state.Demo, seconds: int, rate: int, stop: Event) -> bo
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make flash-sale", description=__doc__)
-    parser.add_argument("--seconds", type=between(1, 60), default=10, help="for each of the five acts")
+    parser.add_argument("--seconds", type=between(0.5, 60), default=10, help="for each of the five acts")
     parser.add_argument("--rate", type=between(1, 1000), default=100, help="pages a second")
     options = parser.parse_args()
     demo = find_demo()

@@ -45,7 +45,7 @@ def verdict(cached: Run, uncached: Run) -> tuple[bool, list[str]]:
                 kept = False
                 notes.append(f"FAILED: {act.title}, {name}: {failed:,} pages were wrong or did not come.")
             if stale := _staleness(pages):
-                excused = run is cached and act.redis is not None and max(stale) <= BOUND
+                excused = run is cached and pages[0].in_outage and max(stale) <= BOUND
                 kept &= excused
                 what = f"{act.title}, {name}: a price was shown up to {max(stale):.2f} s after its edit."
                 notes.append(

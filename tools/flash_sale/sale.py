@@ -7,6 +7,7 @@ from decimal import Decimal
 from threading import Event
 from time import monotonic
 
+from cacheguard.operations.targets import runtime
 from shop.models import Category, Product
 from tools import demo_state
 from tools.flash_sale.crowd import Page, Prices, Visit, browse
@@ -55,7 +56,7 @@ def switch_redis(on: bool) -> None:
 
 
 class Sale:
-    def __init__(self, seconds: float, rate: int, stop: Event) -> None:
+    def __init__(self, seconds: float, rate: float, stop: Event) -> None:
         self._seconds = seconds
         self._visits_each = max(1, round(seconds * rate / VISITORS))
         self._stop = stop
@@ -110,17 +111,26 @@ class Sale:
                 ]
                 if has_redis and act.redis is not None:
                     switch_redis(act.redis)
-                for turn in range(max(1, int(self._seconds / EDIT_EVERY)) if act.edits else 0):
-                    self._stop.wait(max(0, began + (turn + 0.5) * EDIT_EVERY - monotonic()))
-                    self._check(began)
-                    self._set_price(self.product.price + Decimal("0.01"))
-                    self._prices.note(self.product.pk, self.product.price)
+                pages = self._edit(port, began) if act.edits else []
                 while wait(crowd, timeout=0.1).not_done:
                     self._check(began)
             finally:
                 over.set()
         self._check(began)
-        return [page for visitor in crowd for page in visitor.result()]
+        pages += [page for visitor in crowd for page in visitor.result()]
+        breaker = runtime().breaker
+        return [page._replace(in_outage=breaker.is_open or breaker.changed > began - 1) for page in pages]
+
+    def _edit(self, port: int, began: float) -> list[Page]:
+        """The editor looks at the page straight after each edit, which is when it would be stale."""
+        pages = []
+        for turn in range(max(1, int(self._seconds / EDIT_EVERY))):
+            self._stop.wait(max(0, began + (turn + 0.5) * EDIT_EVERY - monotonic()))
+            self._check(began)
+            self._set_price(self.product.price + Decimal("0.01"))
+            self._prices.note(self.product.pk, self.product.price)
+            pages += browse(port, [Visit(0, self.product.pk)], began, self._prices, self._stop)
+        return pages
 
     def _check(self, began: float) -> None:
         if self._stop.is_set():

@@ -14,7 +14,9 @@
     let held = false;
     for (const part of live.querySelectorAll("[data-part]")) {
       const next = fresh.querySelector(`[data-part="${part.dataset.part}"]`);
-      if (inUse(part)) held = true;
+      // While Redis is away, the last charts say more than none.
+      if ("unknown" in next.dataset && part.querySelector("svg")) part.classList.add("cg-outdated");
+      else if (inUse(part)) held = true;
       else if (!part.isEqualNode(next)) part.replaceWith(next);
     }
     tell("live", held ? "Live, but for the part in use" : "Live");
