@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from random import random
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -23,6 +22,7 @@ from cacheguard.backend.computing import MISSING, Computation, lookup
 from cacheguard.backend.keyspace import Keyspace, keyspace_of
 from cacheguard.backend.locks import MARK, Lock
 from cacheguard.backend.transport import RedisUnavailable
+from cacheguard.core.chance import random
 
 DEFAULT_JITTER = 0.1
 # Seconds between two warnings of writes that were ignored.

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
-from random import random
 from time import monotonic
 from typing import Any
 
@@ -22,6 +21,7 @@ from cacheguard.backend import transport
 from cacheguard.backend.commands import Commands, FillKey
 from cacheguard.backend.keyspace import FILL_STEM, companion
 from cacheguard.backend.renewal import keep_renewing
+from cacheguard.core.chance import random
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.scripts import Script
 from cacheguard.core.slots import State

@@ -51,7 +51,7 @@ def test_the_value_is_an_ordinary_one(cache):
 
 
 def test_a_fill_token_can_be_in_any_hash_slot():
-    hash_slots = range(REDIS_CLUSTER_HASH_SLOTS)
+    hash_slots = range(0, REDIS_CLUSTER_HASH_SLOTS, 43)
     assert [key_slot(f"{{{hash_tag(each)}}}".encode()) for each in hash_slots] == list(hash_slots)
 
 

@@ -146,6 +146,16 @@ def test_it_follows_a_redis_sentinel_failover():
         assert cache.client.get_client().get(cache.make_key("key")) == b"2"
 
 
+def test_it_follows_a_cluster_failover():
+    with RedisCluster(replicas=True) as cluster:
+        cache, data = make(entry(cluster.url, CLUSTER=True)), {f"key{number}": number for number in range(30)}
+        cache.set_many(dict.fromkeys(data))
+        cluster.primaries[0].kill()  # the one that LOCATION names
+        wait_until(lambda: succeeds(lambda: cache.set_many(data) == []), "the new primary", timeout=60)
+        wait_until(lambda: cache.get_many(data) == data, "every shard to serve")
+        assert cluster.replicas[0].info()["role"] == "master"
+
+
 def test_it_follows_a_hash_slot_that_moves():
     with RedisCluster() as cluster:
         params = entry(cluster.url, CLUSTER=True)
