@@ -14,7 +14,6 @@ from cacheguard.orm.filters import Filter
 from cacheguard.orm.notes import MAX_ROWS
 from cacheguard.orm.tables import Table, registry, table_of
 from cacheguard.orm.tracker import tracker_of
-from cacheguard.orm.vendors import take_write_lock
 from cacheguard.orm.writes import Write
 
 
@@ -114,8 +113,11 @@ class _Change(_Naming):
                 write.is_large = partial(self._is_large, chosen)
 
     def _is_large(self, chosen: Filter) -> bool:
-        take_write_lock(self.connection, self.query.get_meta().db_table)
+        self._intend_to_write()
         return chosen.matches_many()
+
+    def _intend_to_write(self) -> None:
+        tracker_of(self.connection).vendor.intend_to_write(self.connection, self.query.get_meta().db_table)
 
 
 class _MySQLChange(_Change):
@@ -138,7 +140,7 @@ class _MySQLChange(_Change):
         if not (self._may_ask() and self._shares_key(table) and process.current().tracks(self.connection)):
             return None
         chosen = Filter(self.query, table, self.connection)
-        return chosen if chosen.idents() is None else None
+        return chosen if chosen.idents() is None and not chosen.needs_a_select() else None
 
     def _lock_rows(self, chosen: Filter) -> None:
         reads_committed = tracker_of(self.connection).reads_committed()
@@ -159,6 +161,7 @@ class _MySQLChange(_Change):
 
         The rows locked here are sure to be changed. So if no more than that many are, they are the ones.
         """
+        self._intend_to_write()
         seen = chosen.keys(lock=False)
         if len(seen) <= MAX_ROWS:
             idents = _idents(chosen.keys(lock=True, among=[key for key, _ in seen]))

@@ -50,6 +50,14 @@ class Filter:
         )
         return named[0] if named else None
 
+    def needs_a_select(self) -> bool:
+        """Whether only a SELECT could evaluate it, so that the database will refuse the write."""
+        where = self._query.where
+        return (
+            bool(where.contains_over_clause or where.contains_aggregate)
+            and self._query.count_active_tables() <= 1
+        )
+
     def names_few_rows(self) -> bool:
         db_table = self._query.get_meta().db_table
         return any(

@@ -117,9 +117,7 @@ class Tracker(Transactions):
             return execute(write.sql, write.params, many, context)
         with self.writing(verb):
             names = process.current().database(self.connection).slots
-            result = write.run(execute, many, context, self.notes, names)
-            finish_fetching(context["cursor"])
-        return result
+            return finish_fetching(context["cursor"], write.run(execute, many, context, self.notes, names))
 
     def _control(self, statement: Statement, text: str, execute: Callable[[], T]) -> T:
         """A statement that may begin or end a transaction, or that can't run inside one."""
@@ -188,7 +186,7 @@ def _reached(statement: Statement, text: str) -> Collection[Table]:
 
 
 def tracker_of(connection: Any) -> Tracker:
-    tracker: Tracker | None = connection.__dict__.get("cacheguard_tracker")
+    tracker: Tracker | None = getattr(connection, "cacheguard_tracker", None)
     if tracker is None:
         tracker = connection.cacheguard_tracker = Tracker(connection)
     return tracker

@@ -19,12 +19,6 @@ def quietly(connection: Any, sql: str, params: Sequence[object] | None = None) -
         return list(cursor.fetchall()) if cursor.description else []
 
 
-def take_write_lock(connection: Any, db_table: str) -> None:
-    """SQLite waits for its one write lock only if the transaction has not read yet. Otherwise it fails."""
-    if connection.vendor == "sqlite":
-        quietly(connection, f"DELETE FROM {connection.ops.quote_name(db_table)} WHERE 0")
-
-
 class Vendor:
     """A database that we know too little of to cache."""
 
@@ -67,6 +61,9 @@ class Vendor:
     def commits_on_autocommit(self, connection: Any) -> bool:
         """Whether turning autocommit on would now commit something."""
         return False
+
+    def intend_to_write(self, connection: Any, db_table: str) -> None:
+        """Take the lock that a write begins with, so that a SELECT of ours before it can't deadlock."""
 
     def is_answering(self, connection: Any) -> bool:
         """Without beginning a transaction, and without reconnecting."""
@@ -161,6 +158,9 @@ class MySQL(Vendor):
     def commits_on_autocommit(self, connection: Any) -> bool:
         return not connection.connection.get_autocommit()
 
+    def intend_to_write(self, connection: Any, db_table: str) -> None:
+        quietly(connection, f"SELECT 1 FROM {connection.ops.quote_name(db_table)} LIMIT 0 FOR UPDATE")
+
     def is_answering(self, connection: Any) -> bool:
         return _succeeds(connection, "DO 1")
 
@@ -204,6 +204,9 @@ class SQLite(Vendor):
 
     def commits_on_autocommit(self, connection: Any) -> bool:
         return bool(connection.connection.in_transaction)
+
+    def intend_to_write(self, connection: Any, db_table: str) -> None:
+        quietly(connection, f"DELETE FROM {connection.ops.quote_name(db_table)} WHERE 0")
 
     def holds_snapshot(self, connection: Any) -> bool:
         """A half-read cursor, as in iterator(), pins one. SQLite then refuses to drop a collation."""

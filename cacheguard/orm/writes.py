@@ -18,7 +18,7 @@ class FetchedCursor:
     """A driver's cursor whose rows we had to fetch before its caller could."""
 
     def __init__(self, cursor: Any, rows: Sequence[Any]) -> None:
-        self._cursor = cursor
+        self._cursor: Any = cursor._cursor if isinstance(cursor, FetchedCursor) else cursor
         self._rows: Iterator[Any] | None = iter(rows)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,8 +92,7 @@ class Write:
             columns = ", ".join(map(cursor.db.ops.quote_name, table.key_columns))
             sql = f"{self.sql}{',' if self.returning else ' RETURNING'} {columns}"
             return execute(sql, self.params, False, context), self._returned(cursor, table)
-        result = execute(self.sql, self.params, False, context)
-        finish_fetching(cursor)
+        result = finish_fetching(cursor, execute(self.sql, self.params, False, context))
         if self.idents is None and self.has_row_id:
             return result, [str(cursor.lastrowid)]
         if cursor.rowcount == 0 and not self.inserts:
@@ -117,7 +116,12 @@ class Write:
         return [ident for ident in idents if ident is not None]
 
 
-def finish_fetching(cursor: Any) -> None:
-    """While a statement has rows left to return, SQLite can neither count them nor commit."""
+def finish_fetching(cursor: Any, result: Any) -> Any:
+    """While a statement has rows left to return, SQLite can neither count them nor commit.
+
+    `result` is what execute() returned, which on SQLite is the driver's cursor.
+    """
     if cursor.db.vendor == "sqlite" and cursor.description:
         cursor.cursor = FetchedCursor(cursor.cursor, cursor.fetchall())
+        return cursor.cursor
+    return result

@@ -1,9 +1,12 @@
+import json
+import secrets
 from contextlib import ExitStack, contextmanager
 
 import pytest
 from django.db import connection
 
 from tests.app.models import Item
+from tests.processes import Child
 from tests.writes.support import warm_stock
 
 
@@ -33,3 +36,20 @@ def reconnect(serving):
 
     with ExitStack() as stack:
         yield lambda **entries: stack.enter_context(changed(**entries))
+
+
+@pytest.fixture
+def project(database_server, redis_server):
+    """The environment of tests/writes/project, on an empty database of its own."""
+    return {
+        "DJANGO_SETTINGS_MODULE": "tests.writes.project.settings",
+        "STORE_DATABASE": json.dumps(database_server.create(f"store_{secrets.token_hex(4)}")),
+        "STORE_REDIS": redis_server.url,
+    }
+
+
+@pytest.fixture
+def start(project):
+    """Starts processes of that project."""
+    with ExitStack() as children:
+        yield lambda **environment: children.enter_context(Child(**project, **environment))

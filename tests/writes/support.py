@@ -9,13 +9,17 @@ from django.test import override_settings
 from tests.app.models import Item
 from tests.helpers import cached, no_queries, tier_of
 
-# Emptying only these apps' tables saves most of a test's time.
-SERVING = [
-    pytest.mark.django_db(
-        transaction=True, databases="__all__", available_apps=["cacheguard", "tests.app", "tests.writes"]
-    ),
-    pytest.mark.usefixtures("serving"),
-]
+
+def serving_marks(*databases):
+    """Emptying only these apps' tables saves most of a test's time."""
+    apps = ["cacheguard", "tests.app", "tests.writes"]
+    return [
+        pytest.mark.django_db(transaction=True, databases=databases, available_apps=apps),
+        pytest.mark.usefixtures("serving"),
+    ]
+
+
+SERVING = serving_marks("default")
 
 
 def plain_django():

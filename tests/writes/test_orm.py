@@ -7,8 +7,8 @@ import django
 import pytest
 from django.core import serializers
 from django.db import connection, transaction
-from django.db.models import Count, Exists, F, OuterRef, Q, Subquery
-from django.db.models.functions import Length, Upper
+from django.db.models import Count, Exists, F, OuterRef, Q, Subquery, Window
+from django.db.models.functions import Length, Rank, Upper
 
 from tests.app.models import Book, Item, Place, Restaurant, Sale, Shelf, Stocking, Tag, Ticket
 from tests.helpers import no_queries
@@ -134,7 +134,7 @@ WRITES = {
     "update a primary key": (Item, lambda: where(pk=2).update(id=7), None),
     "reverse add": (Item, lambda: Shelf(pk=1).items.add(Item.objects.get(pk=2)), [2]),
     "reverse remove": (Item, lambda: Shelf(pk=1).items.remove(Item.objects.get(pk=1)), [1]),
-    "reverse clear": (Item, lambda: Shelf(pk=1).items.clear(), [1]),
+    "reverse clear": (Item, lambda: Shelf(pk=1).items.clear(bulk=True), [1]),
     "delete": (Item, lambda: Item(pk=1).delete(), [1]),
     "delete by a filter": (Item, lambda: where(stock__lt=2).delete(), [1, 2]),
     "delete a guarded parent": (Item, lambda: Shelf(pk=1).delete(), [1]),
@@ -205,6 +205,10 @@ FAILURES = {
     "bad value": lambda: where(name="a").update(stock="many"),
     "bad value and no row": lambda: where(name="none").update(stock="many"),
     "aggregate": lambda: where(name="a").update(stock=Count("pk")),
+    "window in the filter": lambda: (
+        Item.objects.annotate(n=Window(Rank(), order_by="name")).filter(n=1).update(stock=7)
+    ),
+    "aggregate in the filter": lambda: Item.objects.annotate(n=Count("slug")).filter(n=1).update(stock=7),
     "no row": lambda: Item(pk=99).save(force_update=True),
     "sold out": lambda: where(pk=1, stock__gt=0).update(stock=F("stock") - 1),
     "empty filter": lambda: where(name__in=[]).update(stock=1),
@@ -236,7 +240,7 @@ def test_a_save_after_an_update_keeps_what_was_sold(items):
 @pytest.mark.parametrize(
     "create",
     [
-        lambda: Item.objects.create(),
+        lambda: Item.objects.create(name="new"),
         lambda: Item.objects.bulk_create([Item(), Item()]),
         lambda: Item.objects.bulk_create([Item(), Item()], ignore_conflicts=True),
     ],

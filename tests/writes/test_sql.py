@@ -5,7 +5,7 @@ import json
 import pytest
 from django.apps import apps
 from django.core.management import call_command
-from django.db import IntegrityError, connection, migrations, models
+from django.db import IntegrityError, connection, migrations, models, transaction
 from django.db.migrations.state import ProjectState
 
 from cacheguard.orm.statements import Kind, Reach, classify
@@ -101,6 +101,14 @@ def test_a_raw_write_returns_its_rows_and_its_cursor_can_be_used_again(items):
         cursor.execute("SELECT 7")
         assert list(cursor) == [(7,)]
     assert outcome(stock) is Item.DoesNotExist
+
+
+@pytest.mark.databases("sqlite", "postgresql")
+def test_the_cursor_that_execute_returns_has_the_rows_however_often_it_is_used(items):
+    with transaction.atomic(), connection.cursor() as cursor:
+        for value in range(1100):
+            result = cursor.execute("UPDATE app_item SET stock = %s WHERE id = 1 RETURNING stock", [value])
+            assert result.fetchall() == [(value,)]
 
 
 def test_a_raw_queryset_that_writes_is_seen(items):

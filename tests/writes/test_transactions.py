@@ -1,4 +1,4 @@
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from django.db import Error, IntegrityError, OperationalError, connection, transaction
@@ -6,7 +6,9 @@ from django.db.transaction import TransactionManagementError
 from django.http import HttpResponse
 from django.urls import path
 
+from cacheguard.core.errors import RedisAway
 from cacheguard.core.writing import WriteLock
+from cacheguard.models import Record
 from tests.app.models import Item, Restaurant, Sale
 from tests.helpers import cached, runtime
 from tests.writes.support import (
@@ -19,6 +21,7 @@ from tests.writes.support import (
     outcome,
     rolled_back,
     run,
+    savepoint,
     set_stock,
     stock,
     warm_stock,
@@ -236,6 +239,19 @@ def test_an_interrupt_before_the_commit_rolls_back(items, mode, monkeypatch):
     assert (stock(1), stock(2)) == (10, 4)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_write_that_cannot_lock_commits_with_its_record(items, mode, monkeypatch):
+    def away(lock):
+        raise RedisAway
+
+    monkeypatch.setattr(WriteLock, "acquire", away)
+    monkeypatch.setattr(WriteLock, "release", away)
+    with mode():
+        set_stock(3)
+    assert elsewhere(Record.objects.exists)
+    assert stock() == 3
+
+
 def test_a_broken_atomic_block_refuses_cached_reads_too(items):
     with transaction.atomic():
         assert outcome(lambda: Item.objects.create(pk=1)) is IntegrityError
@@ -249,7 +265,7 @@ def test_closing_within_a_transaction_forgets_its_writes(items):
     with transaction.atomic():
         set_stock(3)
         connection.close()
-        assert issubclass(outcome(stock), Error)
+        assert outcome(stock) is outcome(lambda: Item.objects.uncached().get(pk=1))
     assert warm_stock() == 10
     set_stock(4)
     assert elsewhere(stock) == 4
@@ -293,7 +309,7 @@ def test_a_statement_wrapper_that_writes_and_reads_hides_nothing(items):
     assert stock() == 5
 
 
-@pytest.mark.parametrize("mode", [*MODES[:3], manual])
+@pytest.mark.parametrize("mode", [nullcontext, transaction.atomic, savepoint, manual])
 def test_a_saved_row_is_read_back_as_the_database_has_it(items, mode):
     with mode():
         Item(pk=1, stock="3").save()
@@ -320,7 +336,7 @@ def test_a_row_that_nobody_read_is_not_stored():
     assert not is_cached(Item, created.pk)
 
 
-@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("mode", [nullcontext, transaction.atomic])
 def test_a_policy_stores_created_rows(settings, mode):
     settings.CACHEGUARD = {"MODELS": {"app.Item": {"store_created": True}}}
     with mode():

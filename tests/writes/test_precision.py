@@ -1,0 +1,210 @@
+"""What a write costs in Redis and in the database, and how the rows of a filter are found."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from django.db import connection, transaction
+from django.db.models import F, Func, IntegerField, Subquery
+
+from cacheguard.core.link import Link
+from cacheguard.core.writing import WriteLock
+from cacheguard.orm.filters import Filter
+from cacheguard.orm.notes import MAX_ROWS
+from tests.app.models import Item, Sale
+from tests.helpers import queries
+from tests.writes.models import Owner, Pet
+from tests.writes.support import (
+    SERVING,
+    assert_fresh,
+    elsewhere,
+    is_cached,
+    outcome,
+    plain_django,
+    run,
+    set_stock,
+    stock,
+    warm,
+)
+from tools.servers import wait_until
+
+pytestmark = SERVING
+
+BYSTANDER = 9999
+
+
+@pytest.fixture
+def locks(monkeypatch):
+    """The slots of each write lock."""
+    taken, make = [], WriteLock.__init__
+    monkeypatch.setattr(
+        WriteLock,
+        "__init__",
+        lambda lock, runtime, names: (taken.append(set(names)), make(lock, runtime, names))[1],
+    )
+    return taken
+
+
+def litter(count):
+    run("DELETE FROM writes_pet")
+    values = ", ".join(f"({pk}, 'pet')" for pk in range(1, count + 1))
+    run(f"INSERT INTO writes_pet (id, name) VALUES {values}, ({BYSTANDER}, 'bystander')")
+    warm(Pet, [1, count, BYSTANDER])
+
+
+BULK = {
+    "update": lambda count: Pet.objects.filter(name="pet").update(name="new"),
+    "delete": lambda count: Pet.objects.filter(name="pet").delete()[0],
+    "update by keys": lambda count: Pet.objects.filter(pk__in=range(1, count + 1)).update(name="new"),
+    "update by own SQL": lambda count: Pet.objects.extra(where=["name = 'pet'"]).update(name="new"),
+}
+
+
+@pytest.mark.parametrize("name", BULK)
+def test_up_to_a_thousand_rows_are_named_and_more_lock_one_slot(name, locks):
+    litter(MAX_ROWS)
+    assert BULK[name](MAX_ROWS) == MAX_ROWS == 1000
+    assert is_cached(Pet, BYSTANDER)
+    assert_fresh(Pet, [1, MAX_ROWS])
+
+    litter(MAX_ROWS + 1)
+    locks.clear()
+    assert BULK[name](MAX_ROWS + 1) == MAX_ROWS + 1
+    assert [len(slots) for slots in locks] == [1]
+    assert_fresh(Pet, [1, MAX_ROWS + 1])
+
+
+def test_a_transaction_of_many_small_writes_locks_the_table_and_no_row(locks):
+    litter(1200)
+    locks.clear()
+    with transaction.atomic():
+        for start in (0, 400, 800):
+            Pet.objects.filter(pk__gt=start, pk__lte=start + 400).update(name="new")
+    assert [sorted(slot.rpartition(":")[2] for slot in slots) for slots in locks] == [["generation", "name"]]
+    assert_fresh(Pet, [1, 1200])
+
+
+@pytest.mark.parametrize("name", ["update", "delete"])
+def test_a_large_write_runs_djangos_own_statement(name):
+    litter(MAX_ROWS + 1)
+    with queries() as guarded:
+        BULK[name](0)
+    litter(MAX_ROWS + 1)
+    with plain_django(), queries() as plain:
+        BULK[name](0)
+    assert guarded == plain
+
+
+def test_a_write_to_an_unguarded_table_costs_no_redis_call_and_no_statement(items, monkeypatch):
+    monkeypatch.setattr("cacheguard.orm.transactions.Commit", None)
+    monkeypatch.setattr("cacheguard.orm.transactions.quietly", None)
+    with monkeypatch.context() as patch, queries() as seen:
+        for method in ("run", "each", "pipeline"):
+            patch.setattr(Link, method, None)
+        sale = Sale.objects.create(item_id=1)
+        Sale.objects.filter(quantity=1).update(quantity=2)
+        with transaction.atomic():
+            run("UPDATE app_sale SET quantity = 3")
+            sale.delete()
+    monkeypatch.undo()
+    assert [sql.split()[0] for sql in seen if sql != "BEGIN"] == ["INSERT", "UPDATE", "UPDATE", "DELETE"]
+    assert is_cached(Item, 1)
+
+
+def test_an_unmanaged_models_statement_is_left_alone(items, monkeypatch):
+    monkeypatch.setattr(Item._meta, "managed", False)
+    with queries() as seen:
+        Item.objects.filter(name="item 1").update(stock=3)
+    assert "RETURNING" not in seen[0]
+    assert stock() == 3
+
+
+@contextmanager
+def meanwhile(monkeypatch, method, call):
+    """Another connection calls `call` right after the filter's first `method`."""
+    original, pending = getattr(Filter, method), [call]
+
+    def then(*args, **kwargs):
+        result = original(*args, **kwargs)
+        while pending:
+            elsewhere(pending.pop())
+        return result
+
+    monkeypatch.setattr(Filter, method, then)
+    yield
+    assert not pending
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_row_that_comes_to_match_at_the_last_moment_is_written_and_dropped(items, monkeypatch):
+    def swap():
+        Item.objects.filter(pk=1).update(name="other")
+        Item.objects.filter(pk=2).update(name="item 1")
+        warm(Item, [1, 2])
+
+    with meanwhile(monkeypatch, "keys" if connection.vendor == "mysql" else "matches_many", swap):
+        assert Item.objects.filter(name="item 1").update(stock=3) == 1
+    assert (stock(1), stock(2)) == (10, 3)
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_an_update_does_not_wait_for_a_locked_row_that_it_does_not_match(items):
+    def update():
+        run(
+            "SET lock_timeout = 1000"
+            if connection.vendor == "postgresql"
+            else "SET innodb_lock_wait_timeout = 1"
+        )
+        return Item.objects.filter(name="item 2").update(stock=4)
+
+    with transaction.atomic():
+        set_stock(3)
+        assert elsewhere(update) == 1
+    assert (stock(1), stock(2)) == (3, 4)
+
+
+@pytest.mark.databases("mariadb")
+def test_a_subquery_of_a_write_sees_past_the_snapshot(items, reconnect):
+    reconnect(OPTIONS={"isolation_level": "repeatable read"})
+    with transaction.atomic():
+        assert not Sale.objects.exists()
+        elsewhere(lambda: Sale.objects.create(item_id=1))
+        assert Item.objects.filter(pk__in=Subquery(Sale.objects.values("item"))).update(stock=3) == 1
+    assert stock() == 3
+
+
+@pytest.mark.databases("mariadb")
+def test_a_schema_change_that_arrives_while_the_rows_are_sought_causes_no_deadlock(items, monkeypatch):
+    waiting = "SELECT 1 FROM information_schema.processlist WHERE state = 'Waiting for table metadata lock'"
+
+    def alter():
+        pool.submit(elsewhere, lambda: run("ALTER TABLE app_item COMMENT = ''"))
+        wait_until(lambda: run(waiting), "the schema change to wait")
+
+    with ThreadPoolExecutor(1) as pool, meanwhile(monkeypatch, "keys", alter):
+        assert Item.objects.filter(name="item 1").update(stock=3) == 1
+
+
+@pytest.mark.databases("sqlite")
+def test_sqlites_write_lock_is_taken_before_the_rows_are_counted(items, monkeypatch):
+    """If another writer could commit in between, this one would fail with "database is locked"."""
+
+    def intrude():
+        run("PRAGMA busy_timeout = 0")
+        outcome(Owner.objects.create)
+
+    with meanwhile(monkeypatch, "matches_many", intrude):
+        assert Item.objects.filter(name="item 1").update(stock=3) == 1
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_filter_with_an_effect_is_evaluated_once_for_each_row(items):
+    run("CREATE TEMPORARY SEQUENCE turns")
+    name = "'turns'" if connection.vendor == "postgresql" else "turns"
+    turn = Func(template=f"nextval({name})", output_field=IntegerField())
+    try:
+        assert Item.objects.filter(stock__gt=turn).update(stock=F("stock") + 1) == 2
+        assert run(f"SELECT nextval({name})") == [(3,)]
+    finally:
+        run("DROP SEQUENCE turns")
+    assert (stock(1), stock(2)) == (11, 11)
