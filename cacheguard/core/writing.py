@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from cacheguard.core.runtime import Runtime
 
 EXTEND_AFTER = 3.0
+# A process that stood still this long while it took a lock can't count on that lock any more.
+STALLED = 5.0
 
 
 class WriteLock:
@@ -25,9 +27,16 @@ class WriteLock:
 
     def acquire(self) -> None:
         """Return once no process can serve these slots."""
+        began = monotonic()
+        self._lock_and_wait()
+        if monotonic() - began > STALLED:
+            self._lock_and_wait()
+
+    def _lock_and_wait(self) -> None:
         runtime = self._runtime
         revoked = runtime.slots.lock(self._names, self._token)
-        self._names, self.had_rows = revoked.names, revoked.had_rows
+        self._names = list(dict.fromkeys(revoked.names))
+        self.had_rows |= revoked.had_rows
         # Only now: a lease granted just before the lock may still be on its way to another thread.
         runtime.local.revoke(self._names)
         runtime.write_locks.add(self)

@@ -23,7 +23,8 @@ def mark(instance: Model, klass_info: Mapping[str, Any] | None = None) -> None:
     }
     setattr(instance._state, _SERVED, served)
     for info in (klass_info or {}).get("related_klass_infos", ()):
-        if (related := info["field"].get_cached_value(instance, None)) is not None:
+        field = info["field"].remote_field if info["reverse"] else info["field"]
+        if (related := field.get_cached_value(instance, None)) is not None:
             mark(related, info)
 
 

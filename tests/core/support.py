@@ -60,9 +60,9 @@ def hold(pk):
     def is_young():
         keep_in_memory(lambda: stock(pk))
         copy = runtime().local.copies.get(key)
-        if copy is not None and copy.expires > monotonic() + 0.7:
+        if copy is not None and copy.expires > monotonic() + 0.6:
             return True
-        runtime().local.drop(key)
+        runtime().local.clear()
         return False
 
     wait_until(is_young, "a young lease")
@@ -95,13 +95,25 @@ def run_out_locks(client, key):
     client.hset(key, "w", msgpack.encode(dict.fromkeys(msgpack.decode(client.hget(key, "w")), now - 1)))
 
 
+def stretch_lease(client, key):
+    """Make the slot's only lease last so long that a writer can't just sit it out."""
+    (field,) = leases(client, key)
+    token, deadline = client.hget(key, field).split()
+    client.hset(key, field, b"%s %d" % (token, int(deadline) + 60_000))
+
+
+def reads_items(sql):
+    """A new connection may begin with queries of Django's own."""
+    return sql.startswith("SELECT") and "app_item" in sql
+
+
 @contextmanager
 def after_each_select(action):
-    """In this thread, call `action` when a SELECT has read its rows."""
+    """In this thread, call `action` when a SELECT has read items."""
 
     def wrapper(execute, sql, params, many, context):
         result = execute(sql, params, many, context)
-        if sql.startswith("SELECT"):
+        if reads_items(sql):
             action()
         return result
 

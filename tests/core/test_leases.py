@@ -8,10 +8,9 @@ import pytest
 from django.db import connection, connections
 
 from cacheguard.core.local import Copy, LocalTier
-from cacheguard.core.writing import WriteLock
 from cacheguard.orm.routing import locate
 from tests.app.models import Item
-from tests.core.support import deafen, hold, leases, outcome, seconds, set_stock, stock, warm
+from tests.core.support import deafen, hold, leases, outcome, seconds, set_stock, stock, stretch_lease, warm
 from tests.helpers import runtime, slot_key
 from tests.processes import pause
 from tools.servers import wait_until
@@ -41,9 +40,7 @@ def test_a_write_in_another_process_ends_the_copy_in_memory(peer, pk, write):
 def test_a_holder_that_hears_of_a_write_gives_its_lease_back(peer, pk, client):
     holder, key = peer(), slot_key(Item, pk)
     holder.call(hold, pk)
-    (field,) = leases(client, key)
-    token, deadline = client.hget(key, field).split()
-    client.hset(key, field, b"%s %d" % (token, int(deadline) + 20_000))
+    stretch_lease(client, key)
     assert seconds(lambda: set_stock(pk, 2)) < 10
 
 
@@ -71,22 +68,29 @@ def test_a_listener_that_hears_nothing_subscribes_again(pk, client):
     hold(pk)
 
 
-def lock_and_stand_still(pk):
-    with mock.patch.object(WriteLock, "_await_leases", side_effect=lambda _: pause("locked")):
-        set_stock(pk, 2)
+def write_and_pause_in_the_wait(pk, value):
+    slots = runtime().slots
+    still_leased = slots.still_leased
+    with mock.patch.object(slots, "still_leased", lambda names: pause("waiting") or still_leased(names)):
+        set_stock(pk, value)
 
 
-def test_a_second_writer_waits_for_a_lease_that_the_first_revoked(peer, pk):
-    first, second = peer(2)
-    first.call(warm, pk)
-    second.call(warm, pk)
+def test_a_second_writer_waits_for_a_lease_that_the_first_revoked(peer, pk, client):
+    (first, second), key = peer(2), slot_key(Item, pk)
     warm(pk)
     deafen()
     hold(pk)
-    first.start(lock_and_stand_still, pk)
-    first.wait_at("locked")
+    stretch_lease(client, key)
+    first.start(write_and_pause_in_the_wait, pk, 2)
+    first.wait_at("waiting")
     first.kill()
-    second.call(set_stock, pk, 3)
+    second.start(write_and_pause_in_the_wait, pk, 3)
+    second.wait_at("waiting")
+    assert Item.objects.uncached().get(pk=pk).stock == 1
+    runtime().local.clear()
+    client.hdel(key, *leases(client, key))
+    second.resume()
+    second.result()
     assert stock(pk) == 3
 
 

@@ -12,7 +12,7 @@ from cacheguard import Unavailable
 from cacheguard.core import limits
 from cacheguard.core.flights import Flights
 from tests.app.models import Book, Item
-from tests.core.support import SlowReader, hold, in_thread, outcome, set_stock, stock, warm
+from tests.core.support import SlowReader, hold, in_thread, outcome, reads_items, set_stock, stock, warm
 from tests.helpers import cached, queries, runtime, slot_key
 from tools.servers import wait_until
 
@@ -25,7 +25,7 @@ def callers(flights):
 
 def counted_read(pk):
     with queries() as seen:
-        return Item.objects.get(pk=pk), len(seen)
+        return Item.objects.get(pk=pk), sum(map(reads_items, seen))
 
 
 def test_callers_share_a_query_but_never_one_that_started_before_their_call(configure, redis, pk):

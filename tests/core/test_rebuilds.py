@@ -16,6 +16,7 @@ from tests.core.support import (
     assert_heals,
     in_thread,
     outcome,
+    reads_items,
     seconds,
     set_stock,
     slow_stock,
@@ -46,7 +47,7 @@ def stampede(url, pk, threads, callers):
 
     def read():
         with queries() as seen, after_each_select(await_the_others):
-            return stock(pk), len(seen)
+            return stock(pk), sum(map(reads_items, seen))
 
     with mock.patch.object(runtime().bell, "wait", counted_wait), mock.patch.object(reading, "POLL", 60):
         return [future.result(25) for future in [in_thread(read) for _ in range(threads)]]

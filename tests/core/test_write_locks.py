@@ -19,7 +19,7 @@ from tests.core.support import (
     stock,
     warm,
 )
-from tests.helpers import cached, slot_key
+from tests.helpers import cached, runtime, slot_key
 from tests.processes import pause
 from tools.servers import wait_until
 
@@ -121,3 +121,25 @@ def test_one_writers_unlock_leaves_anothers_lock(peer, pk):
     writer.resume()
     writer.result()
     assert_heals(pk, 2)
+
+
+@once
+def test_a_writer_that_stalled_until_its_lock_ran_out_locks_again_before_it_commits(pk, client):
+    lock, key = runtime().slots.lock, slot_key(Item, pk)
+    clock = mock.Mock(return_value=0)
+
+    def stalling_lock(names, token):
+        revoked = lock(names, token)
+        if not clock():
+            run_out_locks(client, key)
+            clock.return_value = 11
+        return revoked
+
+    held = writing.WriteLock(runtime(), [key.decode().removeprefix(runtime().link.prefix)])
+    with (
+        mock.patch.object(writing, "monotonic", clock),
+        mock.patch.object(runtime().slots, "lock", stalling_lock),
+    ):
+        held.acquire()
+    assert outcome(pk) == (1, "database", "write lock")
+    held.release()
