@@ -57,7 +57,7 @@ class Findings:
             self.examples.append(f"{kind}: {example}")
 
 
-def _is_in_order(query: Query, rows: tuple[Row, ...]) -> bool:
+def _fits(query: Query, rows: tuple[Row, ...]) -> bool:
     items = [row for row in rows if isinstance(row, ItemRow)]
     shelves = [row for row in rows if isinstance(row, ShelfRow)]
     return (
@@ -71,12 +71,12 @@ def _writers_outages(events: Sequence[Event]) -> list[Fault]:
     """A writer's open breaker is a Redis fault, whatever opened it. A reader's excuses nothing."""
     outages: list[Fault] = []
     latest: dict[str, Fault] = {}
-    for event in events:
-        if isinstance(event, Breaker) and event.process.startswith("writer"):
-            if event.is_open:
-                outages.append(latest.setdefault(event.process, Fault(event.at, math.inf)))
-            elif event.process in latest:
-                latest.pop(event.process).ended = event.at
+    changes = [each for each in events if isinstance(each, Breaker) and each.process.startswith("writer")]
+    for change in sorted(changes, key=lambda each: (each.at, not each.is_open)):
+        if change.is_open:
+            outages.append(latest.setdefault(change.process, Fault(change.at, math.inf)))
+        elif change.process in latest:
+            latest.pop(change.process).ended = change.at
     return outages
 
 
@@ -124,17 +124,15 @@ class Checker:
     def _judge(self, read: Read, whole: float, near_fault: bool) -> None:
         """The database did not give this answer at any moment of the read."""
         findings, query = self.findings, self._queries[read.query]
-        oldest = self._oldest_part(read)
-        is_mixed = whole > (BOUND if near_fault else oldest) and whole > oldest
-        age = oldest if is_mixed else whole
+        age = self._oldest_part(read)
         example = f"{age:.4f} s, from {read.tier} at {read.began:.4f}: {query} gave {read.answer}"
-        if isinstance(read.answer, tuple) and not _is_in_order(query, read.answer):
+        if isinstance(read.answer, tuple) and not _fits(query, read.answer):
             findings.violate(MISFIT, example)
         if age == math.inf:
             findings.violate(UNCOMMITTED, example)
         elif near_fault:
             findings.worst_near_fault = max(findings.worst_near_fault, age)
-            findings.mixed_near_fault += is_mixed
+            findings.mixed_near_fault += whole > age
             if age > BOUND:
                 findings.violate(TOO_STALE, example)
         else:

@@ -5,21 +5,23 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from chaos.history import Fault
+from chaos.history import Breaker, Event, Fault, Log
 from chaos.traps import Point
-from chaos.worker import Job
+from chaos.worker import Job, serve
 from tools.servers import wait_until
 
-ROOT = Path(__file__).parent.parent
 TIMEOUT = 90
 
+# Forked from a process that has done the imports, which would otherwise take most of a short run.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["chaos.worker", "cacheguard.backend", "cacheguard.orm.manager"])
 _numbers = itertools.count(1)
 
 
@@ -31,17 +33,14 @@ class Member:
         self._by_the_dead = 0
 
     def launch(self) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
+        number = next(_numbers)
+        self._name = f"{self.job.role}-{number}"
+        self._pipe, theirs = _processes.Pipe()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", "from chaos.worker import serve; serve()", str(theirs.fileno())],
-                cwd=ROOT,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # The system hangs up on an orphaned group that is stopped, so no frozen process outlives us.
-                process_group=0,
-            )
-        self._pipe.send((self.job, next(_numbers)))
+            self._process = _processes.Process(target=serve, args=(theirs, self.job, self._name, number))
+            self._process.start()
+        assert self._process.pid
+        self._pid = self._process.pid
         self.send("start")
 
     def send(self, command: str, *arguments: object) -> None:
@@ -57,6 +56,9 @@ class Member:
         self.send("count")
         return self._by_the_dead + int(self.receive())
 
+    def has_passed(self, count: int) -> bool:
+        return self.count() > count
+
     def change(self, pks: range, *, switching: bool = False) -> None:
         """Have this writer mark these items, and with `switching` turn each on or off."""
         self.send("change", pks, switching)
@@ -64,24 +66,29 @@ class Member:
 
     def end(self) -> None:
         self._process.kill()
-        self._process.wait()
+        self._process.join()
         self._pipe.close()
 
     def kill(self, point: Point | None = None) -> None:
         self._by_the_dead = self.count()
         self._signal(signal.SIGKILL, point)
-        self._process.wait(TIMEOUT)
+        wait_until(lambda: not self._process.is_alive(), "a process to die", TIMEOUT)
         self.end()
+        # Or a breaker that was open would count as a Redis fault for ever.
+        with closing(Log[Event](self.job.folder / f"{self._name}.killed.events")) as log:
+            log.add([Breaker(self._name, time.monotonic(), is_open=False)])
         self.launch()
         self.receive()
 
     @contextmanager
     def frozen(self, point: Point | None = None) -> Iterator[None]:
-        pid = self._process.pid
-        self._signal(signal.SIGSTOP, point)
-        wait_until(lambda: os.waitpid(pid, os.WUNTRACED | os.WNOHANG)[0], "a process to freeze", TIMEOUT)
-        yield
-        os.kill(pid, signal.SIGCONT)
+        # The shell thaws the process when its input closes: after this block, or because we were killed.
+        thaw = ["sh", "-c", f"read _; kill -s CONT {self._pid}"]
+        with subprocess.Popen(thaw, stdin=subprocess.PIPE, start_new_session=True):
+            self._signal(signal.SIGSTOP, point)
+            status = Path(f"/proc/{self._pid}/status")
+            wait_until(lambda: "(stopped)" in status.read_text(), "a process to freeze", TIMEOUT)
+            yield
         if point:
             self.receive()
 
@@ -89,7 +96,7 @@ class Member:
         if point:
             self.send("arm", point, number)  # the trap may spring before the reply is sent
         else:
-            os.kill(self._process.pid, number)
+            os.kill(self._pid, number)
 
 
 class Fleet:
@@ -113,9 +120,7 @@ class Fleet:
         before = {member: member.count() for member in (*self.readers, *self.writers)}
         time.sleep(seconds)
         for member, count in before.items():
-            deadline = time.monotonic() + TIMEOUT
-            while member.count() == count and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_until(partial(member.has_passed, count), f"a {member.job.role} that hangs", TIMEOUT)
 
     @contextmanager
     def redis_fault(self) -> Iterator[None]:

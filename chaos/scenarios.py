@@ -133,6 +133,7 @@ class Full(Scenario):
 
     def play(self, fleet: Fleet) -> None:
         with fleet.redis_fault(), self.redis.client() as client:
+            client.config_resetstat()
             client.config_set("maxmemory-policy", self.eviction)
             client.config_set("maxmemory", self.redis.info()["used_memory"] + 100 * len(JUNK))
             deadline, number = time.monotonic() + OUTAGE, 0

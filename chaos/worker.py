@@ -3,7 +3,6 @@
 import itertools
 import logging
 import random
-import sys
 import threading
 import time
 import traceback
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from signal import SIG_IGN, SIGINT, signal
 from typing import Any, Literal
 
 from chaos import journal, project, traps
@@ -23,6 +23,8 @@ from chaos.sabotage import SABOTAGES
 THREADS = 2
 # A killed reader loses the batch that each thread had in hand.
 BATCH = 100
+# A writer ends its own copies in another way than other processes' copies, so it has to have some.
+READS_AFTER_WRITE = 8
 WRITE_PAUSE = 0.06
 WRITES_PER_PROCESS = 10**9
 
@@ -40,9 +42,9 @@ class Job:
 class Worker:
     """The public methods are the commands."""
 
-    def __init__(self, job: Job, number: int) -> None:
+    def __init__(self, job: Job, name: str, number: int) -> None:
         self._job = job
-        self._name = f"{job.role}-{number}"
+        self._name = name
         self._marks = itertools.count(number * WRITES_PER_PROCESS + 1)
         self._events: Log[Event] = Log(job.folder / f"{self._name}.events")
         self._reads: Log[Read] = Log(job.folder / f"{self._name}.reads")
@@ -66,8 +68,8 @@ class Worker:
     def count(self) -> int:
         return sum(self._done)
 
-    def arm(self, point: traps.Point, signal: int) -> None:
-        traps.armed[point] = signal
+    def arm(self, point: traps.Point, signal_number: int) -> None:
+        traps.armed[point] = signal_number
         if self._job.role == "writer":
             self.change(POPULAR, switching=True)
 
@@ -88,12 +90,16 @@ class Worker:
 
     def _watch_breaker(self) -> None:
         from cacheguard import signals
+        from cacheguard.orm.process import current
 
-        def note(signal: object, cause: str = "", **_: object) -> None:
-            self._events.add([Breaker(self._name, time.monotonic(), signal is signals.breaker_opened, cause)])
+        def note(is_open: bool, cause: str = "", **_: object) -> None:
+            # Not the time now: on a busy machine, other threads have acted on the change long since.
+            runtime = current().runtime
+            assert runtime is not None
+            self._events.add([Breaker(self._name, runtime.breaker.changed, is_open, cause)])
 
-        signals.breaker_opened.connect(note, weak=False)
-        signals.breaker_closed.connect(note, weak=False)
+        signals.breaker_opened.connect(partial(note, True), weak=False)
+        signals.breaker_closed.connect(partial(note, False), weak=False)
 
     def _repeat(self, step: Callable[[], int], index: int) -> None:
         while not self._stopping.is_set():
@@ -101,14 +107,15 @@ class Worker:
                 self._done[index] += step()
             except Exception:
                 self._events.add([Failure(self._name, traceback.format_exc())])
+                self._done[index] += 1
                 self._stopping.wait(0.1)
 
-    def _read(self) -> int:
+    def _read(self, count: int = BATCH) -> int:
         from chaos import reads
 
         batch: list[Read] = []
         try:
-            for read in reads.timed(reads.choose(BATCH)):
+            for read in reads.timed(reads.choose(count)):
                 batch.append(read)  # noqa: PERF402 (the reads before a failed one count too)
         finally:
             self._reads.add(batch)
@@ -118,6 +125,7 @@ class Worker:
         from chaos import writes
 
         self._record(writes.choose())
+        self._read(READS_AFTER_WRITE)
         self._stopping.wait(random.uniform(0, 2 * WRITE_PAUSE))
         return 1
 
@@ -129,11 +137,11 @@ class Worker:
         self._events.add([Ended(mark, time.monotonic(), "committed" if changed else "no change")])
 
 
-def serve() -> None:
-    """Obey until the run hangs up, or is gone."""
-    run = Connection(int(sys.argv[1]))
+def serve(run: "Connection[Any, Any]", job: Job, name: str, number: int) -> None:
+    """Obey until the run is gone. Ctrl-C is for the run, which ends things in order."""
+    signal(SIGINT, SIG_IGN)
+    worker = Worker(job, name, number)
     with suppress(EOFError, ConnectionError):
-        worker = Worker(*run.recv())
         while True:
             command, *arguments = run.recv()
             run.send(getattr(worker, command)(*arguments))
