@@ -37,6 +37,8 @@ class Findings:
     worst_near_fault: float = 0.0
     # Reads near a Redis fault whose rows were each within the bound, but not of one moment.
     mixed_near_fault: int = 0
+    slowest_read: float = 0.0
+    slowest_write: float = 0.0
     openings: list[Breaker] = field(default_factory=list)
     # How many of those came while no fault was being made: Redis or the process was starved.
     unprovoked: int = 0
@@ -100,7 +102,8 @@ class Checker:
         for fault in (*faults, *_writers_outages(events)):
             met = [at for write, at in ended.items() if began[write] <= fault.ended]
             self._windows.append((fault.began, max([fault.ended, *met]) + BOUND))
-        self.findings = Findings(commits=len(commits) - 1)
+        slowest = max((at - began[write] for write, at in ended.items()), default=0.0)
+        self.findings = Findings(commits=len(commits) - 1, slowest_write=slowest)
 
     def check(self, reads: Iterable[Read], final_rows: Collection[Row]) -> Findings:
         for read in reads:
@@ -115,6 +118,7 @@ class Checker:
     def _check_read(self, read: Read) -> None:
         findings, timeline = self.findings, self._timeline
         findings.tiers[read.tier] += 1
+        findings.slowest_read = max(findings.slowest_read, read.ended - read.began)
         near_fault = any(began <= read.ended and read.began <= ended for began, ended in self._windows)
         findings.near_fault += near_fault
         findings.served_strictly += not near_fault and read.tier != "database"

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 from chaos.checker import Findings
 
-_LINE = "{:<15}{:>10}{:>8}{:>7}{:>9}{:>8}{:>11}{:>10}{:>10}{:>7}{:>9}{:>6}  {}"
+_LINE = "{:<15}{:>10}{:>8}{:>7}{:>9}{:>8}{:>11}{:>10}{:>10}{:>7}{:>9}{:>9}{:>9}{:>5}  {}"
 
-HEADING = "\n".join(
-    _LINE.format(*words.split("|")).rstrip()
-    for words in (
-        "||||||reads near|stalest|stalest|mixed|breaker||",
-        "scenario|reads|memory|redis|database|commits|a fault|elsewhere|near one|there|openings|s|verdict",
-    )
+_ABOVE = "||||||reads near|stalest|stalest|mixed|breaker|slowest|slowest||"
+_BELOW = (
+    "scenario|reads|memory|redis|database|commits|a fault|elsewhere|near one|there|openings|read|write|s|"
 )
+
+HEADING = "\n".join(_LINE.format(*words.split("|")).rstrip() for words in (_ABOVE, _BELOW))
 
 
 def line(name: str, findings: Findings, seconds: float, verdict: str) -> str:
@@ -28,6 +27,8 @@ def line(name: str, findings: Findings, seconds: float, verdict: str) -> str:
         f"{findings.worst_near_fault:.3f} s" if findings.near_fault else "-",
         findings.mixed_near_fault,
         len(findings.openings),
+        f"{findings.slowest_read:.2f} s",
+        f"{findings.slowest_write:.2f} s",
         f"{seconds:.0f}",
         verdict,
     )
@@ -48,6 +49,9 @@ def total(parts: Sequence[Findings]) -> Findings:
         worst=max(each.worst for each in parts),
         worst_near_fault=max(each.worst_near_fault for each in parts),
         mixed_near_fault=sum(each.mixed_near_fault for each in parts),
+        slowest_read=max(each.slowest_read for each in parts),
+        slowest_write=max(each.slowest_write for each in parts),
+        unprovoked=sum(each.unprovoked for each in parts),
         openings=[opening for each in parts for opening in each.openings],
         violations=sum((each.violations for each in parts), Counter()),
     )
