@@ -82,7 +82,7 @@ class Node:
                 wire = idle.pop()
             except IndexError:
                 return self._open()
-            if monotonic() - wire.used < RESTED or wire.is_open():
+            if wire.identity == self.identity and (monotonic() - wire.used < RESTED or wire.is_open()):
                 return wire
 
     def _open(self) -> Wire:

@@ -84,7 +84,7 @@ def test_a_callable_gives_the_default(known, redis, pk, trigger):
     known(placeholder)
     with trigger(redis) as reason:
         assert outcome(pk) == (-1, "fallback", reason)
-        (item,) = Item.objects.in_bulk([pk]).values()
+        (item,) = Item.objects.filter(pk__in=[pk])
         assert (item.pk, item.name, is_stale(item)) == (pk, "placeholder", True)
 
 

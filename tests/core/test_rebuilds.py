@@ -1,5 +1,6 @@
 """One rebuild, and no old row stored over a newer write."""
 
+import random
 import threading
 from time import monotonic
 from unittest import mock
@@ -193,3 +194,10 @@ def test_a_slot_that_does_not_decode_is_a_miss_and_is_rebuilt(pk, client, damage
         client.hset(key, field, b"\xc1 nonsense")
     assert outcome(pk) == (1, "database", "miss")
     assert_heals(pk, 1)
+
+
+@once
+def test_random_expiry_leaves_a_projects_seeded_sequence_alone(pk):
+    before = random.getstate()
+    warm(pk)
+    assert random.getstate() == before
