@@ -117,15 +117,9 @@ def _bypass(reason: str, call: Callable[[], object]) -> None:
         bypassing.reset(token)
 
 
-def _refresh(
-    refresh: Callable[..., None],
-    instance: Model,
-    /,
-    using: Any = None,
-    fields: Any = None,
-    from_queryset: Any = None,
-) -> None:
-    _bypass("refresh_from_db", lambda: refresh(instance, using, fields, from_queryset))
+def _refresh(refresh: Callable[..., None], instance: Model, /, *args: Any, **kwargs: Any) -> None:
+    _bypass("refresh_from_db", lambda: refresh(instance, *args, **kwargs))
+    fields = args[1] if len(args) > 1 else kwargs.get("fields")
     if fields is None:
         staleness.unmark(instance)
 

@@ -54,7 +54,7 @@ _WRITES = frozenset("insert update delete replace merge copy load".split())
 _COMMITS = frozenset({"commit", "end"})
 _HARMLESS = frozenset(
     "begin start set reset discard use lock unlock vacuum reindex checkpoint cluster optimize comment"
-    " grant revoke prepare attach detach".split()
+    " grant revoke prepare attach detach kill flush check checksum".split()
 )
 _DDL = frozenset("create alter drop truncate rename refresh".split())
 
@@ -93,7 +93,7 @@ def _classify(verb: str, text: str) -> Statement:
     if verb in _READS or (
         verb in _READS_UNLESS_WRITING and not (_WRITING.search(text) or _OPAQUE.search(text))
     ):
-        return READ
+        return Statement(Kind.OTHER) if verb == "analyze" else READ  # on MySQL, ANALYZE TABLE commits
     if verb in _WRITES or verb == "with":
         return Statement(Kind.WRITE, Reach.EVERYTHING if _TABLE_PARAMETER.search(text) else Reach.MENTIONED)
     if verb in ("savepoint", "release") or (verb == "rollback" and _ROLLBACK_TO.search(text)):

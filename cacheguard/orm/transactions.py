@@ -109,8 +109,10 @@ class Transactions:
             locked.prepare(in_transaction=not self._is_over())
         except BaseException:
             # Django leaves the transaction open on most errors here, and SQLite would then commit it.
-            with suppress(Error):
-                quietly(connection, "ROLLBACK")
+            with suppress(Error), connection.wrap_database_errors:
+                connection.connection.rollback()
+                if not self._is_over():
+                    quietly(connection, "ROLLBACK")
             self._end()
             raise
         result = locked.run(commit, (lambda: ends) if is_atomic else self._is_over, is_atomic)

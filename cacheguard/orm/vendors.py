@@ -81,6 +81,7 @@ class Vendor:
 class PostgreSQL(Vendor):
     returns_changed_rows = reports_transactions = supported = True
     _IDLE, _FAILED = 0, 3
+    _READY = 1
 
     def describe(self, connection: Any) -> tuple[str, str]:
         # The server's own word, since a pooler may know it by another name.
@@ -106,7 +107,9 @@ class PostgreSQL(Vendor):
         return bool(connection.connection.info.transaction_status != self._IDLE)
 
     def begins_transaction(self, connection: Any, verb: str) -> bool:
-        return not connection.connection.autocommit
+        """psycopg2 goes by a status of its own, which a COMMIT in SQL leaves behind."""
+        driver = connection.connection
+        return not driver.autocommit and getattr(driver, "status", self._READY) == self._READY
 
     def is_answering(self, connection: Any) -> bool:
         return not connection.connection.closed

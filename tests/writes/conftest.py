@@ -10,6 +10,12 @@ from tests.processes import Child
 from tests.writes.support import warm_stock
 
 
+@pytest.fixture(autouse=True)
+def _patience(settings):
+    """A busy machine must not pass for a Redis that is away."""
+    settings.CACHEGUARD = {"TIMEOUT": 5}
+
+
 @pytest.fixture
 def items(serving):
     """Items 1 and 2, cached, with 10 in stock."""

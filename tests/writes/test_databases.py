@@ -44,7 +44,7 @@ def test_a_lagging_replica_never_fills_the_cache(items, settings):
 
 @pytest.mark.parametrize("listed", [[], ["other"]])
 def test_another_databases_rows_and_misses_stay_its_own(items, settings, listed):
-    settings.CACHEGUARD = {"DATABASES": listed}
+    settings.CACHEGUARD = settings.CACHEGUARD | {"DATABASES": listed}
     other = Item.objects.db_manager("other")
     assert outcome(lambda: other.get(pk=1)) is Item.DoesNotExist
     assert warm_stock() == 10
@@ -57,7 +57,7 @@ def test_another_databases_rows_and_misses_stay_its_own(items, settings, listed)
 
 
 def test_each_database_commits_its_own_writes(items, settings):
-    settings.CACHEGUARD = {"DATABASES": ["other"]}
+    settings.CACHEGUARD = settings.CACHEGUARD | {"DATABASES": ["other"]}
     other = Item.objects.db_manager("other")
     other.create(pk=1, stock=20)
     assert (warm_stock(), other.get(pk=1).stock) == (10, 20)

@@ -4,25 +4,19 @@ from pathlib import Path
 import pytest
 from django.db import connection
 
-from tests.writes.project.steps import disconnect, migrate, read, save
+from tests.writes.project.steps import disconnect, migrate, read, save, warm
 
 
-def warm(child):
-    child.call(read)
-    columns, is_hit = child.call(read)
-    assert is_hit
-    return columns
-
-
+@pytest.mark.databases("sqlite", "postgresql")
 def test_old_and_new_code_read_each_others_saves(start):
     old, new = start(), start(STORE_VERSION="2")
     new.call(migrate)
     old.call(save, name="desk")
-    assert (warm(old), warm(new)) == (["desk"], ["desk", 40])
+    assert (old.call(warm), new.call(warm)) == (["desk"], ["desk", 40])
     new.call(save, name="floor", watts=60)
-    assert (warm(old), warm(new)) == (["floor"], ["floor", 60])
+    assert (old.call(warm), new.call(warm)) == (["floor"], ["floor", 60])
     old.call(save, name="wall")
-    assert (warm(old), warm(new)) == (["wall"], ["wall", 60])
+    assert (old.call(warm), new.call(warm)) == (["wall"], ["wall", 60])
 
 
 @pytest.mark.once
@@ -30,7 +24,7 @@ def test_a_process_that_does_not_serve_still_invalidates_for_those_that_do(start
     serves, tracks = start(), start(STORE_OPTIONS='{"SERVE": false}')
     serves.call(migrate)
     serves.call(save, name="desk")
-    assert warm(serves) == ["desk"]
+    assert serves.call(warm) == ["desk"]
     assert [tracks.call(read) for _ in range(2)] == [(["desk"], False)] * 2
     tracks.call(save, name="floor")
     assert serves.call(read) == (["floor"], False)
@@ -52,6 +46,6 @@ def test_a_database_that_is_dropped_and_made_again_has_no_rows_in_a_warm_redis(s
     child = start()
     child.call(migrate)
     child.call(save, name="desk")
-    assert warm(child) == ["desk"]
+    assert child.call(warm) == ["desk"]
     child.call(recreate, json.loads(project["STORE_DATABASE"])["NAME"])
     assert child.call(read)[0] is None

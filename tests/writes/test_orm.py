@@ -17,7 +17,9 @@ from tests.writes.support import (
     MODES,
     SERVING,
     assert_fresh,
+    begun_in_sql,
     is_cached,
+    manual,
     outcome,
     plain_django,
     rows,
@@ -182,11 +184,12 @@ def attempt(mode, write):
 def test_a_write_does_what_djangos_does_and_drops_only_its_own_rows(name):
     model, write, touched = WRITES[name]
     keys, expected = KEYS[model], {}
+    modes = [nullcontext, transaction.atomic, manual, begun_in_sql]
     with plain_django():
-        for mode in MODES:
+        for mode in modes:
             populate(model)
             expected[mode] = attempt(mode, write), rows(model.objects, keys)
-    for mode in MODES:
+    for mode in modes:
         populate(model)
         before = warm(model, keys)
         result = attempt(mode, write)

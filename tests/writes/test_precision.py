@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import django
 import pytest
 from django.db import connection, transaction
 from django.db.models import F, Func, IntegerField, Subquery
@@ -117,6 +118,16 @@ def test_an_unmanaged_models_statement_is_left_alone(items, monkeypatch):
         Item.objects.filter(name="item 1").update(stock=3)
     assert "RETURNING" not in seen[0]
     assert stock() == 3
+
+
+def test_a_save_gets_back_its_own_columns_when_its_row_has_to_be_asked_for(items, monkeypatch):
+    """As with a text key. Since Django 6.0 this UPDATE has a RETURNING clause already."""
+    monkeypatch.setattr(Filter, "idents", lambda chosen: None)
+    item = Item(pk=1, stock=F("stock") - 7)
+    item.save()
+    assert stock() == 3
+    assert item.stock == (3 if django.VERSION >= (6,) else F("stock") - 7)
+    assert is_cached(Item, 2)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from django.db import connection
 from cacheguard import testing
 from cacheguard.orm import process
 from tests.processes import ROOT
-from tests.writes.project.steps import migrate, read, save
+from tests.writes.project.steps import migrate, read, save, warm
 from tests.writes.support import plain_django
 
 SUITES = "tests.writes.project.suites"
@@ -36,8 +36,9 @@ def beside_a_dev_server(start):
     server = start()
     server.call(migrate)
     server.call(save, name="development")
-    server.call(read)
+    server.call(warm)
     yield
+    server.call(warm, 2)  # after a pause, the first read waits for an audit
     assert server.call(read) == (["development"], True)
 
 

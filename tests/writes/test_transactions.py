@@ -15,6 +15,7 @@ from tests.writes.support import (
     MODES,
     SERVING,
     TRANSACTIONS,
+    assert_fresh,
     elsewhere,
     is_cached,
     manual,
@@ -127,23 +128,26 @@ def test_a_commit_in_sql_within_an_atomic_block_is_seen(items):
     with rolled_back():
         set_stock(3)
         run("COMMIT")
-        assert elsewhere(stock) == 3
+        assert elsewhere(warm_stock) == 3
+        set_stock(4)  # some drivers begin a new transaction for this, and some don't
+    assert_fresh(Item, [1])
 
 
 def test_writes_are_seen_after_a_transaction_ended_out_of_view(items):
     """As one does on a deadlock."""
     run("BEGIN")
     set_stock(3)
-    connection.connection.rollback()
+    connection.connection.cursor().execute("ROLLBACK")
     set_stock(4)
     assert elsewhere(stock) == 4
 
 
 @pytest.mark.databases("mariadb")
-def test_ddl_commits_the_writes_before_it(items):
+@pytest.mark.parametrize("sql", ["DROP TABLE IF EXISTS no_such_table", "ANALYZE TABLE app_sale"])
+def test_a_statement_that_commits_implicitly_commits_under_the_lock(items, sql):
     with rolled_back():
         set_stock(3)
-        run("DROP TABLE IF EXISTS no_such_table")
+        run(sql)
         assert elsewhere(stock) == 3
 
 
@@ -338,7 +342,7 @@ def test_a_row_that_nobody_read_is_not_stored():
 
 @pytest.mark.parametrize("mode", [nullcontext, transaction.atomic])
 def test_a_policy_stores_created_rows(settings, mode):
-    settings.CACHEGUARD = {"MODELS": {"app.Item": {"store_created": True}}}
+    settings.CACHEGUARD = settings.CACHEGUARD | {"MODELS": {"app.Item": {"store_created": True}}}
     with mode():
         pk = Item.objects.create(stock="3").pk
     assert cached(lambda: stock(pk)) == 3
