@@ -48,6 +48,8 @@ class ServingManager(Manager[M]):
                 return found
         return super().get(*args, **kwargs)
 
+    get.__doc__ = Manager.get.__doc__
+
     def uncached(self) -> GuardedQuerySet[M]:
         return self.get_queryset().uncached()
 

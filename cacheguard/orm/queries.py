@@ -17,7 +17,7 @@ from cacheguard.orm.keys import innermost
 from cacheguard.orm.rows import is_djangos
 
 _STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
-_CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta})
+_CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, timedelta})
 # The attributes of a query on which nothing was called. Any method sets another, or fills one of these.
 _BLANK = frozenset(vars(Query(None).chain()))
 
@@ -42,7 +42,7 @@ def refuse_unknown(query: Any) -> None:
 
 
 def ordering_of(query: Any) -> tuple[Any, ...]:
-    return tuple(query.order_by or (query.get_meta().ordering if query.default_ordering else ()))
+    return tuple(query.order_by or (query.default_ordering and query.get_meta().ordering) or ())
 
 
 def fingerprint(query: Any, ordered: bool) -> Hashable:
@@ -65,7 +65,7 @@ def _order(term: Any) -> object:
         return term
     kinds = type(term), type(getattr(term, "expression", None))
     if kinds[0] is F:
-        return term.name
+        return (term.name,)  # not as its name: that follows a relation's own ordering
     if kinds == (OrderBy, F):
         return term.expression.name, term.descending, term.nulls_first, term.nulls_last
     raise Bypass("unsupported ordering")
@@ -85,12 +85,10 @@ def operand(value: Any) -> object:
     kind = type(value)
     if kind in _CONSTANTS:
         return repr(value)
+    if kind is datetime or kind is time:
+        return "at " + value.isoformat()  # a time zone's repr() need not tell its offset
     if kind is Col:
-        # Any other conversion may depend on the moment, or on who asks.
-        if is_djangos(value.output_field, "get_db_prep_value") and (
-            not value.output_field.is_relation
-            or is_djangos(innermost(value.output_field), "get_db_prep_value")
-        ):
+        if _is_prepared_plainly(value.target):
             return value.alias, id(value.target), type(value.output_field)
     elif isinstance(value, int | str):  # also choices, safe strings and the drivers' own integers
         return kind.__qualname__, hex(value) if isinstance(value, int) else str.__repr__(value), None
@@ -99,6 +97,12 @@ def operand(value: Any) -> object:
     elif kind is ColPairs:
         return tuple(map(operand, value.get_cols()))
     raise Bypass("unsupported filter")
+
+
+def _is_prepared_plainly(field: Any) -> bool:
+    """Any conversion but Django's own may depend on the moment, or on who asks."""
+    inner = field.output_field if field.generated else innermost(field)
+    return is_djangos(field, "get_db_prep_value") and is_djangos(inner, "get_db_prep_value")
 
 
 def columns_in(node: Any) -> Iterator[Col]:

@@ -2,6 +2,9 @@
 
 The slot is stamped with the generations of its tables' membership and of the columns that it filters,
 joins or orders by. So no writer has to know of it.
+
+A writer that is cut off from Redis can change a row a moment before those generations. So the keys come
+with a digest of the values that the rows were chosen by, and rows that have other values are not returned.
 """
 
 import hashlib
@@ -11,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from django.core.exceptions import EmptyResultSet
 from django.db.models.expressions import Col, ColPairs, Ref
+from msgspec import msgpack
 
 from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.local import unshared
@@ -21,7 +25,7 @@ from cacheguard.orm.plans import Plan
 from cacheguard.orm.queries import columns_in, fingerprint, operand
 from cacheguard.orm.routing import policy_of
 from cacheguard.orm.rows import CachedModel
-from cacheguard.orm.shapes import follows_plainly, shape_of
+from cacheguard.orm.shapes import Shape, follows_plainly, shape_of
 from cacheguard.orm.tables import Table, registry, table_name
 
 Want = Literal["rows", "count", "exists"]
@@ -33,6 +37,8 @@ class _Compiled(NamedTuple):
     tables: list[Table]
     source: Source
     ident: str
+    # The positions of the selected columns that the query filters or orders by.
+    tested: list[int]
 
 
 class Result(Plan):
@@ -43,80 +49,116 @@ class Result(Plan):
         self.shape = shape_of(cached, query if want == "rows" else None)
         self._query = query
         self._want = want
-        self._key = (cached, want, fingerprint(query, ordered=want == "rows"))
+        self._key = (self.shape, want, fingerprint(query, ordered=want == "rows"))
         plans = cached.process.plans
         compiled: _Compiled | None = plans.get(self._key)
         if compiled is None:
-            compiled = _compile(cached, query, want)
+            compiled = _compile(cached, self.shape, query, want)
             plans.put(self._key, compiled, size=3000 + 10 * len(repr(compiled[:2])))
         self._compiled = compiled
 
     def assemble(self, reading: Reading) -> list[Value]:
-        compiled, primary = self._compiled, self.cached.primary
+        compiled = self._compiled
         self.cached.database.refuse_known(compiled.tables)
         value = reading.get(compiled.source, [compiled.ident], self._load).get(compiled.ident)
         if value is None:
             raise Bypass("uncacheable value")
         if self._want != "rows":
             return [value]
-        idents = list(map(str, value))
+        rows = self.shape.assemble(reading, self._rows(reading, list(map(str, value[1:]))))
+        if value[:1] != (self._digest(rows),):
+            raise Contended("concurrent write")
+        return rows
+
+    def _rows(self, reading: Reading, idents: list[str]) -> list[Value]:
         wanted = list(dict.fromkeys(idents))
-        found = primary.find(reading, wanted) if wanted else {}
+        found = self.cached.primary.find(reading, wanted) if wanted else {}
         if len(found) < len(wanted):
             raise Contended("concurrent write")
         rows = [found[ident] for ident in idents]
-        return self.shape.assemble(reading, rows if len(rows) == len(wanted) else list(map(unshared, rows)))
+        return rows if len(rows) == len(wanted) else list(map(unshared, rows))
+
+    def _digest(self, rows: list[Value]) -> bytes:
+        values = [row[position] for position in self._compiled.tested for row in rows]
+        return hashlib.blake2b(msgpack.encode(values, enc_hook=str), digest_size=8).digest()
 
     def _load(self, idents: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
-        sql, params, tables, source, ident = self._compiled
+        sql, params, tables, source, ident, _ = self._compiled
         rows = self.cached.execute(sql, params, tables, dict(zip(source.generations, stamp, strict=True)))
         if self._want != "rows":
             return {ident: self._scalar(rows)}
-        index = self.cached.primary
-        keys = tuple(map(index.ident_in, rows))
-        return {ident: Verdict.UNCACHEABLE if len(keys) > index.limit or None in keys else keys}
+        index, positions = self.cached.primary, self.shape.key_positions
+        keys = [index.key.ident([row[position] for position in positions]) for row in rows]
+        if len(keys) > index.limit or None in keys:
+            return {ident: Verdict.UNCACHEABLE}
+        return {ident: (self._digest(rows), *keys)}
 
     def _scalar(self, rows: list[Value]) -> Value:
         return (rows[0][0] if self._want == "count" else bool(rows),)
 
     def select(self) -> list[Value]:
-        sql, params, tables, _, _ = self._compiled
+        sql, params, tables = self._compiled[:3]
         if self._want != "rows":
             return [self._scalar(self.cached.execute(sql, params, tables, {}))]
-        return self._select_whole(self._query, [*tables, *self.shape.tables])
+        return self._select_whole(self._query, tables)
 
     def key(self) -> Hashable:
-        return self.shape, self._key
+        return self._key
 
     def describe(self) -> str:
         return f"{'list' if self._want == 'rows' else self._want} {self._compiled.ident[:8]}"
 
 
-def _compile(cached: CachedModel, query: Any, want: Want) -> _Compiled:
-    keys = query.clone()
+def _compile(cached: CachedModel, shape: Shape, query: Any, want: Want) -> _Compiled:
     try:
-        if want == "rows":
-            # Whole rows, or the database would read some index, and give them in another order than usual.
-            keys.select_related = False
-            keys.clear_deferred_loading()
-        else:
-            keys.set_values([each.attname for each in cached.model._meta.pk_fields])
-            keys.clear_ordering(force=True)
-        if want != "count":
-            keys.set_limits(high=1 if want == "exists" else cached.primary.limit + 1)
-        sql, params = keys.clone().get_compiler(cached.alias).as_sql()
-        _, order_by, _ = keys.get_compiler(cached.alias).pre_sql_setup()
+        asked = _query_for(cached, query, want)
+        sql, params = asked.clone().get_compiler(cached.alias).as_sql()
+        tested = _positions_tested(cached, asked.clone()) if want == "rows" else []
+        asked.select_related = False  # those joins choose no rows
+        read = _columns_read(asked, _ordering(asked.get_compiler(cached.alias)))
     except EmptyResultSet:
         raise Bypass("empty query") from None
+    except Bypass:
+        raise
     except Exception:
         raise Bypass("invalid query") from None
     if want == "count":
         sql = f"SELECT COUNT(*) FROM ({sql}) subquery"
-    read = _columns_read(keys, [term.expression for term, _ in order_by])
     # Not the parameters' own repr(): a driver's wrapper may shorten it, or show only its address.
     spelled = repr((want, sql, operand(params))).encode(errors="backslashreplace")
-    tables = list(dict.fromkeys([*cached.tables, *read]))
-    return _Compiled(sql, params, tables, _source(cached, read), hashlib.sha256(spelled).hexdigest()[:32])
+    tables = list(dict.fromkeys([*shape.tables, *read]))
+    ident = hashlib.sha256(spelled).hexdigest()[:32]
+    return _Compiled(sql, params, tables, _source(cached, read), ident, tested)
+
+
+def _query_for(cached: CachedModel, query: Any, want: Want) -> Any:
+    if want == "exists":
+        return query.exists()
+    asked = query.clone()
+    if want == "count":
+        asked.set_values([each.attname for each in cached.model._meta.pk_fields])
+        asked.clear_ordering(force=True)
+    else:
+        # Not the keys alone: the database would read them from an index, in another order than usual.
+        asked.set_limits(high=cached.primary.limit + 1)
+    return asked
+
+
+def _ordering(compiler: Any) -> list[Any]:
+    """The columns that a query is ordered by. This adds their joins to the query."""
+    terms = [term.expression for term, _ in compiler.pre_sql_setup()[1]]
+    terms = [term.get_source_expressions()[0] if isinstance(term, Ref) else term for term in terms]
+    if any(type(term) not in (Col, ColPairs) for term in terms):
+        raise Bypass("unsupported ordering")
+    return terms
+
+
+def _positions_tested(cached: CachedModel, query: Any) -> list[int]:
+    compiler = query.get_compiler(cached.alias)
+    tested = {(each.alias, each.target.column) for each in columns_in([query.where, _ordering(compiler)])}
+    return [
+        at for at, (each, _, _) in enumerate(compiler.select) if (each.alias, each.target.column) in tested
+    ]
 
 
 def _source(cached: CachedModel, read: dict[Table, set[str]]) -> Source:
@@ -154,10 +196,7 @@ def _fields_read(query: Any, joins: dict[str, Any], ordering: list[Any]) -> Iter
                 raise Bypass("unsupported query")
             for parent_field, field in join.join_fields:
                 yield from ((join.parent_alias, parent_field), (alias, field))
-    terms = [term.get_source_expressions()[0] if isinstance(term, Ref) else term for term in ordering]
-    if any(type(term) not in (Col, ColPairs) for term in terms):
-        raise Bypass("unsupported ordering")
-    for column in columns_in([query.where, terms]):
+    for column in columns_in([query.where, ordering]):
         yield column.alias, column.target
 
 

@@ -1,5 +1,6 @@
 """From a model and a queryset's choice of database to the slots that may answer."""
 
+from asyncio import _get_running_loop
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,6 +66,9 @@ def _build(process: Process, model: ModelClass, alias: str, tenant: str) -> Cach
     if cause := model_refusal(model):
         process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
         raise Bypass("uncacheable model")
+    # Getting to know the database takes a query, and these two are owed Django's own errors.
+    if _get_running_loop():
+        raise Bypass("async context")
     if connections[alias].needs_rollback:
         raise Bypass("broken transaction")
     database = process.database(connections[alias])

@@ -90,10 +90,8 @@ class Index:
         if len(self._columns) > 1:
             one = " AND ".join(f"{column} = %s" for column in self._columns)
             where = " OR ".join([f"({one})"] * len(idents))
-        elif len(idents) > 1:
-            where = f"{self._columns[0]} IN ({', '.join(['%s'] * len(idents))})"
         else:
-            where = f"{self._columns[0]} = %s"
+            where = f"{self._columns[0]} IN ({', '.join(['%s'] * len(idents))})"
         cached = self._cached
         params = [*cached.select_params, *(part for ident in idents for part in self.key.params(ident))]
         return cached.execute(f"{cached.select_sql} WHERE {where}", params, cached.tables, generations)

@@ -72,6 +72,11 @@ class Shape:
             self.joined.append(_join(cached, part, related))
             self._place(self.joined[-1].cached, related, len(self.joined), places)
 
+    @property
+    def key_positions(self) -> list[int]:
+        """Where the query's rows hold the queried model's primary key."""
+        return [self._columns.index((0, position)) for position in self._cached.primary.positions]
+
     def assemble(self, reading: Reading, rows: list[Value]) -> list[Value]:
         """The query's rows, from those of the queried model."""
         if not rows or (self._is_whole and not self.joined):
@@ -135,7 +140,8 @@ def follows_plainly(field: Any) -> bool:
 
 def _join(cached: CachedModel, part: int, related: Any) -> _Joined:
     field, is_forward = related["field"], not related["reverse"]
-    if follows_plainly(field) and field.db_constraint:
+    # An inner join drops a row whose key leads nowhere, and so shifts a slice.
+    if follows_plainly(field) and (field.null or (field.db_constraint and field.model._meta.managed)):
         other = cached_model(cached.process, related["model"], cached.alias)
         near, far = (field, field.target_field) if is_forward else (field.target_field, field)
         index = other.index_on(far) if id(near) in cached.positions and id(far) in other.positions else None

@@ -35,10 +35,10 @@ COLUMNS = {
 JOINED = {
     Book: {"shelf__name": words, "tags__name": words, "shelf__items__stock": numbers},
     Item: {"shelf__name": words},
-    Shelf: {"books__active": flags, "books__rank": numbers, "books__tags__name": words},
+    Shelf: {"books": numbers, "books__active": flags, "books__rank": numbers, "books__tags__name": words},
     Tag: {"books__stock": numbers, "books__shelf__name": words},
-    Place: {"restaurant__stars": numbers},
-    Account: {"profile__motto": words, "pupils__motto": words},
+    Place: {"restaurant": numbers, "restaurant__stars": numbers},
+    Account: {"profile": numbers, "profile__motto": words, "pupils__motto": words},
 }
 RELATED = {
     Book: ["shelf"],

@@ -64,10 +64,19 @@ def transactional_db(zoo, django_db_blocker, redis_server):
         empty_tables()
 
 
+@pytest.fixture
+def configure(settings):
+    """Sets options. Rows earn a place in memory soon, and a busy machine is not taken for a dead Redis."""
+
+    def configure(**options):
+        settings.CACHEGUARD = {"LOCAL_AFTER": 1, "TIMEOUT": 5, **options}
+
+    return configure
+
+
 @pytest.fixture(autouse=True)
-def serving(transactional_db, redis_server, settings):
-    """Rows earn a place in memory after a few reads."""
-    settings.CACHEGUARD = {"LOCAL_AFTER": 1}
+def serving(transactional_db, redis_server, configure):
+    configure()
     redis_server.client().flushall()
     with testing.serving():
         yield

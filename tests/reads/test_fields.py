@@ -199,6 +199,13 @@ def test_rows_named_by_key_are_sorted_as_the_database_sorts():
             assert_cached(lambda: list(Specimen.objects.filter(pk__in=keys).order_by(term)))
 
 
+def test_a_listing_can_be_ordered_by_any_field():
+    for values in (USUAL, EXTREME, {}):
+        Specimen.objects.create(**values)
+    assert_served(lambda: list(Specimen.objects.order_by(*USUAL, "doubled")))
+    assert_served(lambda: list(Specimen.objects.distinct().order_by(*USUAL, "doubled")))
+
+
 def test_long_parameters_that_begin_alike_are_told_apart():
     for pk in range(1, 6):
         Specimen.objects.create(pk=pk, binary=b"x" * 100 + b"%d" % pk)

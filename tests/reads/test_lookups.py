@@ -65,8 +65,8 @@ def test_a_miss_ends_under_the_databases_own_collation():
     assert_right(lambda: Account.objects.in_bulk(["xyz", "XYZ"], field_name="email"))
 
 
-def test_a_unique_constraint_is_served(settings):
-    settings.CACHEGUARD = {"LOCAL_AFTER": 1, "MODELS": {"zoo.Account": {"queries": False}}}
+def test_a_unique_constraint_is_served(configure):
+    configure(MODELS={"zoo.Account": {"queries": False}})
     Account.objects.create(team=1, is_lead=True)
     assert_served(lambda: Account.objects.get(team=1, is_lead=True))
     assert_cached(lambda: Account.objects.get(team=1, is_lead=False))

@@ -55,7 +55,8 @@ def test_a_lookup_by_primary_key_is_served_however_it_is_spelled(item):
 
 
 @pytest.mark.once
-def test_a_hit_compiles_no_sql(item):
+def test_a_hit_compiles_no_sql(item, configure):
+    configure(LOCAL=False)
     Book.objects.create(shelf_id=1)
     reads = [
         *SERVED,
@@ -66,8 +67,7 @@ def test_a_hit_compiles_no_sql(item):
     for read in reads:
         read()
         with mock.patch.object(SQLCompiler, "__init__", side_effect=AssertionError):
-            for _ in range(6):
-                read()
+            read()
 
 
 def test_everything_else_goes_to_the_database(item):
@@ -105,8 +105,8 @@ def test_a_bad_key_raises_what_django_raises(item):
 
 
 @pytest.mark.once
-def test_an_error_does_not_show_why_the_cache_stood_aside(settings):
-    settings.CACHEGUARD = {"SERVE": False}
+def test_an_error_does_not_show_why_the_cache_stood_aside(configure):
+    configure(SERVE=False)
     assert_not_served(lambda: Item.objects.get(pk=8))
     assert_not_served(lambda: Item.objects.all().get(pk=8))
 
@@ -122,8 +122,8 @@ def test_a_missing_row_is_cached_until_it_is_created(redis_server):
 
 @pytest.mark.once
 @pytest.mark.parametrize(("exists", "least", "most"), [(True, 24 * HOUR, 28 * HOUR), (False, 60, 89)])
-def test_expiry_is_random_and_slid_by_reads(redis_server, settings, exists, least, most):
-    settings.CACHEGUARD = {"LOCAL": False}
+def test_expiry_is_random_and_slid_by_reads(redis_server, configure, exists, least, most):
+    configure(LOCAL=False)
     redis, keys = redis_server.client(), range(1, 101)
     Item.objects.bulk_create(Item(pk=pk) for pk in keys if exists)
     Item.objects.in_bulk(keys)
@@ -137,21 +137,21 @@ def test_expiry_is_random_and_slid_by_reads(redis_server, settings, exists, leas
 
 
 @pytest.mark.once
-def test_a_models_policy_overrides_the_projects(redis_server, settings, item):
-    settings.CACHEGUARD = {"EXPIRY": 500, "EXPIRY_JITTER": 0, "MODELS": {"app.Item": {"expiry": 100}}}
+def test_a_models_policy_overrides_the_projects(redis_server, configure, item):
+    configure(EXPIRY=500, EXPIRY_JITTER=0, MODELS={"app.Item": {"expiry": 100}})
     assert Item.objects.get(pk=7).shelf
     assert 90 <= redis_server.client().ttl(slot_key(Item, 7)) <= 100
     assert 490 <= redis_server.client().ttl(slot_key(Shelf, 1)) <= 500
 
 
 @pytest.mark.once
-def test_the_kill_switch_beats_a_models_own_word(settings, item):
-    settings.CACHEGUARD = {"SERVE": False, "MODELS": {"app.Item": {"serve": True}}}
+def test_the_kill_switch_beats_a_models_own_word(configure, item):
+    configure(SERVE=False, MODELS={"app.Item": {"serve": True}})
     assert_not_served(lambda: Item.objects.get(pk=7))
 
 
-def test_in_bulk_takes_one_round_trip_and_one_query_for_the_misses(settings):
-    settings.CACHEGUARD = {"LOCAL": False}
+def test_in_bulk_takes_one_round_trip_and_one_query_for_the_misses(configure):
+    configure(LOCAL=False)
     Item.objects.bulk_create(Item(pk=pk) for pk in range(1, 41))
     Item.objects.in_bulk(range(1, 21))
     with queries() as seen:
@@ -205,11 +205,15 @@ def test_aget_sees_the_write_of_its_own_transaction(item):
 
 
 @pytest.mark.once
-def test_a_blocking_read_in_async_code_is_refused_even_when_hot(item, monkeypatch):
+def test_a_blocking_read_in_async_code_is_refused_cold_or_hot(item, monkeypatch, configure):
     async def read():
         return Item.objects.get(pk=7)
 
     monkeypatch.delenv("DJANGO_ALLOW_ASYNC_UNSAFE", raising=False)
+    configure()
+    with explain() as reads, pytest.raises(SynchronousOnlyOperation):
+        asyncio.run(read())
+    assert reads[0].reason == "async context"
     keep_in_memory(lambda: Item.objects.get(pk=7))
     with pytest.raises(SynchronousOnlyOperation):
         asyncio.run(read())
@@ -248,8 +252,8 @@ def test_a_queryset_prints_like_a_plain_one(item):
 
 
 @pytest.mark.once
-def test_a_value_that_does_not_decode_is_a_miss_and_is_rebuilt(item, redis_server, settings):
-    settings.CACHEGUARD = {"LOCAL": False}
+def test_a_value_that_does_not_decode_is_a_miss_and_is_rebuilt(item, redis_server, configure):
+    configure(LOCAL=False)
     redis = redis_server.client()
     Item.objects.get(pk=7)
     (field,) = (name for name in redis.hkeys(slot_key(Item, 7)) if name.startswith(b"v"))

@@ -264,8 +264,8 @@ def test_querysets_and_rows_can_be_copied_and_pickled(duplicate):
 
 
 @pytest.fixture
-def guarded_users(settings):
-    settings.CACHEGUARD = {"LOCAL_AFTER": 1, "MODELS": {"auth.User": {}, "auth.Group": {"queries": True}}}
+def guarded_users(configure):
+    configure(MODELS={"auth.User": {}, "auth.Group": {"queries": True}})
 
 
 def test_a_setting_guards_another_apps_model(guarded_users):

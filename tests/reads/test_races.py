@@ -8,6 +8,7 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard.core.reading import Reading
+from cacheguard.orm.rows import Index
 from tests.app.models import Book, Item, Shelf
 from tests.helpers import keep_in_memory, runtime
 from tests.processes import Child
@@ -130,13 +131,13 @@ def after_select(action):
 def test_rows_from_two_tiers_are_the_database_at_one_moment(writer):
     start_over()
     Book.objects.get(pk=1)
-    load = Reading._load
+    load = Index.load
 
     def load_late(*args):
         writer.call(transfer_stock)
         return load(*args)
 
-    with mock.patch.object(Reading, "_load", load_late):
+    with mock.patch.object(Index, "load", load_late):
         assert [book.stock for book in Book.objects.in_bulk([1, 2]).values()] == [-1, 1]
 
 

@@ -1,22 +1,26 @@
 """Querysets under `queries=True`."""
 
+from contextlib import closing
+
 import pytest
 from django.core.paginator import Paginator
+from django.db import connection
 from django.db.models import Count, Exists, F, OuterRef, Q, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Lower, Now
 from django.views.generic import ListView
 
 from tests.app.models import Book, Item, Sale, Shelf, Tag
-from tests.helpers import queries
+from tests.helpers import queries, slot_key
 from tests.reads.oracle import (
     assert_cached,
     assert_hit,
     assert_not_served,
+    assert_right,
     assert_served,
     sql,
 )
-from tests.reads.zoo.models import Account, Specimen
+from tests.reads.zoo.models import Account, Profile, Specimen
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +54,7 @@ def test_querysets_are_served():
         lambda: Book.objects.filter(tags__isnull=False).distinct().count(),
         lambda: Book.objects.filter(rank=7).exists(),
         lambda: Book.objects.filter(rank=7).first(),
+        Shelf.objects.filter(books__isnull=False).count,
         Book.objects.last,
         lambda: Book.objects.latest("slug"),
         lambda: Book.objects.get(stock=5),
@@ -116,12 +121,43 @@ def test_a_result_follows_every_table_and_column_that_it_reads():
             assert_cached(read)
 
 
+@pytest.mark.parametrize(
+    ("model", "pk", "change"),
+    [(Book, 3, "active = false"), (Book, 1, "rank = 9"), (Shelf, 1, "name = 'aside'")],
+)
+def test_a_row_that_is_newer_than_its_listing_is_not_returned_against_it(
+    configure, redis_server, model, pk, change
+):
+    configure(LOCAL=False)
+    assert_cached(listing)
+    with closing(connection.create_cursor()) as unseen:  # as if its writer could not reach Redis
+        unseen.execute(f"UPDATE {model._meta.db_table} SET {change} WHERE id = {pk}")
+    redis_server.client().delete(slot_key(model, pk))
+    assert_right(listing)
+
+
+@pytest.mark.once
+def test_a_model_may_have_none_for_its_ordering(monkeypatch):
+    monkeypatch.setattr(Book._meta, "ordering", None)
+    assert_cached(lambda: list(Book.objects.all()))
+
+
 def test_a_models_own_ordering_is_followed():
     Account.objects.bulk_create([Account(pk=1, team=1), Account(pk=2, team=2)])
     assert_served(lambda: list(Account.objects.all()))
     assert_served(lambda: list(Account.objects.filter(pk__in=[1, 2])))
     Account.objects.filter(pk=1).update(team=3)
     assert [each.pk for each in Account.objects.all()] == [1, 2]
+
+
+def test_ordering_by_a_relation_is_not_ordering_by_its_column(configure):
+    configure(MODELS={"zoo.Profile": {"queries": True}})
+    for pk in (1, 2):
+        Profile.objects.create(pk=pk, account=Account.objects.create(pk=pk, team=pk))
+    assert_cached(lambda: list(Profile.objects.order_by("account")))
+    assert_cached(lambda: list(Profile.objects.order_by(F("account"))))
+    Account.objects.filter(pk=1).update(team=3)
+    assert_cached(lambda: list(Profile.objects.order_by("account")))
 
 
 def test_a_query_that_cannot_be_shown_safe_goes_to_the_database():
@@ -147,8 +183,8 @@ def test_a_query_that_cannot_be_shown_safe_goes_to_the_database():
         assert_not_served(lambda: list(rows.all()))
 
 
-def test_a_result_over_the_limit_goes_to_the_database(settings):
-    settings.CACHEGUARD = {"MAX_ROWS": 5}
+def test_a_result_over_the_limit_goes_to_the_database(configure):
+    configure(MAX_ROWS=5)
     assert_cached(lambda: list(Book.objects.order_by("pk")[:5]))
     assert_not_served(lambda: list(Book.objects.order_by("pk")))
     assert_not_served(lambda: Book.objects.in_bulk(range(7)))
@@ -158,8 +194,8 @@ def test_a_result_over_the_limit_goes_to_the_database(settings):
 
 
 @pytest.mark.once
-def test_a_join_with_a_model_that_is_not_yet_served_goes_to_the_database(settings):
-    settings.CACHEGUARD = {"MODELS": {"app.Shelf": {"serve": False}}}
+def test_a_join_with_a_model_that_is_not_yet_served_goes_to_the_database(configure):
+    configure(MODELS={"app.Shelf": {"serve": False}})
     assert_not_served(lambda: Book.objects.filter(shelf__name="top").count())
     assert_not_served(lambda: Book.objects.select_related("shelf").get(pk=1))
 
