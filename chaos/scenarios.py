@@ -71,7 +71,7 @@ class Killed(Scenario):
         fleet.readers[0].kill("selected")
         fleet.readers[1].kill()
         fleet.writers[0].kill()
-        fleet.work(2)
+        fleet.work(PAST_A_WRITE_LOCK)
 
 
 class Frozen(Scenario):
