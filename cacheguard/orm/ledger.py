@@ -111,7 +111,9 @@ class DatabaseLedger:
         except Error as error:
             self.close()
             cause = str(error).partition("\n")[0]
-            raise LedgerError(f"{TABLE} can't be read. Has `migrate` run? ({cause})") from error
+            raise LedgerError(
+                f"{TABLE} can't be read. Has `migrate` run? Is the database up? ({cause})"
+            ) from error
 
     def delete(self, records: Sequence[Record]) -> None:
         """Records that stay are replayed again, which does no harm."""

@@ -33,22 +33,26 @@ from tools.servers import wait_until
 pytestmark = pytest.mark.once
 
 
-@pytest.mark.parametrize("idle", [False, True])
-def test_a_frozen_redis_costs_50_lookups_one_timeout_and_the_breaker_closes_by_itself(
-    configure, redis, pk, idle
-):
-    configure(DEFAULT_TIMEOUT, local=False)
-    warm(pk)
-    redis.freeze()
+def time_lookups(pk, idle):
     if idle:
         audit().doubt()
-    first, *rest = (seconds(lambda: stock(pk)) for _ in range(50))
+    return [seconds(lambda: stock(pk)) for _ in range(50)]
+
+
+@pytest.mark.parametrize("idle", [False, True])
+def test_a_frozen_redis_costs_50_lookups_one_timeout_and_the_breaker_closes_by_itself(
+    configure, peer, redis, pk, idle
+):
+    configure(DEFAULT_TIMEOUT, local=False)
+    reader = peer()
+    reader.call(warm, pk)
+    redis.freeze()
+    first, *rest = reader.call(time_lookups, pk, idle)
     assert first < 0.5
     assert max(rest) < DEFAULT_TIMEOUT["TIMEOUT"]
-    assert outcome(pk) == (1, "database", "redis away")
+    assert reader.call(outcome, pk) == (1, "database", "redis away")
     redis.thaw()
-    wait_until(lambda: not runtime().breaker.is_open, "the breaker to close")
-    assert_heals(pk, 1)
+    reader.call(assert_heals, pk, 1)
 
 
 def test_the_breaker_signals_and_logs_each_change_once(redis, pk, caplog):
