@@ -153,7 +153,7 @@ def shaped(draw, chain):
             ]
         )
     )
-    return chain.then(method, *some(draw, names, least=1))
+    return chain.then(method, *some(draw, names, least=1)) if names else chain
 
 
 def ordered(draw, chain):
