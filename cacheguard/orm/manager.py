@@ -7,6 +7,7 @@ from django.core.checks import CheckMessage, Error
 from django.db.models import Manager, Model
 
 from cacheguard.orm.queryset import GuardedQuerySet, guard, guarded_class
+from cacheguard.orm.results import Want
 from cacheguard.orm.serving import get_by_key
 
 M = TypeVar("M", bound=Model)
@@ -48,7 +49,17 @@ class ServingManager(Manager[M]):
                 return found
         return super().get(*args, **kwargs)
 
+    def count(self, *args: Any, **kwargs: Any) -> int:
+        counted: int | None = _ask_relation(self, "count")
+        return super().count(*args, **kwargs) if counted is None else counted
+
+    def exists(self, *args: Any, **kwargs: Any) -> bool:
+        found: bool | None = _ask_relation(self, "exists")
+        return super().exists(*args, **kwargs) if found is None else found
+
     get.__doc__ = Manager.get.__doc__
+    count.__doc__ = Manager.count.__doc__
+    exists.__doc__ = Manager.exists.__doc__
 
     def uncached(self) -> GuardedQuerySet[M]:
         return self.get_queryset().uncached()
@@ -66,6 +77,23 @@ class ServingManager(Manager[M]):
         return self.get_queryset().unpin()
 
     warm.alters_data = invalidate.alters_data = pin.alters_data = unpin.alters_data = True  # type: ignore[attr-defined]
+
+
+def _ask_relation(manager: Any, want: Want) -> Any:
+    """Django answers for a many-to-many relation from its link table alone, but only under a plain Manager.
+
+    Ours filter nothing either, so they do the same when the cache has no answer. None for any other manager.
+    """
+    kind: Any = type(manager)
+    if not hasattr(kind, "constrained_target") or kind.__base__ not in (
+        GuardedManager,
+        _serving_class(Manager),
+    ):
+        return None
+    if manager.get_prefetch_cache() is not None or (links := manager.constrained_target) is None:
+        return None
+    answer = manager.get_queryset()._evaluate(want)
+    return getattr(links, want)() if answer is None else answer
 
 
 def _guard_querysets(cls: Any) -> None:

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any
 
 from django.conf import settings
+from django.core.exceptions import EmptyResultSet
 from django.db import DEFAULT_DB_ALIAS, router
 from django.db.models import QuerySet
 
@@ -123,7 +124,11 @@ def evaluate(queryset: Any, want: Want) -> Any:
     try:
         cached, alias = locate(queryset.model, queryset._db, queryset._hints)
     except DATABASE_DOWN as error:
+        _refuse_unsent(queryset)
         return _without_database(queryset.model, error, None)
+    except AssertionError:  # a SimpleTestCase forbids the connection
+        _refuse_unsent(queryset)
+        raise
     plan: Plan | None = lookup_for(cached, query) if want == "rows" else None
     if plan is None:
         if not cached.policy.queries:
@@ -133,6 +138,16 @@ def evaluate(queryset: Any, want: Want) -> Any:
         return answer(plan, alias, lambda rows: rows[0][0])
     shape = plan.shape
     return answer(plan, alias, lambda rows: shape.instances(rows, alias, queryset))
+
+
+def _refuse_unsent(queryset: Any) -> None:
+    """Django needs no database for a query that is empty or invalid."""
+    try:
+        queryset.query.clone().get_compiler(queryset.db).as_sql()
+    except DATABASE_DOWN:
+        return
+    except Exception as error:
+        raise Bypass("empty query" if isinstance(error, EmptyResultSet) else "invalid query") from None
 
 
 def _without_database(model: ModelClass, error: Exception, pk: object) -> Any:
