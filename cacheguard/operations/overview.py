@@ -23,7 +23,7 @@ from cacheguard.operations.printing import duration, percent
 from cacheguard.operations.targets import Refused, guarded_models, parse_pk, runtime
 
 # The minutes that can be charted, and the seconds in each of their bars.
-WINDOWS = {5: BUCKET_SECONDS, 15: BUCKET_SECONDS, 60: 3 * BUCKET_SECONDS}
+WINDOWS = {5: BUCKET_SECONDS, 15: BUCKET_SECONDS, 60: 6 * BUCKET_SECONDS}
 MAX_READ_ROWS = 8
 MAX_PINNED_ROWS = 50
 
@@ -67,7 +67,7 @@ def overview(request: HttpRequest, site: admin.AdminSite, minutes: int) -> dict[
         "problems": now.problems,
         "overall": overall,
         "hit_rate": percent(overall.hit_rate),
-        "reads_while_away": overall.bypasses_by_reason.get("redis away", 0),
+        "queries_while_away": overall.bypasses_by_reason.get("redis away", 0),
         "audits": [(d, None if d.audit_age is None else duration(d.audit_age)) for d in now.databases],
         "busy": sorted((m for m in models if "figures" in m), key=lambda m: -m["figures"].reads),
         "quiet": [model for model in models if "figures" not in model],
