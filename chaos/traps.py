@@ -1,6 +1,6 @@
 """Stops this process at the worst moments, which a signal from outside would hardly ever hit."""
 
-import os
+import signal
 import threading
 from typing import Any, Literal
 from unittest.mock import patch
@@ -15,8 +15,8 @@ armed: dict[Point, int] = {}
 
 
 def _passing(point: Point) -> None:
-    if signal := armed.pop(point, None):
-        os.kill(os.getpid(), signal)
+    if number := armed.pop(point, None):
+        signal.raise_signal(number)  # to this thread, which after os.kill() would run on for a moment
 
 
 def _passing_on_command(point: Point) -> None:
