@@ -86,6 +86,7 @@ class Runtime:
         with suppress(RedisAway):
             for lock in tuple(self.write_locks):
                 lock.extend_if_due()
+            self.slots.give_up_unanswered()
 
     def invalidate(self, names: Iterable[str]) -> None:
         """Drop slots and tell their lease holders, without waiting for them."""

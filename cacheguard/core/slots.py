@@ -1,6 +1,7 @@
 """The slot scripts as Python calls. lua/shared.lua describes a slot."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -9,6 +10,7 @@ from msgspec.msgpack import encode
 
 from cacheguard.core import scripts
 from cacheguard.core.chance import random
+from cacheguard.core.errors import RedisAway
 from cacheguard.core.link import Link
 from cacheguard.core.source import Source
 
@@ -57,6 +59,7 @@ class Slots:
         self._link = link
         self._process = process
         self._serial = itertools.count(1)
+        self._unanswered: deque[tuple[Source, Sequence[str], str]] = deque(maxlen=1000)
         self.channel = f"{link.prefix}to:{process}"
 
     def new_token(self) -> str:
@@ -73,24 +76,23 @@ class Slots:
         copy: int | None = None,
     ) -> list[Any]:
         """`known` is the generations that the caller has already. See lua/read.lua for the rest."""
-        policy, draw = source.policy, random()
-        options = (
-            token,
-            self.channel if copy is None else f"#{copy}",
-            mode,
-            known,
-            source.variant,
-            int((policy.expiry + policy.expiry_jitter * draw) * 1000),
-            int((policy.missing_expiry + policy.missing_jitter * draw) * 1000),
-            int(
-                (policy.expiry + policy.expiry_jitter + policy.missing_expiry + policy.missing_jitter) * 1000
-            ),
-            int((policy.cold_expiry or 0) * 1000 * (1 + draw / 6)),
-            policy.hot_after,
-            policy.local_after,
-            int(policy.wait * 1000),
-        )
-        return self._link.each(scripts.READ, names, encode(options), kinds)
+        holder = self.channel if copy is None else f"#{copy}"
+        options = encode((token, holder, mode, known, random(), source.read_options))
+        was_closed = not self._link.breaker.is_open
+        try:
+            return self._link.each(scripts.READ, names, options, kinds)
+        except RedisAway:
+            if was_closed and mode != "peek":
+                self._unanswered.append((source, names, token))
+            raise
+
+    def give_up_unanswered(self) -> None:
+        """A read that timed out may have run later, and been granted fill tokens that nobody holds."""
+        while self._unanswered:
+            source, names, token = self._unanswered[0]
+            if idents := [name.removeprefix(source.stem) for name in names if name.startswith(source.stem)]:
+                self.store(source, dict.fromkeys(idents, b""), token, "")
+            self._unanswered.popleft()
 
     def store(
         self, source: Source, payloads: dict[str, bytes], token: str, stamp: str, life: float = 0

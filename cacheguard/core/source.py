@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
+from msgspec import Raw, msgpack
+
 from cacheguard.conf import Policy
 
 Value = tuple[object, ...]
@@ -48,3 +50,12 @@ class Source:
     # Whether values count against the quota of results.
     is_result: bool = False
     copies: dict[int, "Source"] = field(default_factory=dict, init=False)
+    # The part of lua/read.lua's arguments that never changes, ready packed.
+    read_options: Raw = field(init=False)
+
+    def __post_init__(self) -> None:
+        policy = self.policy
+        expiries = (policy.expiry, policy.expiry_jitter, policy.missing_expiry, policy.missing_jitter)
+        times = [int(seconds * 1000) for seconds in (*expiries, policy.cold_expiry or 0)]
+        options = (self.variant, *times, policy.hot_after, policy.local_after, int(policy.wait * 1000))
+        object.__setattr__(self, "read_options", Raw(msgpack.encode(options)))

@@ -235,3 +235,18 @@ def read_as_an_exit_handler_would(pk):
     runtime().close()
     audit().doubt()
     return seconds(lambda: stock(pk))
+
+
+def test_a_read_that_timed_out_leaves_no_fill_token_behind(configure, pk, redis, client):
+    configure(DEFAULT_TIMEOUT)
+    warm(pk)
+    set_stock(pk, 2)
+    key = slot_key(Item, pk)
+    runtime().heartbeat.loop.stop()  # so that the read is the call that meets the frozen server
+    with runtime().heartbeat._beating:
+        audit().trusted_until = monotonic() + 60
+        redis.freeze()
+        assert outcome(pk) == (2, "database", "redis away")
+    redis.thaw()
+    wait_until(lambda: not runtime().breaker.is_open, "the breaker to close")
+    wait_until(lambda: not client.exists(key), "the token to be given up", timeout=8)

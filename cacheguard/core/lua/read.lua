@@ -4,9 +4,16 @@
 -- (-1: past its logical expiry, and the caller now holds the fill token); or a state, the
 -- token of the fill to wait for (or 0), and 0.
 local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL = 1, 2, 3, 4, 5, 6
-local token, holder, mode, known, variant, ttl, missing_ttl, generation_ttl, cold_ttl, hot_after, lease_after, wait =
-  unpack(cmsgpack.unpack(ARGV[2]))
+local token, holder, mode, known, draw, policy = unpack(cmsgpack.unpack(ARGV[2]))
+local variant, expiry, jitter, missing_expiry, missing_jitter, cold_expiry, hot_after, lease_after, wait = unpack(policy)
 local stamp = identity .. known
+
+-- Each key draws its own expiry, so that rows read together don't expire together. Most reads write nothing.
+local function slide(key, least, spread)
+  if redis.call('PTTL', key) >= least then return end
+  draw = (draw + 0.618034) % 1
+  redis.call('PEXPIRE', key, least + math.floor(spread * draw))
+end
 
 local function lease(key, deadline)
   local length, recorded = LEASE, LEASE
@@ -42,17 +49,20 @@ local function claim(key)
   return FILL
 end
 
-local function current(key, name, expected)
-  local found = ask('HMGET', key, 'v' .. name, 'm' .. name)
+local value_field, meta_field = 'v' .. variant, 'm' .. variant
+
+local function current(key, value_name, meta_name, expected)
+  local found = redis.pcall('HMGET', key, value_name, meta_name)
+  if found.err then found = ask('HMGET', key, value_name, meta_name) end
   if not (found[1] and found[2]) then return end
-  local fill, expiry, deadline, stamped = string.match(found[2], '^(%S+) (%d+) (%d+) (.*)$')
+  local fill, due, deadline, stamped = string.match(found[2], '^(%S+) (%d+) (%d+) (.*)$')
   if stamped ~= expected then return end
-  deadline = tonumber(deadline)
-  if deadline == 0 or deadline > now then return fill, found[1], tonumber(expiry), deadline end
+  deadline = deadline == '0' and 0 or tonumber(deadline)
+  if deadline == 0 or deadline > now then return fill, found[1], tonumber(due), deadline end
 end
 
 local function generation(key, leased)
-  local fill, value, _, deadline = current(key, '', identity)
+  local fill, value, _, deadline = current(key, 'v', 'm', identity)
   if not fill then
     local _, live, doubtful = locks_of(key)
     if live then return LOCKED, 0, 0 end
@@ -60,15 +70,15 @@ local function generation(key, leased)
     if type(redis.pcall('HSET', key, 'v', value, 'm', fill .. ' 0 ' .. deadline .. ' ' .. identity)) == 'table' then
       return FULL, 0, 0
     end
-    cover(key, generation_ttl)
   end
-  redis.call('PEXPIRE', key, generation_ttl, 'GT')
+  -- It outlives every value that is stamped with it, and every deadline in its slot.
+  slide(key, math.max(expiry + jitter, missing_expiry + missing_jitter) + LEASE, expiry / 24)
   stamp = stamp .. value
   return fill, value, leased and count(key) >= lease_after and lease(key, deadline) or 0
 end
 
 local function value(key, leased, ignored)
-  local fill, payload, expiry, deadline = current(key, variant, stamp)
+  local fill, payload, due, deadline = current(key, value_field, meta_field, stamp)
   if not fill or fill == ignored then
     if mode == 'peek' then return ABSENT, 0, 0 end
     local _, live = locks_of(key)
@@ -77,26 +87,34 @@ local function value(key, leased, ignored)
     if state == FILLING then redis.pcall('HSET', key, 'q' .. holder, 1) end
     return state, other or 0, 0
   end
-  local life = is_value(payload) and ttl or missing_ttl
-  local cold = cold_ttl > 0 and is_value(payload)
-  if deadline == 0 then redis.call('PEXPIRE', key, cold and cold_ttl or life, 'GT') end
+  local is_row = is_value(payload)
+  local cold = cold_expiry > 0 and is_row
   local reads = (leased or cold) and count(key) or 0
   local length = leased and reads >= lease_after and lease(key, deadline) or 0
-  if cold and deadline == 0 and (reads >= hot_after or length > 0) then redis.call('PEXPIRE', key, ttl, 'GT') end
-  if (mode == 'refresh' or (mode == 'fill' and expiry <= now)) and claim(key) == FILL then length = -1 end
+  if deadline == 0 then
+    if not is_row then
+      slide(key, missing_expiry, missing_jitter)
+    elseif cold and reads < hot_after and length == 0 then
+      slide(key, cold_expiry, cold_expiry / 6)
+    else
+      slide(key, expiry, jitter)
+    end
+  end
+  if (mode == 'refresh' or (mode == 'fill' and due <= now)) and claim(key) == FILL then length = -1 end
   return fill, payload, length
 end
 
 local replies, stopped = {}, nil
 for i, key in ipairs(KEYS) do
-  local kind, at = string.sub(ARGV[2 + i], 1, 1), 3 * i
+  local kind, ignored, at = ARGV[2 + i], nil, 3 * i
+  if #kind > 1 then kind, ignored = string.sub(kind, 1, 1), string.sub(kind, 2) end
   if stopped then
     replies[at - 2], replies[at - 1], replies[at] = stopped, 0, 0
   elseif kind == 'g' or kind == 'G' then
     replies[at - 2], replies[at - 1], replies[at] = generation(key, kind == 'G')
     if type(replies[at - 2]) == 'number' then stopped = replies[at - 2] end
   else
-    replies[at - 2], replies[at - 1], replies[at] = value(key, kind == 'V', string.sub(ARGV[2 + i], 2))
+    replies[at - 2], replies[at - 1], replies[at] = value(key, kind == 'V', ignored)
   end
 end
 return replies
