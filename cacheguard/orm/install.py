@@ -11,7 +11,11 @@ from django.db import connections
 from django.db.backends.base.operations import BaseDatabaseOperations
 from django.db.backends.signals import connection_created
 from django.db.models import Model
-from django.db.models.fields.related_descriptors import ForwardManyToOneDescriptor, ReverseOneToOneDescriptor
+from django.db.models.fields.related_descriptors import (
+    ForwardManyToOneDescriptor,
+    ReverseManyToOneDescriptor,
+    ReverseOneToOneDescriptor,
+)
 from django.db.models.signals import class_prepared, post_migrate, post_save, pre_save
 
 from cacheguard.core.pins import Pins
@@ -49,6 +53,10 @@ def _serve_listed_models() -> None:
     for model in apps.get_models():
         if issubclass(model, listed):
             serve_through_own_managers(model)
+        for descriptor in vars(model).values():
+            if listed and isinstance(descriptor, ReverseManyToOneDescriptor):
+                # It is a subclass of the related model's manager, as that was when first asked for.
+                vars(descriptor).pop("related_manager_cls", None)
 
 
 def _on_connection(connection: Any, **_: Any) -> None:

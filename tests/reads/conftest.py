@@ -49,7 +49,8 @@ def zoo(django_db_setup, django_db_blocker):
 
 
 def empty_tables():
-    models = [*tables_of("zoo", "app", "sessions", "cacheguard"), apps.get_model("auth.User")]
+    user = apps.get_model("auth.User")
+    models = [*tables_of("zoo", "app", "sessions", "cacheguard"), user.groups.through, user]
     with connection.constraint_checks_disabled(), transaction.atomic(), connection.cursor() as cursor:
         for model in models:
             cursor.execute(f"DELETE FROM {model._meta.db_table}")

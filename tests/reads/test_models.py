@@ -265,6 +265,7 @@ def test_querysets_and_rows_can_be_copied_and_pickled(duplicate):
 
 @pytest.fixture
 def guarded_users(configure):
+    User(pk=1).groups.none()  # a related manager that was made before the setting took effect
     configure(MODELS={"auth.User": {}, "auth.Group": {"queries": True}})
 
 
