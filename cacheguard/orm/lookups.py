@@ -17,27 +17,34 @@ from cacheguard.orm.shapes import Shape, shape_of
 
 
 class RowLookup(Plan):
-    """`get(pk=)` on a queryset that was never built."""
+    """`get(pk=)` or `in_bulk` on a queryset that was never built."""
 
     may_be_stale = True
 
-    def __init__(self, cached: CachedModel, shape: Shape, ident: str) -> None:
+    def __init__(self, cached: CachedModel, shape: Shape, idents: list[str]) -> None:
         self.cached = cached
         self.shape = shape
-        self.bare_idents = self._idents = [ident]
+        self.bare_idents = self._idents = idents
 
     def assemble(self, reading: Reading) -> list[Value]:
         index = self.cached.primary
-        return list(reading.get(index.source, self._idents, index.load).values())
+        rows = list(reading.get(index.source, self._idents, index.load).values())
+        if len(rows) > 1:
+            sort(self.cached, rows, [], index.positions)
+        return rows
 
     def select(self) -> list[Value]:
         return self.cached.primary.select(self._idents, {})
 
     def key(self) -> Hashable:
-        return self._idents[0]
+        return self._idents[0] if len(self._idents) == 1 else tuple(self._idents)
 
     def describe(self) -> str:
-        return f"pk={self._idents[0]}"
+        return _describe("pk", self._idents)
+
+
+def _describe(name: str, idents: list[str]) -> str:
+    return f"{name}={idents[0]}" if len(idents) == 1 else f"{name} in {len(idents)} values"
 
 
 class KeyLookup(Plan):
@@ -78,14 +85,10 @@ class KeyLookup(Plan):
         return self.shape, fingerprint(self._query, ordered=True)
 
     def describe(self) -> str:
-        name = (
-            "pk"
-            if self._index is self.cached.primary
-            else ",".join(each.name for each in self._index.key.fields)
+        names = (
+            ["pk"] if self._index is self.cached.primary else [each.name for each in self._index.key.fields]
         )
-        return (
-            f"{name}={self._idents[0]}" if len(self._idents) == 1 else f"{name} in {len(self._idents)} values"
-        )
+        return _describe(",".join(names), self._idents)
 
 
 def lookup_for(cached: CachedModel, query: Any) -> KeyLookup | None:

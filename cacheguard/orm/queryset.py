@@ -12,10 +12,10 @@ from cacheguard.orm import serving, upkeep
 from cacheguard.orm.answering import report_bypass
 from cacheguard.orm.queries import is_blank
 from cacheguard.orm.results import Want
+from cacheguard.orm.shapes import adds_nothing
 
 M = TypeVar("M", bound=Model)
 
-_DEFAULT_FETCH_MODE = getattr(QuerySet(), "_fetch_mode", None)
 # What get() runs through. A class that overrides any of these gets no short cut.
 _GET_PATH = frozenset(
     "__init__ __iter__ __len__ _chain _clone _fetch_all _filter_or_exclude _filter_or_exclude_inplace"
@@ -36,7 +36,6 @@ class GuardedQuerySet(QuerySet[M]):
         _hints: dict[str, Any]
         _for_write: bool
         _prefetch_related_lookups: tuple[object, ...]
-        _known_related_objects: dict[object, object]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -99,6 +98,16 @@ class GuardedQuerySet(QuerySet[M]):
                     return instance
         return await super().aget(*args, **kwargs)
 
+    def in_bulk(self, id_list: Any = None, *, field_name: str = "pk") -> dict[Any, M]:
+        is_by_key = field_name == "pk" and type(id_list) in (list, tuple, set, range) and id_list
+        if is_by_key and not self.model._meta.ordering and self._is_untouched():
+            found = serving.bulk_by_key(self.model, self._db, self._hints, id_list)
+            if isinstance(found, str):
+                return self._bypassing(found).in_bulk(id_list)
+            if found is not None:
+                return {instance.pk: instance for instance in found}
+        return super().in_bulk(id_list, field_name=field_name)
+
     def count(self) -> int:
         counted: int | None = self._evaluate("count") if self._result_cache is None else None
         return super().count() if counted is None else counted
@@ -139,17 +148,19 @@ class GuardedQuerySet(QuerySet[M]):
         report_bypass(self.model, reason)
         return None
 
+    def _is_untouched(self) -> bool:
+        """Whether nothing has been asked of this queryset yet."""
+        return (
+            self._is_stock
+            and not (self._bypass or self._for_write or self._prefetch_related_lookups)
+            and self._iterable_class is ModelIterable
+            and adds_nothing(self)
+            and is_blank(self.query)
+        )
+
     def _sole_condition(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, object] | None:
         """The name and value of a get()'s only condition, if nothing else was asked of this queryset."""
-        if len(args) + len(kwargs) != 1 or not self._is_stock or self._bypass or self._for_write:
-            return None
-        if (
-            self._iterable_class is not ModelIterable
-            or self._prefetch_related_lookups
-            or self._known_related_objects
-        ):
-            return None
-        if getattr(self, "_fetch_mode", None) is not _DEFAULT_FETCH_MODE or not is_blank(self.query):
+        if len(args) + len(kwargs) != 1 or not self._is_untouched():
             return None
         if kwargs:
             return next(iter(kwargs.items()))

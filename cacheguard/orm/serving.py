@@ -1,14 +1,13 @@
 """The ways into the cache from a queryset."""
 
 from asyncio import _get_running_loop
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from time import monotonic
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import EmptyResultSet
 from django.db import DEFAULT_DB_ALIAS, router
-from django.db.models import QuerySet
 
 from cacheguard.core.errors import Bypass
 from cacheguard.core.local import unshared
@@ -57,18 +56,38 @@ def _get_by_key(
         and (instance := _from_memory(cached, alias, ident)) is not None
     ):
         return instance
-    shape = shape_of(cached)
-    if shape.is_stock:
-        found = answer(
-            RowLookup(cached, shape, ident), alias, lambda rows: [shape.instance(row, alias) for row in rows]
-        )
-    else:
-        found = answer(
-            RowLookup(cached, shape, ident), alias, lambda rows: shape.instances(rows, alias, QuerySet(model))
-        )
+    found = _look_up(cached, alias, [ident])
     if len(found) > 1:  # an unmanaged model's key need not be unique
         raise Bypass("uncacheable value")
     return _only(model, found)
+
+
+def bulk_by_key(
+    model: ModelClass, using: str | None, hints: Mapping[str, Any], keys: Collection[object]
+) -> list[Any] | str | None:
+    """Like `get_by_key`, for the instances of `in_bulk(keys)`."""
+    try:
+        try:
+            cached, alias = locate(model, using, hints)
+        except DATABASE_DOWN as error:
+            return [_without_database(model, error, None)]
+        idents = {ident: None for key in keys if (ident := cached.ident_for("pk", key)) is not None}
+        # Repeated keys, like odd ones, are left to a query that Django builds.
+        return (
+            _look_up(cached, alias, list(idents))
+            if len(idents) == len(keys) <= cached.primary.limit
+            else None
+        )
+    except Bypass as bypass:
+        return bypass.reason
+
+
+def _look_up(cached: CachedModel, alias: str, idents: list[str]) -> list[Any]:
+    shape = shape_of(cached)
+    found: list[Any] = answer(
+        RowLookup(cached, shape, idents), alias, lambda rows: shape.instances(rows, alias)
+    )
+    return found
 
 
 def _only(model: ModelClass, found: list[Any]) -> Any:
@@ -84,9 +103,9 @@ def _from_memory(cached: CachedModel, alias: str, ident: str) -> Any:
     if copy is None or monotonic() >= copy.renew_at or type(copy.value) is not tuple or bypassing.get():
         return None
     shape = cached.shapes.get(None)
-    if shape is None or not shape.is_stock:
+    if shape is None:
         return None
-    instance = shape.instance(copy.value if copy.plain else unshared(copy.value), alias)
+    (instance,) = shape.instances((copy.value if copy.plain else unshared(copy.value),), alias)
     copy.hits += 1
     runtime.tally.counts[cached.label, "memory"] += 1
     if listeners.get():

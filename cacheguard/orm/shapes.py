@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from django.db import connections
-from django.db.models import ForeignKey, Model
+from django.db.models import ForeignKey, QuerySet
 from django.db.models.query import ModelIterable
 from django.db.models.sql import Query
 
@@ -13,11 +13,12 @@ from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.local import unshared
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import Value
+from cacheguard.orm.instances import Maker
 from cacheguard.orm.routing import cached_model
 from cacheguard.orm.rows import CachedModel, Index
 
 MAX_SHAPES = 200
-_STOCK_FROM_DB = Model.from_db.__func__  # type: ignore[attr-defined]
+DEFAULT_FETCH_MODE = getattr(QuerySet(), "_fetch_mode", None)
 
 
 class _Joined(NamedTuple):
@@ -43,7 +44,7 @@ class Shape:
             raise Bypass("invalid query") from None
         self.select, self.klass_info = compiler.select, compiler.klass_info
         self._converters = list(compiler.get_converters([column for column, _, _ in self.select]).items())
-        self._attnames = [column.target.attname for column, _, _ in self.select]
+        self.maker = Maker(cached.model, [column.target.attname for column, _, _ in self.select])
         self.joined: list[_Joined] = []
         # For each selected column: its part (0 is the queried model), and its position in that part's row.
         places: dict[int, tuple[int, int]] = {}
@@ -91,20 +92,16 @@ class Shape:
             for each in zip(*parts, strict=True)
         ]
 
-    def instance(self, row: Value, alias: str) -> Any:
-        """For a query with nothing but the model's own columns."""
-        model = self._cached.model
-        if self._converters:
-            return model.from_db(alias, self._attnames, self._converted(row, connections[alias]))
-        return model.from_db(alias, self._attnames, row)
+    def instances(self, rows: Sequence[Value], alias: str, queryset: Any = None) -> list[Any]:
+        """`queryset` is None for a read that never built one."""
+        converted = self._converted(rows, connections[alias]) if self._converters else rows
+        if not self.joined and self.maker.is_stock and (queryset is None or adds_nothing(queryset)):
+            return self.maker.make(converted, alias)
+        return self._by_django(
+            converted, alias, QuerySet(self._cached.model) if queryset is None else queryset
+        )
 
-    @property
-    def is_stock(self) -> bool:
-        return getattr(self._cached.model.from_db, "__func__", None) is _STOCK_FROM_DB
-
-    def instances(self, rows: Sequence[Value], alias: str, queryset: Any) -> list[Any]:
-        connection = connections[alias] if self._converters else None
-        converted = [self._converted(row, connection) for row in rows] if self._converters else rows
+    def _by_django(self, converted: Sequence[Sequence[object]], alias: str, queryset: Any) -> list[Any]:
         compiler = SimpleNamespace(
             select=self.select,
             klass_info=self.klass_info,
@@ -122,12 +119,20 @@ class Shape:
         built: Iterator[Any] = iter(ModelIterable(stand_in))  # type: ignore[arg-type]
         return list(built)
 
-    def _converted(self, row: Value, connection: object) -> list[object]:
-        values = list(row)
-        for position, (converters, expression) in self._converters:
-            for converter in converters:
-                values[position] = converter(values[position], expression, connection)
-        return values
+    def _converted(self, rows: Sequence[Value], connection: object) -> list[list[object]]:
+        converted = list(map(list, rows))
+        for values in converted:
+            for position, (converters, expression) in self._converters:
+                for converter in converters:
+                    values[position] = converter(values[position], expression, connection)
+        return converted
+
+
+def adds_nothing(queryset: Any) -> bool:
+    """Whether the queryset leaves its instances as `from_db` makes them."""
+    return (
+        not queryset._known_related_objects and getattr(queryset, "_fetch_mode", None) is DEFAULT_FETCH_MODE
+    )
 
 
 def follows_plainly(field: Any) -> bool:

@@ -40,17 +40,17 @@ def reaching(queryset: Any) -> Iterator[CachedModel]:
 
 
 def primary_keys(queryset: Any, batch: int = BATCH) -> Iterator[list[Any]]:
-    """In batches, with no cursor held open in between."""
+    """In batches, with no cursor held open in between. As iterators, they count as no bypassed reads."""
     keys = queryset.values_list("pk", flat=True)
     if keys.query.is_sliced or keys.query.combinator:
-        everything = list(keys)
+        everything = list(keys.iterator())
         yield from (everything[start : start + batch] for start in range(0, len(everything), batch))
         return
     keys = keys.order_by(*(each.attname for each in queryset.model._meta.pk_fields))
-    found = list(keys[:batch])
+    found = list(keys[:batch].iterator())
     while found:
         yield found
-        found = list(keys.filter(pk__gt=found[-1])[:batch]) if len(found) == batch else []
+        found = list(keys.filter(pk__gt=found[-1])[:batch].iterator()) if len(found) == batch else []
 
 
 def idents_of(cached: CachedModel, keys: Sequence[Any]) -> list[str]:

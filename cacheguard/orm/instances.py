@@ -1,0 +1,73 @@
+"""Makes instances as `Model.from_db` does, but faster where no code of the project would run."""
+
+from collections.abc import Sequence
+from inspect import getattr_static
+from typing import Any
+
+from django.db.models import Model, signals
+from django.db.models.base import ModelBase, ModelState
+from django.db.models.fields.related_descriptors import ForeignKeyDeferredAttribute
+
+_FROM_DB = Model.from_db.__func__  # type: ignore[attr-defined]
+_INIT = Model.__init__
+
+
+class Maker:
+    def __init__(self, model: Any, attnames: Sequence[str]) -> None:
+        self._model = model
+        self._attnames = attnames
+        self._is_plain = _is_plain(model, attnames) and not self._is_watched() and self._agrees_with_django()
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether `from_db` is Django's own, and so needs no further arguments."""
+        return getattr(self._model.from_db, "__func__", None) is _FROM_DB
+
+    def make(self, rows: Sequence[Sequence[object]], alias: str) -> list[Any]:
+        """For a model that `is_stock`."""
+        if self._is_plain and not self._is_watched():
+            return self._assemble(rows, alias)
+        return [self._model.from_db(alias, self._attnames, row) for row in rows]
+
+    def _is_watched(self) -> bool:
+        """Receivers and patches can come at any time."""
+        model, before, after = self._model, signals.pre_init, signals.post_init
+        return bool(
+            model.__init__ is not _INIT
+            or (before.receivers and before.has_listeners(model))
+            or (after.receivers and after.has_listeners(model))
+        )
+
+    def _assemble(self, rows: Sequence[Sequence[object]], alias: str) -> list[Any]:
+        model, attnames, instances = self._model, self._attnames, []
+        for row in rows:
+            state = ModelState()
+            state.adding, state.db = False, alias
+            instance = object.__new__(model)
+            held = instance.__dict__
+            held["_state"] = state
+            held.update(zip(attnames, row))  # noqa: B905
+            instances.append(instance)
+        return instances
+
+    def _agrees_with_django(self) -> bool:
+        """A later Django may give its instances more than this one does."""
+        row = [None] * len(self._attnames)
+        ours, theirs = self._assemble([row], "alias")[0], _FROM_DB(self._model, "alias", self._attnames, row)
+        theirs_state = {name: value for name, value in vars(theirs._state).items() if value != {}}
+        return list(vars(ours)) == list(vars(theirs)) and vars(ours._state) == theirs_state
+
+
+def _is_plain(model: Any, attnames: Sequence[str]) -> bool:
+    hooks = {"__new__", "__init__", "__setattr__", "__del__"}
+    if any(hooks & vars(base).keys() for base in model.__mro__ if base not in (Model, object)):
+        return False
+    if type(model).__call__ is not ModelBase.__call__ or hooks & vars(Model).keys() != {"__init__"}:
+        return False
+    if _INIT.__code__.co_qualname != "Model.__init__":  # wrapped before we were imported
+        return False
+    if list(attnames) != [field.attname for field in model._meta.concrete_fields]:
+        return False
+    # A foreign key's setter only drops the related object, and a new instance has none.
+    kinds = {type(getattr_static(model, name, None)) for name in attnames} - {ForeignKeyDeferredAttribute}
+    return not any(hasattr(kind, "__set__") for kind in kinds)

@@ -1,0 +1,64 @@
+"""A hit may skip `Model.__init__` only where nobody could tell."""
+
+from unittest import mock
+
+import pytest
+from django.db.models import Model
+from django.db.models.signals import post_init, pre_init
+
+from cacheguard.orm.instances import Maker
+from tests.app.models import Book, Item, Restaurant, Shelf
+from tests.helpers import cached
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("serving")]
+
+
+@pytest.fixture
+def pk():
+    pk = Item.objects.create(shelf=Shelf.objects.create()).pk
+    Item.objects.get(pk=pk)
+    return pk
+
+
+def contents(instance):
+    state = instance._state
+    held = [(name, value) for name, value in vars(instance).items() if name != "_state"]
+    return type(instance), held, state.adding, state.db, state.fields_cache
+
+
+@pytest.mark.parametrize("model", [Book, Item, Restaurant])
+def test_the_short_cut_is_taken_and_makes_the_same_instance(model):
+    pk = model.objects.create().pk
+    model.objects.get(pk=pk)
+    with mock.patch.object(Maker, "_assemble", autospec=True, side_effect=Maker._assemble) as short_cut:
+        served = cached(lambda: model.objects.get(pk=pk))
+    assert short_cut.call_count == 1
+    assert contents(served) == contents(model.objects.uncached().get(pk=pk))
+
+
+@pytest.mark.parametrize("signal", [pre_init, post_init])
+def test_a_receiver_that_connects_later_is_called(pk, signal):
+    seen = []
+
+    def receiver(sender, **_):
+        seen.append(sender)
+
+    signal.connect(receiver, sender=Item)
+    try:
+        cached(lambda: (Item.objects.get(pk=pk), Item.objects.in_bulk([pk])))
+    finally:
+        signal.disconnect(receiver, sender=Item)
+    assert seen == [Item, Item]
+
+
+def test_an_init_that_is_patched_later_is_called(pk):
+    with mock.patch.object(Model, "__init__", autospec=True, side_effect=Model.__init__) as init:
+        cached(lambda: Item.objects.get(pk=pk))
+    assert init.call_count == 1
+
+
+def test_a_descriptor_with_a_setter_is_called():
+    seen = []
+    with mock.patch.object(Shelf, "name", property(lambda _: "", lambda _, value: seen.append(value))):
+        Maker(Shelf, ["id", "name"]).make([(1, "top")], "default")
+    assert seen == ["top"]
