@@ -28,6 +28,7 @@ TARGETS: dict[str, tuple[str | None, float] | None] = {
     "page": (None, 2),
     "miss": (PLAIN, 1 / 2),
     "save": (PLAIN, 1 / 3),
+    "save, without waiting for the disk": (PLAIN, 1 / 3),
     "update": None,
 }
 
@@ -154,7 +155,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=list(PARTS), help="a part to run (default: all)")
     parser.add_argument("--chart", type=Path, help="where to write the chart, as SVG")
     options = parser.parse_args()
-    with PostgreSQL() as postgres, Redis() as redis, ExitStack() as cleanup:
+    with PostgreSQL(fsync=True) as postgres, Redis() as redis, ExitStack() as cleanup:
         packages = {"django", *(f"django-{name.partition(',')[0]}" for name in peers())}
         versions = ", ".join(f"{package} {version(package)}" for package in sorted(packages))
         print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()},", end=" ")

@@ -135,6 +135,14 @@ def _saves() -> tuple[float, Counter[str]]:
     return timed(Product.save, [get(pk) for pk in _shuffled(300)])
 
 
+def _saves_without_disk() -> tuple[float, Counter[str]]:
+    with connection.cursor() as cursor:
+        cursor.execute("SET synchronous_commit = off")
+        result = _saves()
+        cursor.execute("RESET synchronous_commit")
+    return result
+
+
 def _hot_aget() -> tuple[float, Counter[str]]:
     async def read(seconds: float) -> int:
         start, calls = monotonic(), 0
@@ -166,6 +174,7 @@ ROUNDS: dict[str, Callable[[], tuple[float, Counter[str]]]] = {
     "in_bulk of 50": lambda: timed(Product.objects.in_bulk, _batches()),
     "miss": lambda: timed(lambda pk: Archived.objects.get(pk=pk), itertools.islice(_unread, 500)),
     "save": _saves,
+    "save, without waiting for the disk": _saves_without_disk,
     "update": lambda: timed(sell, _shuffled(300)),
     "page": partial(repeated, page, (HOT, 0)),
 }
