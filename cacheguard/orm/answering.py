@@ -140,7 +140,9 @@ def _stand_in(plan: Plan, build: Build) -> Any:
         return build(list(map(unshared, copy.value))) if copy else None
     if callable(fallback) and not isinstance(fallback, type) and plan.bare_idents:
         defaults = [fallback(cached.pk_from(ident)) for ident in plan.bare_idents]
-        return [default for default in defaults if default is not None]
+        found = [default for default in defaults if default is not None]
+        # A child or a proxy inherits its parent's callable, which may know only the parent.
+        return found if all(isinstance(default, cached.model) for default in found) else None
     return None
 
 

@@ -1,6 +1,7 @@
 """Every hook into Django: its signals, and the few methods for which it has none."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -11,6 +12,7 @@ from django.db import connections
 from django.db.backends.base.operations import BaseDatabaseOperations
 from django.db.backends.signals import connection_created
 from django.db.models import Model
+from django.db.models.deletion import Collector
 from django.db.models.fields.related_descriptors import (
     ForwardManyToOneDescriptor,
     ReverseManyToOneDescriptor,
@@ -18,13 +20,15 @@ from django.db.models.fields.related_descriptors import (
 )
 from django.db.models.signals import class_prepared, post_migrate, post_save, pre_save
 
+from cacheguard.core.errors import Bypass
 from cacheguard.core.pins import Pins
 from cacheguard.orm import process, staleness, upkeep
 from cacheguard.orm.answering import bypassing
 from cacheguard.orm.compilers import naming
 from cacheguard.orm.manager import serve_through_own_managers
 from cacheguard.orm.notes import Notes
-from cacheguard.orm.queryset import guard
+from cacheguard.orm.queryset import for_a_write, guard
+from cacheguard.orm.routing import policy_of
 from cacheguard.orm.tables import listed_models, registry
 from cacheguard.orm.tracker import tracker_of
 
@@ -106,6 +110,17 @@ def _wrap_methods() -> None:
     _wrap(Model, "refresh_from_db", _refresh)
     for name in ("clean_fields", "validate_unique", "validate_constraints"):
         _wrap(Model, name, _validate)
+    # These read through the base manager, which `Meta.base_manager_name` may make a guarded one.
+    _wrap(Model, "_do_update", _update_row)
+    _wrap(Collector, "related_objects", _find_dependants)
+    if apps.is_installed("django.contrib.contenttypes"):
+        from django.contrib.contenttypes.fields import GenericRelation
+
+        _wrap(GenericRelation, "bulk_related_objects", _find_dependants)
+    if apps.is_installed("django.contrib.admin"):
+        from django.contrib.admin.options import BaseModelAdmin
+
+        _wrap(BaseModelAdmin, "get_queryset", _administer)
 
 
 def _find_compiler(find: Callable[..., type], operations: Any, compiler_name: str) -> type:
@@ -115,6 +130,24 @@ def _find_compiler(find: Callable[..., type], operations: Any, compiler_name: st
 def _follow_relation(get_queryset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     queryset = get_queryset(*args, **kwargs)
     return guard(queryset) if queryset.model in registry().guarded else queryset
+
+
+def _update_row(update: Callable[..., Any], instance: Model, base_qs: Any, *args: Any, **kwargs: Any) -> Any:
+    return update(instance, for_a_write(base_qs), *args, **kwargs)
+
+
+def _find_dependants(find: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return for_a_write(find(*args, **kwargs))
+
+
+def _administer(get_queryset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The admin saves what it shows."""
+    queryset = get_queryset(*args, **kwargs)
+    with suppress(Bypass):
+        policy = policy_of(queryset.model)
+        if policy.max_stale or policy.fallback is not None:
+            return for_a_write(queryset)
+    return queryset
 
 
 def _bypass(reason: str, call: Callable[[], object]) -> None:

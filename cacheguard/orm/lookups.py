@@ -65,7 +65,8 @@ class KeyLookup(Plan):
         self._idents = idents
         self._tests = tests
         self._order = order
-        if index is cached.primary and not tests and not query.low_mark:
+        is_cut = query.low_mark or (query.high_mark is not None and query.high_mark < len(idents))
+        if index is cached.primary and not tests and not is_cut:
             self.bare_idents = idents
 
     def assemble(self, reading: Reading) -> list[Value]:

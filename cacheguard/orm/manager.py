@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -6,7 +7,7 @@ from django.apps import apps
 from django.core.checks import CheckMessage, Error
 from django.db.models import Manager, Model
 
-from cacheguard.orm.queryset import GuardedQuerySet, guard, guarded_class
+from cacheguard.orm.queryset import GuardedQuerySet, for_a_write, guard, guarded_class
 from cacheguard.orm.results import Want
 from cacheguard.orm.serving import get_by_key
 
@@ -29,6 +30,9 @@ class ServingManager(Manager[M]):
         cls._is_stock = not overridden and guarded_class(cls._queryset_class)._is_stock
         if cls.get_queryset is not ServingManager.get_queryset:
             _guard_querysets(cls)
+        if cls.__module__.startswith("django."):  # a related manager
+            for name in vars(cls).keys() & {"clear", "remove", "set"}:
+                setattr(cls, name, _reading_for_a_write(vars(cls)[name]))
 
     @classmethod
     def _get_queryset_methods(cls, queryset_class: Any) -> dict[str, Any]:
@@ -94,6 +98,18 @@ def _ask_relation(manager: Any, want: Want) -> Any:
         return None
     answer = manager.get_queryset()._evaluate(want)
     return getattr(links, want)() if answer is None else answer
+
+
+def _reading_for_a_write(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A related manager lists its members to work out which rows to change."""
+
+    @wraps(method)
+    def change(self: Any, *args: Any, **kwargs: Any) -> Any:
+        manager = copy(self)
+        manager.get_queryset = lambda: for_a_write(self.get_queryset())
+        return method(manager, *args, **kwargs)
+
+    return change
 
 
 def _guard_querysets(cls: Any) -> None:

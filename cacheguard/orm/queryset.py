@@ -16,10 +16,10 @@ from cacheguard.orm.shapes import adds_nothing
 
 M = TypeVar("M", bound=Model)
 
-# What get() runs through. A class that overrides any of these gets no short cut.
+# What get() and in_bulk() run through. A class that overrides any of these gets no short cut.
 _GET_PATH = frozenset(
     "__init__ __iter__ __len__ _chain _clone _fetch_all _filter_or_exclude _filter_or_exclude_inplace"
-    " aget db filter get order_by query".split()
+    " aget db filter get in_bulk order_by query".split()
 )
 _EVALUATION = frozenset({"_fetch_all", "count", "exists"})
 
@@ -209,3 +209,8 @@ def guard(queryset: QuerySet[M]) -> GuardedQuerySet[M]:
     if not isinstance(queryset, GuardedQuerySet) and isinstance(queryset, QuerySet):
         queryset.__class__ = guarded_class(type(queryset))
     return queryset  # type: ignore[return-value]
+
+
+def for_a_write(queryset: Any) -> Any:
+    """For rows that decide a write: neither `max_stale` nor a fallback may answer."""
+    return queryset._bypassing("read for a write") if isinstance(queryset, GuardedQuerySet) else queryset

@@ -177,6 +177,8 @@ def _without_database(model: ModelClass, error: Exception, pk: object) -> Any:
     if not callable(fallback) or pk is None:
         raise error
     default = fallback(model._meta.pk.to_python(pk))
+    if default is not None and not isinstance(default, model):
+        raise error
     instance = _only(model, [] if default is None else [default])
     mark(instance)
     return instance

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 from django.db import OperationalError, connection, transaction
 from django.http import HttpResponse
-from django.test import Client
+from django.test import Client, override_settings
 from django.urls import path
 
 from cacheguard import StaleInstanceError, Unavailable, is_stale, signals
-from tests.app.models import Item, Shelf
+from tests.app.models import Item, Place, Restaurant, Shelf
 from tests.core.support import SlowReader, outcome, received, set_stock, stock
 from tests.helpers import no_queries
 
@@ -141,6 +141,23 @@ def test_a_default_never_stands_in_for_a_filtered_lookup(known, redis, pk):
     with cache_away(redis):
         assert Item.objects.get(pk=pk, active=True).stock == 2
         assert not Item.objects.filter(pk=pk, active=False)
+
+
+@once
+def test_defaults_never_outnumber_a_slice(known, redis, pk):
+    known(placeholder)
+    with cache_away(redis):
+        assert len(Item.objects.filter(pk__in=[pk, pk + 1, pk + 2])[:1]) == 1
+
+
+@once
+def test_a_parents_default_never_stands_in_for_a_child(configure, redis):
+    place, restaurant = Place.objects.create(), Restaurant.objects.create(stars=3)
+    policy = {"fallback": lambda pk: Place(pk=pk)}
+    with override_settings(CACHEGUARD={"MODELS": {"app.Place": policy}}), cache_away(redis):
+        assert is_stale(Place.objects.get(pk=place.pk))
+        assert Restaurant.objects.get(pk=restaurant.pk).stars == 3
+        assert not hasattr(place, "restaurant")
 
 
 @pytest.mark.databases("postgresql", "mariadb")
