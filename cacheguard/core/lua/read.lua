@@ -104,6 +104,9 @@ local function value(key, leased, ignored)
   return fill, payload, length
 end
 
+-- This changes nothing, but a primary that was demoted refuses it.
+redis.call('PEXPIRE', KEYS[1], '1', 'GT')
+
 local replies, stopped = {}, nil
 for i, key in ipairs(KEYS) do
   local kind, ignored, at = ARGV[2 + i], nil, 3 * i
