@@ -1,7 +1,7 @@
 """Pinned rows, by hand or by heat. One process at a time refreshes those that are due."""
 
 from collections.abc import Callable
-from time import time
+from time import monotonic, time
 from typing import TYPE_CHECKING, NamedTuple
 
 from redis.exceptions import ResponseError
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from cacheguard.core.runtime import Runtime
 
 MAX_PINS = 1000
+ABSTAIN = 10.0
 _TTL = 30 * 86400
 
 
@@ -44,6 +45,7 @@ class Pins:
         self._name = f"{runtime.fleet}:pins"
         self._key = runtime.link.key(self._name)
         self._tending = False
+        self._abstains_until = 0.0
         self.exist = False
 
     def _call(self, *commands: Command) -> list[object]:
@@ -77,7 +79,8 @@ class Pins:
 
     @property
     def due(self) -> bool:
-        return not self._tending and (self.exist or bool(self._earned()))
+        is_free = not self._tending and monotonic() > self._abstains_until
+        return is_free and (self.exist or bool(self._earned()))
 
     def hear(self, exist: bool, our_turn: bool) -> None:
         self.exist = exist
@@ -89,7 +92,11 @@ class Pins:
     def _tend(self) -> None:
         try:
             pins, earned = self.all(), self._earned()
-            cooled = [pin for pin in pins if pin.by == "heat" and pin not in earned]
+            hot = {Pin("heat", row.database, row.model, row.pk) for row in self._runtime.heat.hot_rows}
+            unknown = {pin for pin in (*pins, *hot) if self.resolve(pin.database, pin.model) is None}
+            if unknown:  # leave the turn to a process whose code has those models
+                self._abstains_until = monotonic() + ABSTAIN
+            cooled = [pin for pin in pins if pin.by == "heat" and pin not in earned | (unknown & hot)]
             self.remove(cooled)
             if new := earned - pins.keys():
                 self.add(list(new))
