@@ -17,7 +17,9 @@ STATE = ("db", "adding", "fields_cache", "fetch_mode")
 
 @contextmanager
 def plain_django():
-    stock = {name: getattr(QuerySet, name) for name in ("get", "aget", "count", "exists", "_fetch_all")}
+    stock = {
+        name: getattr(QuerySet, name) for name in ("get", "aget", "in_bulk", "count", "exists", "_fetch_all")
+    }
     with mock.patch.multiple(GuardedQuerySet, **stock), mock.patch.object(ServingManager, "get", Manager.get):
         yield
 
