@@ -94,6 +94,11 @@ class LocalTier:
         copy.hits += 1
         return copy
 
+    def claim_renewal(self, key: Key) -> bool:
+        """Whether a live copy is due for renewal, and that is now up to the caller. It stays readable."""
+        copy, now = self.copies.get(key), monotonic()
+        return copy is not None and copy.renew_at <= now < copy.expires and self.get(key, now) is None
+
     def keep(self, key: Key, copy: Copy, asked: float, expires: float, hot: bool = False) -> Copy | None:
         """Keep a copy that was asked for at `asked`, unless a revocation overtook it or there is no room."""
         with self._lock:

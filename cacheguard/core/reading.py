@@ -64,6 +64,10 @@ class Reading:
             self._from_redis(source, missed, load, found, dict(self._rejected.get(source, ())))
         return found
 
+    def renew(self, source: Source, ident: str, load: Loader) -> None:
+        """Read past the local tier, which gets a new lease that way."""
+        self._from_redis(source, [ident], load, {}, {})
+
     def excuse(self) -> None:
         """The caller checks what was read so far by itself, so `confirm` need not."""
         self._excused, self._moment = self._moment, Moment()

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from django.db.models import F, OrderBy, lookups
+from django.db.models import AutoField, F, OrderBy, lookups
 from django.db.models.expressions import Col, ColPairs
 from django.db.models.fields import related_lookups, tuple_lookups
 from django.db.models.sql import Query
@@ -20,6 +20,7 @@ _STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_looku
 _CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, timedelta})
 # The attributes of a query on which nothing was called. Any method sets another, or fills one of these.
 _BLANK = frozenset(vars(Query(None).chain()))
+_FILTERED = _BLANK | {"base_table"}
 
 
 def is_blank(query: Any) -> bool:
@@ -28,6 +29,34 @@ def is_blank(query: Any) -> bool:
         and _BLANK.issuperset(query.__dict__)
         and not (query.where.children or query.alias_map or query.annotations or query.extra)
     )
+
+
+def sole_integer_key(query: Any) -> int | None:
+    """The primary key, if nothing was called on the query but `filter(pk=<an integer>)`."""
+    if (
+        type(query) is not Query
+        or not _FILTERED.issuperset(query.__dict__)
+        or query.annotations
+        or query.extra
+    ):
+        return None
+    where, pk = query.where, query.get_meta().pk
+    if (
+        len(query.alias_map) != 1
+        or len(where.children) != 1
+        or where.negated
+        or not isinstance(pk, AutoField)
+    ):
+        return None
+    lookup: Any = where.children[0]
+    if (
+        type(lookup) is not lookups.IntegerFieldExact
+        or type(lookup.lhs) is not Col
+        or lookup.lhs.target is not pk
+    ):
+        return None
+    # Another field's preparation might not bear being done twice.
+    return lookup.rhs if type(lookup.rhs) is int and type(pk).__module__ == AutoField.__module__ else None
 
 
 def refuse_unknown(query: Any) -> None:

@@ -10,7 +10,7 @@ from django.db.models.query import ModelIterable
 from cacheguard.core.errors import Bypass
 from cacheguard.orm import serving, upkeep
 from cacheguard.orm.answering import report_bypass
-from cacheguard.orm.queries import is_blank
+from cacheguard.orm.queries import is_blank, sole_integer_key
 from cacheguard.orm.results import Want
 from cacheguard.orm.shapes import adds_nothing
 
@@ -100,7 +100,7 @@ class GuardedQuerySet(QuerySet[M]):
 
     def in_bulk(self, id_list: Any = None, *, field_name: str = "pk") -> dict[Any, M]:
         is_by_key = field_name == "pk" and type(id_list) in (list, tuple, set, range) and id_list
-        if is_by_key and not self.model._meta.ordering and self._is_untouched():
+        if is_by_key and not self.model._meta.ordering and self._has_no_options() and is_blank(self.query):
             found = serving.bulk_by_key(self.model, self._db, self._hints, id_list)
             if isinstance(found, str):
                 return self._bypassing(found).in_bulk(id_list)
@@ -148,19 +148,23 @@ class GuardedQuerySet(QuerySet[M]):
         report_bypass(self.model, reason)
         return None
 
-    def _is_untouched(self) -> bool:
-        """Whether nothing has been asked of this queryset yet."""
+    def _has_no_options(self) -> bool:
+        """Whether nothing has been asked of this queryset, other than through its query."""
         return (
             self._is_stock
             and not (self._bypass or self._for_write or self._prefetch_related_lookups)
             and self._iterable_class is ModelIterable
             and adds_nothing(self)
-            and is_blank(self.query)
         )
 
     def _sole_condition(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, object] | None:
         """The name and value of a get()'s only condition, if nothing else was asked of this queryset."""
-        if len(args) + len(kwargs) != 1 or not self._is_untouched():
+        if len(args) + len(kwargs) > 1 or not self._has_no_options():
+            return None
+        if not args and not kwargs:
+            pk = sole_integer_key(self.query) if self.query.model is self.model else None
+            return None if pk is None else ("pk", pk)
+        if not is_blank(self.query):
             return None
         if kwargs:
             return next(iter(kwargs.items()))

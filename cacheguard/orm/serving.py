@@ -2,6 +2,7 @@
 
 from asyncio import _get_running_loop
 from collections.abc import Collection, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -11,6 +12,7 @@ from django.db import DEFAULT_DB_ALIAS, router
 
 from cacheguard.core.errors import Bypass
 from cacheguard.core.local import unshared
+from cacheguard.core.reading import Reading
 from cacheguard.exceptions import refusal_of
 from cacheguard.orm.answering import DATABASE_DOWN, answer, bypassing
 from cacheguard.orm.explaining import Read, listeners, tell
@@ -127,7 +129,12 @@ def get_without_thread(
     alias = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
     cached = process.models.get((model, alias))
     ident = cached.ident_for(name, value) if cached else None
-    return _from_memory(cached, alias, ident) if cached and ident is not None else None
+    if cached is None or ident is None:
+        return None
+    if cached.rows.background and cached.runtime.local.claim_renewal((cached.rows, ident)):
+        reading = Reading(cached.runtime, cached.database.audit)
+        cached.runtime.workers.submit(partial(reading.renew, cached.rows, ident, cached.primary.load))
+    return _from_memory(cached, alias, ident)
 
 
 def evaluate(queryset: Any, want: Want) -> Any:

@@ -1,13 +1,16 @@
+import asyncio
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
+from asgiref.sync import SyncToAsync
 
 from cacheguard import signals
 from cacheguard.core import heat
 from cacheguard.orm.routing import locate
 from tests.app.models import Item
-from tests.core.support import received, stock, warm
+from tests.core.support import hold, received, stock, warm
 from tests.helpers import keep_in_memory, runtime
 from tests.hot.support import forget_reads, hot_pks, make_hot
 from tools.servers import wait_until
@@ -120,3 +123,19 @@ def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk, monkeypat
     ((member, reads),) = total.most_common(1)
     assert member.endswith("\nhot")
     assert reads == pytest.approx(300, rel=0.3)
+
+
+def hops_while_a_lease_is_renewed(pk):
+    source = locate(Item, None, {})[0].rows
+    hold(pk)
+    copy = runtime().local.copies[source, str(pk)]
+    runtime().local.drop((None, source.generations[0]))  # or its lease would cap the new one
+    copy.renew_at, expires = 0.0, copy.expires
+    with mock.patch.object(SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__) as hop:
+        assert asyncio.run(Item.objects.aget(pk=pk)).pk == pk
+    wait_until(lambda: copy.expires > expires, "the renewal")
+    return hop.call_count
+
+
+def test_aget_leaves_the_renewal_of_a_lease_to_a_worker(pk, peer):
+    assert peer().call(hops_while_a_lease_is_renewed, pk) == 0

@@ -44,7 +44,8 @@ local function rank()
   local keys, total, ranking = {}, fleet .. ':reads:total', {}
   for age = 0, BUCKETS - 1 do
     keys[age + 1] = reads_key(age)
-    redis.call('ZREMRANGEBYRANK', keys[age + 1], 0, -KEPT - 1)
+    -- A row needs room to gather reads only in the current bucket.
+    redis.call('ZREMRANGEBYRANK', keys[age + 1], 0, -(age == 0 and KEPT or KEPT / 4) - 1)
   end
   redis.call('ZUNIONSTORE', total, BUCKETS, unpack(keys))
   local top = redis.call('ZRANGE', total, 0, TOP - 1, 'REV', 'WITHSCORES')
