@@ -28,7 +28,6 @@ TARGETS: dict[str, tuple[str | None, float] | None] = {
     "page": (None, 2),
     "miss": (PLAIN, 1 / 2),
     "save": (PLAIN, 1 / 3),
-    "save, without waiting for the disk": (PLAIN, 1 / 3),
     "update": None,
 }
 
@@ -123,7 +122,9 @@ class Run:
         table(["update of a hot row", "median, ms", "worst, ms"], rows)
 
     def scan(self) -> None:
-        seen = self.arena.worker(GUARD).call("scan", ARCHIVED + 1, 1_000_000)
+        self.arena.worker(GUARD).call("archive", ARCHIVED + 1, 1_000_000)
+        with ExitStack() as cleanup:
+            seen = self.arena.another(GUARD, cleanup).call("scan", ARCHIVED + 1, 1_000_000)
         measured = f"process grew {seen['growth']:.0f} MB, tier peaked at {seen['tier']:.0f} MB"
         self.judge("a million rows, memory", "within 64 MB", measured, seen["growth"] <= 64)
         measured = f"last tenth took {seen['slowdown']:.2f} times the first"

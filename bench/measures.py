@@ -50,10 +50,12 @@ def commands_for_hot_row(arena: Arena, seconds: float) -> tuple[float, float, fl
     worker.call("hold", 2, 0)
     with arena.redis.client() as client, client.monitor() as monitor:
         reads = worker.call("hold", seconds, 0)
+        client.select(15)
         client.echo("end")
         senders: Counter[bool] = Counter()
         while (command := monitor.next_command())["command"] != "ECHO end":
-            senders[command["client_type"] == "lua"] += not command["command"].startswith(("HELLO", "CLIENT"))
+            if command["db"] == arena.redis_number(GUARD):  # cachex's idle processes keep pinging
+                senders[command["client_type"] == "lua"] += 1
     return reads / seconds, senders[False] / seconds, senders[True] / seconds
 
 

@@ -135,14 +135,6 @@ def _saves() -> tuple[float, Counter[str]]:
     return timed(Product.save, [get(pk) for pk in _shuffled(300)])
 
 
-def _saves_without_disk() -> tuple[float, Counter[str]]:
-    with connection.cursor() as cursor:
-        cursor.execute("SET synchronous_commit = off")
-        result = _saves()
-        cursor.execute("RESET synchronous_commit")
-    return result
-
-
 def _hot_aget() -> tuple[float, Counter[str]]:
     async def read(seconds: float) -> int:
         start, calls = monotonic(), 0
@@ -157,7 +149,7 @@ def _hot_aget() -> tuple[float, Counter[str]]:
         with mock.patch.object(
             SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__
         ) as hop:
-            calls = await read(0.35)
+            calls = await read(1.1)  # longer than a lease
         start = perf_counter()
         timed_calls = await read(0.35)
         return (perf_counter() - start) / timed_calls * 1e6, Counter(calls=calls, hops=hop.call_count)
@@ -174,7 +166,6 @@ ROUNDS: dict[str, Callable[[], tuple[float, Counter[str]]]] = {
     "in_bulk of 50": lambda: timed(Product.objects.in_bulk, _batches()),
     "miss": lambda: timed(lambda pk: Archived.objects.get(pk=pk), itertools.islice(_unread, 500)),
     "save": _saves,
-    "save, without waiting for the disk": _saves_without_disk,
     "update": lambda: timed(sell, _shuffled(300)),
     "page": partial(repeated, page, (HOT, 0)),
 }
@@ -249,10 +240,15 @@ def sell_hot() -> float:
     return timed(sell, [HOT])[0]
 
 
-def scan(first: int, count: int) -> dict[str, float]:
-    """For cacheguard: read distinct rows from Redis, every 20th of them often enough to earn a lease."""
+def archive(first: int, count: int) -> None:
+    """For cacheguard: more rows, all in Redis."""
     add_rows("bench_archived", first, first + count - 1)
     Archived.objects.filter(pk__gte=first).warm()
+
+
+def scan(first: int, count: int) -> dict[str, float]:
+    """For a new cacheguard process: read distinct rows, every 20th often enough to earn a lease."""
+    Archived.objects.get(pk=first)
     runtime = process.current().runtime
     assert runtime is not None
     before, tier_peak, tenths = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0, []
