@@ -173,13 +173,11 @@ class Reading:
                 raise Contended("concurrent write")
             idents = again
 
-    def _worth_leasing(self, source: Source, idents: Sequence[str]) -> set[str]:
+    def _worth_leasing(self, source: Source, idents: Sequence[str]) -> Collection[str]:
         runtime = self.runtime
         heat = runtime.heat
-        often = [ident for ident in idents if heat.note((source, ident)) or heat.is_hot(source, ident)]
-        if not often or not source.policy.local or monotonic() > runtime.listener.alive_until:
-            return set()
-        return set(often)
+        often = {ident for ident in idents if heat.note((source, ident)) or heat.is_hot(source, ident)}
+        return often if often and source.policy.local and monotonic() < runtime.listener.alive_until else ()
 
     def _from_copy(
         self, source: Source, ident: str, leased: Collection[str], found: dict[str, Value]

@@ -20,7 +20,7 @@ _STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_looku
 _CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, timedelta})
 # The attributes of a query on which nothing was called. Any method sets another, or fills one of these.
 _BLANK = frozenset(vars(Query(None).chain()))
-_FILTERED = _BLANK | {"base_table"}
+_FILTERED = _BLANK | {"base_table", "_lookup_joins"}
 
 
 def is_blank(query: Any) -> bool:

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.once
 SECRET = "open-sesame"
 # The least that the manager needs, with the default KEY_PREFIX and database number.
 COMMANDS = """
-    eval evalsha info time subscribe publish scan get set del unlink exists expire pexpire pttl
+    eval evalsha info time subscribe publish scan get set del unlink exists expire pexpire
     hget hmget hset hdel hkeys hlen hincrby
     zadd zrem zcard zscore zincrby zrange zremrangebyrank zunionstore
 """.split()

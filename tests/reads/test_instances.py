@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from django.db.models import Model
 from django.db.models.signals import post_init, pre_init
+from django.db.models.sql import Query
 
 from cacheguard.orm.instances import Maker
 from tests.app.models import Book, Item, Restaurant, Shelf
@@ -62,3 +63,25 @@ def test_a_descriptor_with_a_setter_is_called():
     with mock.patch.object(Shelf, "name", property(lambda _: "", lambda _, value: seen.append(value))):
         Maker(Shelf, ["id", "name"]).make([(1, "top")], "default")
     assert seen == ["top"]
+
+
+def test_a_filter_by_key_alone_is_answered_without_another_query_being_built(pk):
+    chosen = Item.objects.filter(pk=pk)
+    with mock.patch.object(Query, "clone", side_effect=AssertionError):
+        assert cached(chosen.get).pk == pk
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows.filter(stock=9),
+        lambda rows: rows.exclude(pk__gt=0),
+        lambda rows: rows[1:],
+        lambda rows: rows.none(),
+        lambda rows: rows.extra(where=["1 = 0"]),
+        lambda rows: rows.query.where.negate() or rows,
+    ],
+)
+def test_anything_more_than_a_filter_by_key_is_honoured(pk, change):
+    with pytest.raises(Item.DoesNotExist):
+        change(Item.objects.filter(pk=pk)).get()

@@ -6,11 +6,13 @@
 local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL = 1, 2, 3, 4, 5, 6
 local token, holder, mode, known, draw, policy = unpack(cmsgpack.unpack(ARGV[2]))
 local variant, expiry, jitter, missing_expiry, missing_jitter, cold_expiry, hot_after, lease_after, wait = unpack(policy)
+local value_field, meta_field = 'v' .. variant, 'm' .. variant
 local stamp = identity .. known
 
--- Each key draws its own expiry, so that rows read together don't expire together. Most reads write nothing.
+-- Each key draws its own expiry, so that rows read together don't expire together. Most reads change
+-- nothing here, but a primary that was demoted still refuses the command.
 local function slide(key, least, spread)
-  if redis.call('PTTL', key) >= least then return end
+  if redis.call('PEXPIRE', key, least, 'GT') == 0 then return end
   draw = (draw + 0.618034) % 1
   redis.call('PEXPIRE', key, least + math.floor(spread * draw))
 end
@@ -49,8 +51,6 @@ local function claim(key)
   return FILL
 end
 
-local value_field, meta_field = 'v' .. variant, 'm' .. variant
-
 local function current(key, value_name, meta_name, expected)
   local found = redis.pcall('HMGET', key, value_name, meta_name)
   if found.err then found = ask('HMGET', key, value_name, meta_name) end
@@ -70,6 +70,7 @@ local function generation(key, leased)
     if type(redis.pcall('HSET', key, 'v', value, 'm', fill .. ' 0 ' .. deadline .. ' ' .. identity)) == 'table' then
       return FULL, 0, 0
     end
+    cover(key, LEASE)
   end
   -- It outlives every value that is stamped with it, and every deadline in its slot.
   slide(key, math.max(expiry + jitter, missing_expiry + missing_jitter) + LEASE, expiry / 24)
@@ -103,9 +104,6 @@ local function value(key, leased, ignored)
   if (mode == 'refresh' or (mode == 'fill' and due <= now)) and claim(key) == FILL then length = -1 end
   return fill, payload, length
 end
-
--- This changes nothing, but a primary that was demoted refuses it.
-redis.call('PEXPIRE', KEYS[1], '1', 'GT')
 
 local replies, stopped = {}, nil
 for i, key in ipairs(KEYS) do
