@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from time import monotonic, perf_counter, sleep
 from typing import Any
 from unittest import mock
@@ -246,12 +247,18 @@ def archive(first: int, count: int) -> None:
     Archived.objects.filter(pk__gte=first).warm()
 
 
+def _resident_bytes() -> int:
+    """Not getrusage(): a spawned process inherits its parent's peak."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 def scan(first: int, count: int) -> dict[str, float]:
     """For a new cacheguard process: read distinct rows, every 20th often enough to earn a lease."""
     Archived.objects.get(pk=first)
     runtime = process.current().runtime
     assert runtime is not None
-    before, tier_peak, tenths = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0, []
+    before, tier_peak = _resident_bytes(), 0
+    tenths, resident = [], []
     for tenth in range(first, first + count, count // 10):
         start = perf_counter()
         for pk in range(tenth, tenth + count // 10):
@@ -259,5 +266,9 @@ def scan(first: int, count: int) -> dict[str, float]:
                 Archived.objects.get(pk=pk)
             tier_peak = max(tier_peak, runtime.local.bytes)
         tenths.append(perf_counter() - start)
-    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return {"growth": growth / 1024, "tier": tier_peak / 2**20, "slowdown": tenths[-1] / tenths[0]}
+        resident.append(_resident_bytes())
+    return {
+        "growth": (max(resident) - before) / 2**20,
+        "tier": tier_peak / 2**20,
+        "slowdown": tenths[-1] / tenths[0],
+    }
