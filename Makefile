@@ -14,7 +14,7 @@ help:
 	@echo "make flash-sale  send a crowd at the running demo, with and without the cache"
 	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
 	@echo "make chaos       check every read while processes and Redis fail (ARGS=--help)"
-	@echo "make bench  measure it beside the plain ORM and other caches, on PostgreSQL (15 minutes)"
+	@echo "make bench       measure it beside the plain ORM and other caches, on PostgreSQL (ARGS=--help)"
 	@echo "make lint        run ruff and mypy"
 
 demo: redis $(VENV)/requirements.installed
