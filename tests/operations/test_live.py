@@ -9,6 +9,7 @@ import sys
 from contextlib import closing, contextmanager
 from decimal import Decimal
 from pathlib import Path
+from time import monotonic
 
 import pytest
 from playwright.sync_api import expect
@@ -120,7 +121,14 @@ def test_a_sale_compares_like_with_like_and_leaves_no_trace_even_when_interrupte
         sale.send_signal(signal.SIGINT)
         assert "Interrupted" in sale.communicate()[0]
     assert (shop_data(), bool(demo_state.running().redis_pid)) == (before, True)
-    assert f"${before[0][0][4]}" in fetch(f"{demo.url}products/1/")
+    # The price was put back while Redis was stopped, so the shop has two seconds to show it.
+    promised = monotonic() + 2
+    wait_until(lambda: monotonic() > promised or shows_price(demo, before[0][0][4]), "the usual price")
+    assert shows_price(demo, before[0][0][4])
+
+
+def shows_price(demo, price):
+    return f"${price}" in fetch(f"{demo.url}products/1/")
 
 
 def test_a_sale_catches_a_cache_that_lies(python, request):
