@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Contended
@@ -15,7 +17,7 @@ from cacheguard.core.source import SENTINEL, Source
 GENERATION_MARGIN = 0.45
 
 
-class Answer(NamedTuple):
+class Answer(Struct):
     # Empty if Redis was not asked.
     token: str
     asked: float

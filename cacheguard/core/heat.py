@@ -16,7 +16,7 @@ logger = logging.getLogger("cacheguard")
 MAX_COUNTED = 20_000
 REPORTED = 200
 # Reads within the last second or so, after which a process asks for a lease.
-OFTEN = 2
+OFTEN = 1
 # A hot row stays hot until its rate falls to this share of the threshold, so that it doesn't flap.
 COOLED = 0.5
 

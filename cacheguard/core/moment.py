@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from time import monotonic
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cacheguard.core.asking import ask
 from cacheguard.core.audit import Audit
@@ -12,7 +13,7 @@ from cacheguard.core.runtime import Runtime
 from cacheguard.core.source import Source
 
 
-class Step(NamedTuple):
+class Step(Struct):
     """Values that were read together, each known by the token that filled it."""
 
     source: Source
@@ -22,15 +23,12 @@ class Step(NamedTuple):
     held: Sequence[Copy] = ()
 
 
-class Moment:
-    __slots__ = ("copies", "instant", "parts", "steps")
-
-    def __init__(self) -> None:
-        self.parts = 0
-        self.copies: list[Copy] = []
-        self.steps: list[Step] = []
-        # The step that saw all its values at once, after every other value was in hand.
-        self.instant: Step | None = None
+class Moment(Struct):
+    parts: int = 0
+    copies: list[Copy] = []
+    steps: list[Step] = []
+    # The step that saw all its values at once, after every other value was in hand.
+    instant: Step | None = None
 
     def fills(self, source: Source, idents: Sequence[str]) -> dict[str, bytes]:
         steps = [step for step in self.steps if step.source is source]
@@ -40,9 +38,9 @@ class Moment:
         """Raise unless each value is unchanged, now that the last has been read."""
         for step in self.steps:
             if step is not self.instant:
-                source, generations, stamp, fills, _ = step
-                answer = ask(runtime, audit, source, generations, list(fills), ["v"] * len(fills))
-                if answer.stamp != stamp or answer.replies[::3] != list(fills.values()):
+                fills = step.fills
+                answer = ask(runtime, audit, step.source, step.generations, list(fills), ["v"] * len(fills))
+                if answer.stamp != step.stamp or answer.replies[::3] != list(fills.values()):
                     raise Contended("concurrent write")
         now = monotonic()
         for copy in (*self.copies, *(self.instant.held if self.instant else ())):
