@@ -5,8 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from cacheguard.backend import computing
 from cacheguard.core.runtime import close_runtimes
-from tests.backend.support import BACKEND, PATIENT, be_patient, make
+from tests.backend.support import BACKEND, PATIENT, be_patient, make, never_fail_over, slots_that_wait
 from tests.processes import Child
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup
 
@@ -20,18 +21,23 @@ def single():
 @pytest.fixture(scope="package")
 def group():
     with RedisSentinelGroup() as servers:
+        for sentinel in servers.sentinels:
+            sentinel.client().sentinel_set(servers.service_name, "down-after-milliseconds", 600_000)
         yield servers
 
 
 @pytest.fixture(scope="package")
 def cluster():
     with RedisCluster() as servers:
+        never_fail_over(servers)
         yield servers
 
 
 @pytest.fixture(autouse=True)
-def _patience(settings):
+def _patience(settings, monkeypatch):
     settings.CACHEGUARD = PATIENT
+    monkeypatch.setattr(computing, "SILENCE", 60)
+    monkeypatch.setattr(computing, "_SLOTS", slots_that_wait(60))
     yield
     close_runtimes()
 

@@ -1,11 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from threading import Barrier, Event
 from unittest import mock
 
 from django.conf import settings
 from django.utils.module_loading import import_string
 
+from cacheguard.backend import computing
 from cacheguard.backend.computing import Computation
 from cacheguard.core.runtime import runtime_for
 
@@ -15,8 +17,19 @@ DJANGO_REDIS = "django_redis.cache.RedisCache"
 PATIENT = {"TIMEOUT": 10}
 
 
+def slots_that_wait(seconds):
+    """For `computing._SLOTS`: how long a holder may be silent before it is given up for dead."""
+    return replace(computing._SLOTS, policy=replace(computing._SLOTS.policy, wait=seconds))
+
+
 def be_patient():
     settings.CACHEGUARD = PATIENT
+    computing.SILENCE, computing._SLOTS = 60, slots_that_wait(60)
+
+
+def never_fail_over(cluster):
+    for node in cluster.nodes:
+        node.client().config_set("cluster-node-timeout", 600_000)
 
 
 def make(params, options=(), **changes):

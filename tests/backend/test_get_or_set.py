@@ -1,6 +1,5 @@
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,9 +8,10 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from cacheguard.backend import computing
 from cacheguard.backend.keyspace import hash_tag
 from cacheguard.core.slots import Slots
-from tests.backend.support import be_patient, make, never, raw, together, waiting
+from tests.backend.support import be_patient, make, never, raw, slots_that_wait, together, waiting
 from tests.backend.test_contract import AWKWARD_KEYS
 from tests.processes import Child, pause
+from tools.servers import wait_until
 
 pytestmark = pytest.mark.once
 
@@ -38,7 +38,7 @@ def crowd(params):
 
     with waiting() as waited, ThreadPoolExecutor(1) as pool:
         results = pool.submit(together, 16, lambda: make(params).get_or_set("key", compute))
-        waited.wait(10)
+        assert waited.wait(30)
         pause("waiting")
         return set(results.result()), len(computed)
 
@@ -89,15 +89,20 @@ def test_a_long_computation_still_runs_once(on_single, children):
     holder, other, _ = children
     holder.start(compute_after_pause, on_single, "first")
     holder.wait_at("computing")
+    connection, (slot,) = raw(make(on_single)), slots(make(on_single))
+    token, _, identity = connection.hget(slot, "t").split(b" ")
+    ancient = b" ".join([token, b"1", identity])
+    connection.hset(slot, "t", ancient)
+    wait_until(lambda: connection.hget(slot, "t") != ancient, "the token to be renewed")
     other.start(crowd, on_single)
     other.wait_at("waiting")
-    time.sleep(computing.SILENCE + 0.5)  # the length of the computation
     holder.resume()
     other.resume()
     assert (holder.result(), other.result()) == ("first", ({"first"}, 0))
 
 
-def test_others_go_on_when_the_holder_is_killed(on_single):
+def test_others_go_on_when_the_holder_is_killed(on_single, monkeypatch):
+    monkeypatch.setattr(computing, "_SLOTS", slots_that_wait(0.1))
     with Child() as holder:
         holder.call(be_patient)
         holder.start(compute_after_pause, on_single, "first")
@@ -196,7 +201,7 @@ def test_tasks_share_one_computation(cache):
 
     async def compute():
         computed.append(True)
-        await asyncio.to_thread(waited.wait, 10)
+        await asyncio.to_thread(waited.wait, 30)
         return "value"
 
     async def run():

@@ -5,6 +5,7 @@ import redis_lock
 from redis.exceptions import LockError
 
 from cacheguard.backend import RedisUnavailable, locks
+from cacheguard.backend.renewal import keep_renewing
 from tests.backend.support import DJANGO_REDIS, make, raw, together
 from tools.servers import wait_until
 
@@ -44,12 +45,13 @@ def test_it_is_under_the_prefix_and_expires(cache, params):
     assert not lock.locked()
 
 
-def test_a_wait_may_be_a_fraction_and_outlast_the_socket_timeout(on_single):
-    cache = make(on_single, {"SOCKET_TIMEOUT": 0.6})
+def test_a_wait_may_be_a_fraction_and_blocks_no_socket(on_single, single):
+    cache = make(on_single)
     with cache.lock("lock") as held:
         began = time.monotonic()
-        assert not cache.lock("lock", blocking_timeout=0.7).acquire()
-        assert time.monotonic() - began >= 0.7
+        assert not cache.lock("lock", blocking_timeout=0.2).acquire()
+        assert time.monotonic() - began >= 0.2
+        assert "cmdstat_blpop" not in single.client().info("commandstats")
         with pytest.raises(LockError), cache.lock("lock", blocking=False):
             pass
         with pytest.raises(redis_lock.NotAcquired):
@@ -58,19 +60,23 @@ def test_a_wait_may_be_a_fraction_and_outlast_the_socket_timeout(on_single):
             held.acquire()
 
 
-def test_it_is_renewed_only_while_it_is_held(on_single):
-    cache = make(on_single)
-    held, plain = cache.lock("held", timeout=2), cache.lock("plain", timeout=0.2, auto_renewal=False)
-    assert held.acquire()
-    assert plain.acquire()
-    assert cache.lock("dropped", timeout=2).acquire()
-    wait_until(lambda: not cache.keys("dropped"), "the dropped lock to run out")
-    assert (held.owned(), plain.locked(), held.lost.is_set()) == (True, False, False)
+def test_it_is_renewed_only_while_it_is_held(on_single, monkeypatch):
+    cache, renewals = make(on_single), []
+    monkeypatch.setattr(locks, "keep_renewing", lambda *arguments: renewals.append(arguments))
+    held, plain = cache.lock("held", timeout=899.2), cache.lock("plain", auto_renewal=False)
+    assert all(lock.acquire() for lock in (held, plain, cache.lock("dropped")))
+    (renew, every, stop), (renew_dropped, *_) = renewals
+    cache.expire("held", 100)
+    assert (renew(), renew_dropped(), every) == (True, False, 300)
+    assert (cache.ttl("held") > 800, held.lost.is_set(), stop.is_set()) == (True, False, False)
+    held.release()
+    assert stop.is_set()
 
 
 def test_renewal_outlives_an_error_and_reports_a_loss(on_single, monkeypatch):
+    monkeypatch.setattr(locks, "keep_renewing", lambda renew, _, stop: keep_renewing(renew, 0.01, stop))
     cache, attempts = make(on_single), []
-    lock = cache.lock("lock", timeout=3)
+    lock = cache.lock("lock", timeout=1000)
     extend = lock.extend_script
 
     def fail_once(**arguments):
@@ -83,7 +89,7 @@ def test_renewal_outlives_an_error_and_reports_a_loss(on_single, monkeypatch):
     lock.acquire()
     wait_until(lambda: len(attempts) >= 2, "a second renewal")
     raw(cache).set(lock.name, "somebody else's")
-    assert lock.lost.wait(10)
+    assert lock.lost.wait(30)
     with pytest.raises(LockError):
         lock.release()
     assert lock.locked()

@@ -8,11 +8,12 @@ import sys
 import pytest
 from django.core.cache import cache as default_cache
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
 from django_redis.client import DefaultClient
 
 from tests.app.models import Item
 from tests.backend.support import DJANGO_REDIS, breaker_is_open, make, never, raw, together
-from tests.helpers import keep_in_memory, tier_of
+from tests.helpers import keep_in_memory
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.once
@@ -72,13 +73,11 @@ def test_reads_go_to_the_primary(on_single, on_group, single, group):
     listed = make(on_single, LOCATION=[single.url, single.url[:-1] + "3"])  # a replica that never catches up
     listed.set("key", 1)
     assert listed.get("key") == 1
-    watched = make(on_group)
+    replica, watched = group.replica.client(), make(on_group)
+    replica.config_resetstat()
     watched.set("key", 1)
-    group.replica.freeze()
-    try:
-        assert watched.get("key") == 1
-    finally:
-        group.replica.thaw()
+    assert watched.get("key") == 1
+    assert "cmdstat_get" not in replica.info("commandstats")
 
 
 def test_an_exhausted_pool_is_no_outage(on_single):
@@ -117,8 +116,8 @@ def test_clear_refuses_to_guess(on_single):
         make(on_single, KEY_FUNCTION=lambda key, prefix, version: key).clear()
 
 
-def read_item(pk):
-    return tier_of(lambda: Item.objects.get(pk=pk))
+def stock_of(pk):
+    return Item.objects.get(pk=pk).stock
 
 
 def keep_item(pk):
@@ -128,8 +127,10 @@ def keep_item(pk):
 def test_clear_drops_other_processes_local_copies(serving, spawn):
     pk, child = Item.objects.create().pk, spawn()
     child.call(keep_item, pk)
+    # On the driver's own cursor, so that only clear() can bring the change to light.
+    connection.connection.cursor().execute(f"UPDATE {Item._meta.db_table} SET stock = 77")
     default_cache.clear()
-    assert child.call(read_item, pk) == "database"
+    assert child.call(stock_of, pk) == 77
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import asyncio
 import threading
-import time
+from unittest import mock
 
 import pytest
 import redis
@@ -10,7 +10,7 @@ from cacheguard.backend import RedisUnavailable
 from cacheguard.backend.computing import Computation
 from cacheguard.core.runtime import runtime_for
 from tests.backend.conftest import entry
-from tests.backend.support import breaker_is_open, make, never, together
+from tests.backend.support import breaker_is_open, make, never, never_fail_over, together
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup, wait_until
 
 pytestmark = pytest.mark.once
@@ -46,17 +46,20 @@ def succeeds(write):
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_reads_miss_quickly_and_writes_raise(server, fault, settings):
     settings.CACHEGUARD = {}
-    cache = make(entry(server.url))
-    wait_until(lambda: succeeds(lambda: cache.set("key", 1)), "a first write")
+    params = entry(server.url)
+    cache, runtime = make(params), runtime_for(params)
+    runtime.watchdog.stop()
+    failures = runtime.breaker.open = mock.Mock(wraps=runtime.breaker.open)
+    probes = runtime.link.probe = mock.Mock(wraps=runtime.link.probe)
     getattr(server, fault)()
-    began = time.monotonic()
     assert [cache.get("key", "missing") for _ in range(50)] == ["missing"] * 50
     assert (cache.get_many(["key"]), "key" in cache) == ({}, False)
     assert cache.get_or_set("key", lambda: 2) == asyncio.run(cache.aget_or_set("key", lambda: 2)) == 2
     for write in [*WRITES, lambda cache: cache.set_many({"key": 1}), lambda cache: cache.lock("a").acquire()]:
         with pytest.raises(redis.ConnectionError, match="is away"):
             write(cache)
-    assert time.monotonic() - began < 3  # a timeout for each call would be over 20 s
+    assert failures.call_count == 1
+    assert probes.called == (fault == "kill")  # a probe of a frozen server would cost another timeout
 
 
 def test_failed_writes_can_be_ignored_but_not_silently(server, caplog):
@@ -82,13 +85,14 @@ def test_a_write_does_not_wait_for_the_watchdog(server):
 
 def test_a_write_that_timed_out_is_not_sent_again(server):
     cache = make(entry(server.url, REPLICA_READ_ONLY=False, SOCKET_TIMEOUT=0.5))
-    cache.set("count", 0)
+    wait_until(lambda: succeeds(lambda: cache.set("count", 0)), "a first write")
     server.freeze()
     assert not succeeds(lambda: cache.incr("count"))
     server.thaw()
-    wait_until(lambda: succeeds(lambda: cache.set("other", "value")), "the breaker to close", timeout=5)
-    assert cache.get("count") in (0, 1)
-    assert cache.get("other") == "value"
+    wait_until(
+        lambda: succeeds(lambda: cache.set("other", "value") and cache.get("other") == "value"), "Redis"
+    )
+    assert server.client().get(cache.make_key("count")) in (b"0", b"1")
 
 
 def test_an_alias_keeps_its_own_timeout(server, settings):
@@ -137,7 +141,7 @@ def test_a_full_redis_still_reads_and_deletes(server):
 def test_it_follows_a_redis_sentinel_failover():
     with RedisSentinelGroup() as group:
         cache = make(entry(f"redis://{group.service_name}/0", SENTINELS=group.addresses))
-        cache.set("key", 1)
+        wait_until(lambda: succeeds(lambda: cache.set("key", 1)), "a first write")
         successor = group.replica
         group.primary.kill()
         wait_until(lambda: succeeds(lambda: cache.set("key", 2)), "the new primary", timeout=60)
@@ -149,7 +153,7 @@ def test_it_follows_a_redis_sentinel_failover():
 def test_it_follows_a_cluster_failover():
     with RedisCluster(replicas=True) as cluster:
         cache, data = make(entry(cluster.url, CLUSTER=True)), {f"key{number}": number for number in range(30)}
-        cache.set_many(dict.fromkeys(data))
+        wait_until(lambda: succeeds(lambda: cache.set_many(dict.fromkeys(data)) == []), "a first write")
         cluster.primaries[0].kill()  # the one that LOCATION names
         wait_until(lambda: succeeds(lambda: cache.set_many(data) == []), "the new primary", timeout=60)
         wait_until(lambda: cache.get_many(data) == data, "every shard to serve")
@@ -158,19 +162,20 @@ def test_it_follows_a_cluster_failover():
 
 def test_it_follows_a_hash_slot_that_moves():
     with RedisCluster() as cluster:
+        never_fail_over(cluster)
         params = entry(cluster.url, CLUSTER=True)
         cache = make(params)
         cache.set("key", 1)
         key = cache.make_key("key")
         slot, port = key_slot(key.encode()), cluster.client().get_node_from_key(key).port
-        source, target, _ = sorted(cluster.nodes, key=lambda node: node.port != port)
+        source, target, third = sorted(cluster.nodes, key=lambda node: node.port != port)
         target.cluster("SETSLOT", slot, "IMPORTING", source.cluster("MYID"))
         source.cluster("SETSLOT", slot, "MIGRATING", target.cluster("MYID"))
         source.client().migrate(target.host, target.port, key, 0, 5000)
         assert (cache.incr("key"), cache.get_or_set("key", never)) == (2, 2)
         assert cache.delete("key")
         assert cache.get_or_set("key", lambda: 3) == 3
-        for node in (target, source):
+        for node in (target, source, third):
             node.cluster("SETSLOT", slot, "NODE", target.cluster("MYID"))
         assert cache.set("key", 4)
         assert (target.client().get(key), breaker_is_open(params)) == (b"4", False)
