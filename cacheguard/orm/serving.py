@@ -4,7 +4,7 @@ from asyncio import _get_running_loop
 from collections.abc import Collection, Mapping
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from django.conf import settings
 from django.core.exceptions import EmptyResultSet
@@ -48,7 +48,7 @@ def _get_by_key(
     try:
         cached, alias = locate(model, using, hints)
     except DATABASE_DOWN as error:
-        return _without_database(model, error, value if name in ("pk", model._meta.pk.name) else None)
+        return _default_without_database(model, error, value if name in ("pk", model._meta.pk.name) else None)
     ident = cached.ident_for(name, value)
     if ident is None:
         return None
@@ -72,7 +72,7 @@ def bulk_by_key(
         try:
             cached, alias = locate(model, using, hints)
         except DATABASE_DOWN as error:
-            return [_without_database(model, error, None)]
+            _fail_without_database(model, error)
         idents = {ident: None for key in keys if (ident := cached.ident_for("pk", key)) is not None}
         # Repeated keys, like odd ones, are left to a query that Django builds.
         return (
@@ -151,7 +151,7 @@ def evaluate(queryset: Any, want: Want) -> Any:
         cached, alias = locate(queryset.model, queryset._db, queryset._hints)
     except DATABASE_DOWN as error:
         _refuse_unsent(queryset)
-        return _without_database(queryset.model, error, None)
+        _fail_without_database(queryset.model, error)
     except AssertionError:  # a SimpleTestCase forbids the connection
         _refuse_unsent(queryset)
         raise
@@ -176,13 +176,18 @@ def _refuse_unsent(queryset: Any) -> None:
         raise Bypass("empty query" if isinstance(error, EmptyResultSet) else "invalid query") from None
 
 
-def _without_database(model: ModelClass, error: Exception, pk: object) -> Any:
+def _fail_without_database(model: ModelClass, error: Exception) -> NoReturn:
     """For a process that has never reached the database, and so can't even name the slots."""
     fallback = policy_of(model).fallback
     if isinstance(fallback, type):
         raise refusal_of(fallback, model._meta.label, "database down") from error
-    if not callable(fallback) or pk is None:
-        raise error
+    raise error
+
+
+def _default_without_database(model: ModelClass, error: Exception, pk: object) -> Any:
+    fallback = policy_of(model).fallback
+    if isinstance(fallback, type) or not callable(fallback) or pk is None:
+        _fail_without_database(model, error)
     default = fallback(model._meta.pk.to_python(pk))
     if default is not None and not isinstance(default, model):
         raise error

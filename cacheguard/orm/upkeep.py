@@ -14,12 +14,12 @@ from cacheguard.core.pins import MAX_PINS, Pin, Pinnable
 from cacheguard.core.reading import Reading
 from cacheguard.exceptions import Unavailable
 from cacheguard.orm.answering import admit
-from cacheguard.orm.keys import conjuncts, equality
-from cacheguard.orm.notes import MAX_ROWS, Notes
+from cacheguard.orm.filters import Filter
+from cacheguard.orm.notes import Notes
 from cacheguard.orm.process import current
 from cacheguard.orm.routing import cached_model, locate, policy_of
 from cacheguard.orm.rows import CachedModel
-from cacheguard.orm.tables import Table, family_of, registry, table_of
+from cacheguard.orm.tables import family_of, registry, table_of
 from cacheguard.orm.tracker import tracker_of
 
 BATCH = 500
@@ -82,7 +82,8 @@ def invalidate(queryset: Any) -> None:
         return
     names = current().database(connection).slots
     tables = [registry().tables[table_of(member)] for member in family_of(model)]
-    idents = _idents_selected(queryset, tables[0], connection)
+    # Only a filter on primary keys also names the rows that no longer exist, or no longer match.
+    idents = Filter(queryset.query, tables[0], connection).idents()
 
     def note(notes: Notes) -> None:
         for table in tables:
@@ -95,18 +96,6 @@ def invalidate(queryset: Any) -> None:
 
     connection.ensure_connection()
     tracker_of(connection).invalidate(note)
-
-
-def _idents_selected(queryset: Any, table: Table, connection: Any) -> list[str] | None:
-    """Only a filter on primary keys also names the rows that no longer exist, or no longer match."""
-    if not table.key.exact:
-        return None
-    equalities = [found for node in conjuncts(queryset.query.where) if (found := equality(node))]
-    own = [(table.db_table, column) for column in table.key_columns]
-    named = table.key.named_by(
-        equalities, own, lambda col: (col.alias, col.target.column), connection, MAX_ROWS
-    )
-    return named[0] if named else None
 
 
 def _pins(cached: CachedModel, queryset: Any) -> list[Pin]:
