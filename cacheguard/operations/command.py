@@ -70,7 +70,9 @@ class Command(BaseCommand):
         one = add("inspect", "Show one row's tier, expiry, locks and leases. Changes nothing.")
         one.add_argument("model", help="such as shop.Product")
         one.add_argument("pk")
-        verify = add("verify", "Compare the cache with the database. Exits with 1 on a difference.")
+        verify = add(
+            "verify", "Compare cached rows, not listings, with the database. Exits 1 on a difference."
+        )
         verify.add_argument("models", nargs="*", metavar="model", help="default: all")
         verify.add_argument("--repair", action="store_true", help="drop what differs, and all results")
 

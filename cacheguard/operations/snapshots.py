@@ -92,10 +92,9 @@ def served(link: Link, source: Source, idents: Sequence[str]) -> dict[str, Store
     found = {}
     for ident in idents:
         stored = taken[source.stem + ident].stored(source.variant)
-        # A result is stamped with further generations, which only its query could name.
         if (
             stored
-            and (stored.generations.startswith(stamp) if source.is_result else stored.generations == stamp)
+            and stored.generations == stamp
             and (stored.payload == sentinel or _decodes(source, stored.payload))
         ):
             found[ident] = stored

@@ -3,6 +3,8 @@
 A writer drops a slot's value before it commits. So a value that has the same fill token before and after
 our SELECT must equal what the SELECT saw. The exception is a writer that missed Redis, which is healed
 within two seconds: a difference counts only if it outlasts them.
+
+The results of `queries=True` are not compared: only a hash of their query is kept, so it can't be run again.
 """
 
 from abc import ABC, abstractmethod
@@ -33,11 +35,13 @@ class Difference(NamedTuple):
 
 @dataclass
 class Report:
-    # By kind: "rows", "sentinels", "unique misses" and "results".
+    # By kind: "rows", "sentinels" and "unique misses".
     compared: Counter[str] = field(default_factory=Counter)
     differing: int = 0
     differences: list[Difference] = field(default_factory=list)
     repaired: bool = False
+    # The models that have `queries=True`.
+    results_not_compared: list[str] = field(default_factory=list)
 
 
 def _load(index: Index, idents: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
@@ -129,41 +133,9 @@ class UniqueMisses(Check):
         return dict.fromkeys(self.load(values), "cached as missing, but it exists")
 
 
-class Results(Check):
-    """Only a hash of the query is kept, so it can't be run again. But the rows that it lists must exist."""
-
-    def __init__(self, cached: CachedModel) -> None:
-        names, table = cached.database.slots, cached.tables[0]
-        source = cached.derive(
-            names.result_stem(table),
-            decode=codec.decoder(None),
-            generations=(*cached.rows.generations, names.membership(table)),
-            absence=(),
-            is_result=True,
-        )
-        super().__init__(cached, cached.primary, source)
-
-    def kind(self, stored: Stored) -> str:
-        return "results"
-
-    def key(self, ident: str) -> str:
-        return f"list {ident[:8]}"
-
-    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
-        listed = {
-            ident: {pk for pk in self.source.decode(stored.payload) if isinstance(pk, str)}
-            for ident, stored in values.items()
-        }
-        rows = self.load(set().union(*listed.values()))
-        return {
-            ident: "lists a row that no longer exists" for ident, pks in listed.items() if pks - rows.keys()
-        }
-
-
 def _checks_of(cached: CachedModel) -> Iterator[Check]:
     yield Rows(cached, cached.primary, cached.rows)
     yield from (UniqueMisses(cached, index, index.source) for index in cached.uniques)
-    yield Results(cached)
 
 
 class Verification:
@@ -179,7 +151,8 @@ class Verification:
             for check in _checks_of(cached)
         }
         self._suspects: deque[tuple[float, Check, dict[str, bytes]]] = deque()
-        self._report = Report(repaired=repair)
+        with_results = sorted({cached.label for cached in models if cached.policy.queries})
+        self._report = Report(repaired=repair, results_not_compared=with_results)
 
     def run(self, progress: Callable[[int], Any]) -> Report:
         for names in self._runtime.link.scan():

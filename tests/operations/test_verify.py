@@ -43,7 +43,7 @@ def test_a_true_cache_of_every_kind_of_slot_has_no_difference(cacheguard):
         model.objects.warm()
     output = cacheguard("verify", "--json")
     assert (output.status, found(output)) == (0, [])
-    assert output.json["compared"] == {"rows": 11, "sentinels": 2, "unique misses": 1, "results": 2}
+    assert output.json["compared"] == {"rows": 11, "sentinels": 2, "unique misses": 1}
 
 
 def test_each_kind_of_difference_is_found_and_mended(cacheguard):
@@ -71,7 +71,6 @@ def test_each_kind_of_difference_is_found_and_mended(cacheguard):
     output = cacheguard("verify", "--json")
     assert output.status == 1
     assert [(model, key.split()[0], what) for model, key, what in found(output)] == [
-        ("app.Book", "list", "lists a row that no longer exists"),
         ("app.Book", "pk=2", "cached, but it no longer exists"),
         ("app.Item", "by", "cached as missing, but it exists"),
         ("app.Item", "pk=1", "differs in name, stock"),
@@ -84,10 +83,30 @@ def test_each_kind_of_difference_is_found_and_mended(cacheguard):
     assert seen() == before
 
     repair = cacheguard("verify", "--repair")
-    assert (repair.status, "Repaired: 8." in repair) == (0, True)
+    assert (repair.status, "Repaired: 7." in repair) == (0, True)
     cached(lambda: Item.objects.get(pk=3))
     assert seen() == [[(1, "n3w"), (3, "item"), (4, "")], [5], [1], 1, [1, 0, 1]]
     assert cacheguard("verify").status == 0
+
+
+@pytest.mark.once
+def test_results_are_said_not_to_be_compared_and_a_repair_drops_them(cacheguard):
+    Book.objects.bulk_create([Book(pk=1), Book(pk=2, active=False)])
+
+    def listed():
+        return sorted(book.pk for book in Book.objects.filter(active=True))
+
+    listed()
+    behind_djangos_back("UPDATE app_book SET active = true")
+    assert listed() == [1]
+    report = cacheguard("verify", "app.book", "app.item", "--json").json
+    assert (report["compared"], report["results_not_compared"]) == ({"rows": 1}, ["app.Book"])
+    assert "Not compared: the cached listings, counts and exists() of app.Book." in cacheguard(
+        "verify", "book"
+    )
+    assert "Not compared" not in cacheguard("verify", "app.item")
+    cacheguard("verify", "app.book", "--repair")
+    assert listed() == [1, 2]
 
 
 def remember_item(pk):
