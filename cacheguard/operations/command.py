@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.core.management.base import BaseCommand, CommandError, CommandParser, SystemCheckError
 from django.db import Error
+from django.db.models import Count
 from msgspec import json
 from tqdm import tqdm
 
@@ -37,7 +38,7 @@ def _accept_djangos_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("-v", "--verbosity", type=int, **hidden)
     for name in ("--settings", "--pythonpath"):
         command.add_argument(name, **hidden)
-    for name in ("--traceback", "--no-color", "--skip-checks"):
+    for name in ("--traceback", "--no-color", "--force-color", "--skip-checks"):
         command.add_argument(name, action="store_true", **hidden)
 
 
@@ -75,6 +76,13 @@ class Command(BaseCommand):
         )
         verify.add_argument("models", nargs="*", metavar="model", help="default: all")
         verify.add_argument("--repair", action="store_true", help="drop what differs, and all results")
+
+    def check(self, *args: Any, **options: Any) -> None:
+        try:
+            super().check(*args, **options)
+        except SystemCheckError as error:
+            error.returncode = FAILED
+            raise
 
     def handle(self, *args: Any, command: str, **options: Any) -> None:
         self._options = options
@@ -121,7 +129,9 @@ class Command(BaseCommand):
 
     def _act(self, command: str, model: str, pks: list[str], database: str | None, **_: Any) -> None:
         rows = select(find_model(model), pks, database)
-        with self._progress(rows.uncached().count() if command == "warm" else 0, " rows") as bar:
+        # Unlike count(), an aggregate does not show in the figures as a read.
+        total = rows.aggregate(total=Count("*"))["total"] if command == "warm" else 0
+        with self._progress(total, " rows") as bar:
             count = act(command, rows, bar.update)
         data = {"action": command, "model": rows.model._meta.label, "rows": count}
         self._print(data, outcome(command, rows, count))

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from time import monotonic
 
 from django.db import Error, connections, router, transaction
 
@@ -13,6 +14,9 @@ from cacheguard.orm import ledger
 from cacheguard.orm.process import current
 from cacheguard.orm.routing import locate
 from cacheguard.orm.types import ModelClass
+
+# A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
+FAILURE_SHOWN = 5.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Health:
     # This process's breaker, after it has tried Redis.
     breaker_open: bool
     breaker_cause: str
+    info_forbidden: bool
     databases: list[DatabaseHealth]
     servers: list[server.Server]
     rows: list[Row]
@@ -36,34 +41,41 @@ class Health:
     @property
     def problems(self) -> list[str]:
         away = [f"Redis is away, and reads go to the database. {self.breaker_cause}"] * self.breaker_open
-        return away + [f"Database {each.alias}: {each.problem}" for each in self.databases if each.problem]
+        blind = ["Nothing is served, because the Redis ACL forbids INFO."] * self.info_forbidden
+        return (
+            away
+            + blind
+            + [f"Database {each.alias}: {each.problem}" for each in self.databases if each.problem]
+        )
 
 
 def health() -> Health:
     here = runtime()
-    fleet, servers, rows = None, [], []
+    fleet, servers, rows, info_forbidden = None, [], [], False
     with suppress(RedisAway):
         fleet = Fleet(here)
         servers, rows = server.servers(here.link), fleet.rows()
+        with here.link.guarded():
+            info_forbidden = not all(node.identity for node in here.link.topology.primaries())
     aliases = {router.db_for_write(model) for model in guarded_models().values()} | {*here.project.databases}
     databases = [_database(alias, fleet) for alias in sorted(aliases)]
     is_open = here.breaker.is_open or fleet is None
-    return Health(is_open, here.breaker.cause if is_open else "", databases, servers, rows)
+    return Health(is_open, here.breaker.cause if is_open else "", info_forbidden, databases, servers, rows)
 
 
 def _database(alias: str, fleet: Fleet | None) -> DatabaseHealth:
     connection = connections[alias]
     try:
         database = current().database(connection)
-    except Error:
-        return DatabaseHealth(alias, problem="it can't be reached.")
-    age = fleet.audit_age(database.audit.name) if fleet else None
-    try:
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
             backlog = ledger.backlog(connection)
     except Error:
-        return DatabaseHealth(alias, age, problem=f"{ledger.TABLE} can't be read. Has `migrate` run?")
-    return DatabaseHealth(alias, age, backlog, database.refusal or database.audit.failure)
+        problem = f"{ledger.TABLE} can't be read. Has `migrate` run? Is the database up?"
+        return DatabaseHealth(alias, problem=problem)
+    audit = database.audit
+    failure = audit.failure if monotonic() - audit.failed < FAILURE_SHOWN else ""
+    age = fleet.audit_age(audit.name) if fleet else None
+    return DatabaseHealth(alias, age, backlog, database.refusal or failure)
 
 
 def why_not_served(model: ModelClass) -> str:

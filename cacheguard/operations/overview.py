@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from cachetools.func import ttl_cache
 from django.contrib import admin
 from django.contrib.admin.utils import quote
-from django.db import router
+from django.db import Error, router
 from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 
@@ -81,7 +81,7 @@ def _model(label: str, buckets: list[Counter[str]] | None, step: int) -> dict[st
     model = guarded_models().get(label)
     shown: dict[str, Any] = {
         "label": label,
-        "not_served": why_not_served(model) if model else "not guarded here",
+        "not_served": why_not_served(model) if model else "",
         "target": urlencode({"model": label}) if model else "",
     }
     if buckets is None:
@@ -112,7 +112,8 @@ def _rows(request: HttpRequest, site: admin.AdminSite, rows: list[fleet.Row]) ->
     for label, model in guarded_models().items():
         own = [row for row in shown if (row.model, row.database) == (label, router.db_for_write(model))]
         if own and site.is_registered(model):
-            links |= _links(request, site.get_model_admin(model), own)
+            with suppress(Error):  # the model's database may be down while the admin's is up
+                links |= _links(request, site.get_model_admin(model), own)
     return [
         {
             "row": row,

@@ -98,17 +98,17 @@ def largest(link: Link, sample: int = SAMPLE) -> Largest:
     """Among about `sample` of each primary's keys."""
     top: list[tuple[int, bytes]] = []
     examined, complete = 0, True
+    prefix, bookkeeping = link.key(""), (link.key("{fleet"), link.key("quota:"))
     with link.guarded():
         for node in link.topology.primaries():
             ended = False
             for keys, ended in _scan(node, sample):  # noqa: B007
-                ours = [key for key in keys if key.startswith(link.key("")) and b"{fleet" not in key]
+                ours = [key for key in keys if key.startswith(prefix) and not key.startswith(bookkeeping)]
                 sizes = (
                     node.pipeline([("MEMORY", "USAGE", key, "SAMPLES", 0) for key in ours]) if ours else []
                 )
                 sized = [(size, key) for size, key in zip(sizes, ours, strict=True) if isinstance(size, int)]
-                named = [each for each in sized if not each[1].startswith(link.key("quota:"))]
-                top, examined = heapq.nlargest(SHOWN, {*top, *named}), examined + len(keys)
+                top, examined = heapq.nlargest(SHOWN, {*top, *sized}), examined + len(keys)
             complete &= ended
     names = (key.decode(errors="replace").removeprefix(link.prefix) for _, key in top)
     values = [LargeValue(size, _describe(name)) for (size, _), name in zip(top, names, strict=True)]

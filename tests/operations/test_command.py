@@ -1,7 +1,8 @@
 import pytest
+from django.core.management import CommandError, call_command
 
 from cacheguard.core.writing import WriteLock
-from cacheguard.operations import fleet
+from cacheguard.operations import fleet, health
 from cacheguard.orm.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, runtime
@@ -55,6 +56,22 @@ def test_a_wrong_argument_is_named(cacheguard, arguments, error):
 def test_another_backend_is_named(cacheguard, settings):
     settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
     assert "is not cacheguard.backend.GuardedCache" in cacheguard("status").error
+
+
+@once
+def test_a_failed_system_check_is_not_taken_for_a_difference(serving, settings):
+    settings.MIDDLEWARE = []  # the admin needs some
+    with pytest.raises(CommandError, match="System check") as failure:
+        call_command("cacheguard", "verify", skip_checks=False)
+    assert failure.value.returncode == 2
+
+
+@once
+def test_warming_is_not_counted_as_a_read(cacheguard):
+    Item.objects.create(pk=1)
+    before = dict(runtime().tally.counts)
+    assert cacheguard("warm", "app.item", "--json").json["rows"] == 1
+    assert runtime().tally.counts == before
 
 
 def test_a_table_is_warmed_and_verified_in_batches_and_without_keys(cacheguard, redis_server):
@@ -225,6 +242,27 @@ def test_forbidden_commands_leave_gaps_and_the_breaker_closed(cacheguard, redis_
     finally:
         redis.execute_command("ACL SETUSER default +@all")
     assert (status.status, status.json["slow_log"], status.json["largest"]["values"]) == (0, None, [])
+
+
+@once
+def test_status_fails_when_redis_forbids_info(cacheguard, redis_server):
+    redis = redis_server.client()
+    redis.execute_command("ACL SETUSER default -info")
+    try:
+        status = cacheguard("status")
+    finally:
+        redis.execute_command("ACL SETUSER default +@all")
+    assert (status.status, status.error) == (1, "Nothing is served, because the Redis ACL forbids INFO.")
+
+
+@once
+def test_an_audits_failure_is_a_problem_only_while_it_goes_on(cacheguard, monkeypatch):
+    audit = locate(Item, None, {})[0].database.audit
+    audit.fail("too many connections")
+    monkeypatch.setattr(health, "monotonic", lambda: audit.failed + 1)
+    assert cacheguard("status").error == "Database default: too many connections"
+    monkeypatch.setattr(health, "monotonic", lambda: audit.failed + 60)
+    assert cacheguard("status").status == 0
 
 
 def test_without_redis_status_reports_and_an_invalidation_is_kept(cacheguard, stop_redis):

@@ -12,7 +12,7 @@ from pytest_django.asserts import assertContains, assertNotContains
 from cacheguard.operations import admin_actions, charts
 from shop.admin import ProductAdmin
 from shop.models import Category, Product
-from tests.app.models import Tag
+from tests.app.models import Book, Tag
 from tests.helpers import cached, runtime, tier_of
 from tests.operations.unseen import behind_djangos_back
 from tools.servers import wait_until
@@ -163,6 +163,25 @@ def test_the_dashboard_opens_without_redis(staff, lamp, stop_redis):
     for text in ["Redis is away", "Open", "backlog: 1 write"]:
         assertContains(client.get(PAGE), text)
     assert "redis away" in said(client.post(ACT, {"action": "warm", "model": "shop.Product"}, follow=True))
+
+
+@once
+def test_the_dashboard_opens_when_a_listed_rows_table_cannot_be_read(staff, lamp):
+    Product.objects.pin()
+    client = staff("view_dashboard", "view_product")
+    behind_djangos_back("ALTER TABLE shop_product RENAME TO elsewhere")
+    try:
+        assertContains(client.get(PAGE), "shop.Product 7")
+    finally:
+        behind_djangos_back("ALTER TABLE elsewhere RENAME TO shop_product")
+
+
+@once
+def test_a_table_that_is_only_tracked_raises_no_alarm(staff):
+    Book.objects.create().tags.add(Tag.objects.create(name="a"))
+    client = staff("view_dashboard")
+    wait_until(lambda: "app.Book_tags" in client.get(LIVE).text, "the invalidation's count")
+    assertNotContains(client.get(LIVE), "not served")
 
 
 @once
