@@ -132,9 +132,19 @@ class Cluster(Topology):
         return self._primaries
 
     def discover(self) -> None:
-        """Asks one server, so that a caller loses one timeout at most. The next try asks another."""
-        asked = self._known[0]
-        self._known = [*self._known[1:], asked]
+        """Gives up after about one timeout. Those that failed go to the back, for the next try."""
+        deadline = monotonic() + min(self._options[name] for name in _TIMEOUTS)
+        known = self._known
+        for tried, address in enumerate(known, start=1):
+            self._known = known[tried:] + known[:tried]
+            try:
+                self._learn_from(address)
+                return
+            except redis.RedisError:
+                if tried == len(known) or monotonic() >= deadline:
+                    raise
+
+    def _learn_from(self, asked: Address) -> None:
         ranges = Wire(self.node_at(asked).connect(), []).call("CLUSTER", "SLOTS")
         owners: list[Node] = []
         known = [asked]
