@@ -82,7 +82,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         self, key: str, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> Any:
         value, computation = self._look(key, timeout, version)
-        return computation.run(default if callable(default) else lambda: default) if computation else value
+        return computation.run(default) if computation else value
 
     async def aget_or_set(
         self,
@@ -93,9 +93,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
     ) -> Any:
         """`default` may be a coroutine function."""
         value, computation = await sync_to_async(self._look)(key, timeout, version)
-        if computation is None:
-            return value
-        return await computation.arun(default if callable(default) else lambda: default)
+        return await computation.arun(default) if computation else value
 
     def _look(self, key: str, timeout: Any, version: int | None) -> tuple[Any, Computation | None]:
         self._check(key, version)
@@ -186,7 +184,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         return None
 
     def incr_version(self, key: str, delta: int = 1, version: int | None = None, client: Any = None) -> Any:
-        """Moves the stored bytes with their expiry, so it works for None and for the sentinel."""
+        """Moves the stored bytes with their expiry, so it works for None too."""
         version = self.version if version is None else version
         plain = key.original_key() if isinstance(key, CacheKey) else key
         old, new = self._guarded.make_key(key, version), self._guarded.make_key(plain, version + delta)
@@ -206,7 +204,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         keyspace = keyspace_of(self._guarded.make_key, self.version)
         with self._writing():
             for server in self._guarded.servers():
-                transport.revive(server.runtime.link)
+                transport.survey(server.runtime.link)
                 with transport.guarded(server.runtime.link):
                     server.runtime.clear()
                 _delete_values(server, keyspace)

@@ -18,7 +18,6 @@ from redis.exceptions import ResponseError
 from redis.retry import Retry
 
 from cacheguard.backend.commands import Commands
-from cacheguard.core.source import SENTINEL
 
 _ADD, _SWAP = ((files("cacheguard.backend") / "lua" / name).read_text() for name in ("add.lua", "swap.lua"))
 # How Redis says that a value, or a sum, is no 64-bit integer.
@@ -28,20 +27,12 @@ _NOT_A_COUNTER = ("not an integer", "would overflow")
 _pools: dict[tuple[int, str], dict[str, Any]] = {}
 
 
-class _ReadsSentinel:
-    _options: dict[str, Any]
-
-    def decode(self, value: Any) -> Any:
-        if value == SENTINEL or (isinstance(value, str) and value == SENTINEL.decode()):
-            return None
-        return super().decode(value)  # type: ignore[misc]
-
-
-class _Guarded(_ReadsSentinel):
+class _Guarded:
     """Behind the cache API. Every command goes to a primary, so a `get` sees the `set` before it."""
 
     _server: list[str]
     _params: dict[str, Any]
+    _options: dict[str, Any]
 
     def connect(self, index: int = 0) -> Any:
         if isinstance(self, ShardClient):
@@ -56,7 +47,7 @@ class _Guarded(_ReadsSentinel):
 
     def decode(self, value: Any) -> Any:
         as_text = self._options.get("CONNECTION_POOL_KWARGS", {}).get("decode_responses")
-        return super().decode(value.decode() if as_text and isinstance(value, bytes) else value)
+        return super().decode(value.decode() if as_text and isinstance(value, bytes) else value)  # type: ignore[misc]
 
     def _incr(
         self: Any,
@@ -94,10 +85,11 @@ class _Guarded(_ReadsSentinel):
         return None
 
 
-class _Raw(_ReadsSentinel):
+class _Raw:
     """Behind `cache.client` and `get_redis_connection`: redis-py's own clients, with their own timeouts."""
 
     connection_factory: Any
+    _options: dict[str, Any]
 
     def connect(self, index: int = 0) -> Any:
         self.connection_factory._pools = _pools.setdefault((os.getpid(), repr(self._options)), {})

@@ -63,6 +63,8 @@ def _timeouts(params: Mapping[str, Any]) -> dict[str, float]:
             if not isinstance(seconds, int | float) or seconds < 0:
                 raise ImproperlyConfigured(f"{name.upper()} must be seconds above 0, not {seconds!r}.")
             timeouts[name] = seconds
+    if "socket_timeout" in timeouts:
+        timeouts.setdefault("socket_connect_timeout", timeouts["socket_timeout"])
     return timeouts
 
 
@@ -126,11 +128,10 @@ class Commands(_CommandSet):  # type: ignore[misc]
 
     def scan_batches(self, pattern: str, count: int | None = None) -> Iterator[list[bytes]]:
         link = self.runtime.link
-        transport.revive(link)
-        for node in transport.primaries(link):
+        for node in transport.survey(link):
             cursor = None
             while cursor != b"0":
-                scan = ("SCAN", cursor or 0, "MATCH", _encode(pattern), "COUNT", count or BATCH)
+                scan = ("SCAN", cursor or 0, "MATCH", _encode(pattern), "COUNT", min(count or BATCH, BATCH))
                 cursor, keys = transport.send_to(link, node, scan)
                 yield keys
 
@@ -143,7 +144,7 @@ class Commands(_CommandSet):  # type: ignore[misc]
     def script_load(self, script: Any) -> Any:
         link = self.runtime.link
         loaded = [
-            transport.send_to(link, node, ("SCRIPT", "LOAD", script)) for node in transport.primaries(link)
+            transport.send_to(link, node, ("SCRIPT", "LOAD", script)) for node in transport.survey(link)
         ]
         return loaded[0].decode()
 

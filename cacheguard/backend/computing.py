@@ -25,7 +25,7 @@ from cacheguard.core.chance import random
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.scripts import Script
 from cacheguard.core.slots import State
-from cacheguard.core.source import SENTINEL, Source
+from cacheguard.core.source import Source
 
 logger = logging.getLogger("cacheguard")
 
@@ -80,7 +80,9 @@ class Computation:
         self._seen = b""
         self._value = MISSING
 
-    def run(self, compute: Callable[[], Any]) -> Any:
+    def run(self, compute: Any) -> Any:
+        if not callable(compute):
+            return self._add(compute)
         bell = self._runtime.bell
         try:
             rings = bell.rings
@@ -97,8 +99,10 @@ class Computation:
         finally:
             self._give_up()
 
-    async def arun(self, compute: Callable[[], Any]) -> Any:
+    async def arun(self, compute: Any) -> Any:
         """No step needs Django's thread for synchronous code, where a `run` may be waiting for this one."""
+        if not callable(compute):
+            return await _in_thread(self._add, compute)
         try:
             while (turn := await _in_thread(self._take_turn)) is Turn.WAIT:  # noqa: ASYNC110
                 await asyncio.sleep(self._pause())
@@ -170,25 +174,28 @@ class Computation:
         payload, _ = self._runtime.flights.share(self._identity, self._began, encoded, SILENCE)
         return self._client.decode(payload)
 
+    def _add(self, value: Any) -> Any:
+        """A value that is at hand needs no token, and the caller may count on the key being there."""
+        return self._put(self._client.add, self._key, value)
+
     def _store(self, value: Any) -> Any:
+        key = FillKey(self._key)
+        key.keep = self._keep
+        return self._put(self._client.set, key, value) if self._token else value
+
+    def _put(self, write: Callable[..., Any], key: str, value: Any) -> Any:
         """As in Django, the caller gets what the cache holds afterwards, if it holds anything."""
-        if not self._token:
-            return value
         with suppress(*_FAILURES):
-            if value is None:
-                self._keep(SENTINEL, self._sentinel_life())
-            else:
-                key = FillKey(self._key)
-                key.keep = self._keep
-                self._client.set(key, value, self._timeout)
+            write(key, value, self._sentinel_life() if value is None else self._timeout)
             if (stored := lookup(self._client, self._key)) is not MISSING:
                 return stored
         return value
 
-    def _sentinel_life(self) -> int:
+    def _sentinel_life(self) -> float:
+        """At a plain key the sentinel is the serializer's own None: django-redis raises on a bare `<>`."""
         policy = conf.policy()
         life = policy.missing_expiry + policy.missing_jitter * random()
-        return max(1, int(min(life, self._timeout or life) * 1000))
+        return life if self._timeout is None else min(life, self._timeout)
 
     def _keep(self, payload: bytes, life: int | None) -> bool:
         return self._end(payload, life or 0, hashlib.sha1(self._seen, usedforsecurity=False).hexdigest())
@@ -209,4 +216,9 @@ class Computation:
 
 
 async def _in_thread(step: Callable[..., Any], *args: Any) -> Any:
-    return await sync_to_async(step, thread_sensitive=False)(*args)
+    """A cancellation waits for the step to end, since it may yet get a token that must be given up."""
+    running = asyncio.ensure_future(sync_to_async(step, thread_sensitive=False)(*args))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.wait([running])

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from django.core.cache import DEFAULT_CACHE_ALIAS, caches
 from django.core.cache.backends.base import DEFAULT_TIMEOUT
+from django.core.exceptions import ImproperlyConfigured
 
 from cacheguard.backend.arguments import UnkeyableArgument, canonical
 from cacheguard.backend.cache import GuardedCache
@@ -94,10 +95,13 @@ async def _aget_or_set(cache: Any, key: str, compute: Callable[[], Any], life: A
 
 def _invalidate_all(alias: str, stem: str) -> None:
     cache: Any = caches[alias]
-    if hasattr(cache, "delete_pattern"):
-        cache.delete_pattern(f"{stem}*")
-    else:
+    if not hasattr(cache, "delete_pattern"):
         raise NotImplementedError(f"The cache {alias!r} can't delete by pattern.")
+    if stem not in cache.make_key(stem + _digest("")):
+        raise ImproperlyConfigured(
+            f"invalidate_all() can't find its keys, because the KEY_FUNCTION of {alias!r} rewrites them."
+        )
+    cache.delete_pattern(f"{stem}*")
 
 
 def _decorate(

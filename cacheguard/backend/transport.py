@@ -18,6 +18,8 @@ from cacheguard.core.topology import Cluster
 
 # Commands or keys in one round trip, so that no request is long enough to look like an outage.
 BATCH = 1000
+# Bytes in one write, for the same reason: the timeout is for the whole of a write.
+CHUNK = 256 * 1024
 # After a probe that failed, writers leave probing alone for this many times as long as it took.
 PROBE_REST = 10
 
@@ -69,8 +71,11 @@ def send_to(link: Link, node: Node, command: Command) -> Any:
     return reply
 
 
-def primaries(link: Link) -> list[Node]:
+def survey(link: Link) -> list[Node]:
+    """The primaries as they are now. No redirection would tell a scan that a Cluster has a new shard."""
+    revive(link)
     with guarded(link):
+        link.topology.discover()
         return link.topology.primaries()
 
 
@@ -81,7 +86,9 @@ def _scatter(link: Link, commands: Sequence[Routed]) -> list[Any]:
     sent: list[tuple[Wire, list[int]]] = []
     for node, positions in by_node.items():
         wire = node.acquire()
-        wire.send(b"".join(pack_command(commands[at][1]) for at in positions))
+        packed = b"".join(pack_command(commands[at][1]) for at in positions)
+        for start in range(0, len(packed), CHUNK):
+            wire.send(packed[start : start + CHUNK])
         sent.append((wire, positions))
     replies: list[Any] = [None] * len(commands)
     for wire, positions in sent:

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 from django.core.cache import caches
+from django.core.exceptions import ImproperlyConfigured
 
 from cacheguard.backend import UnkeyableArgument, cached
 from tests.app.models import Item
@@ -68,6 +69,15 @@ def test_invalidation():
         invalidate()
         double(1), double(2), Basket(3).total()
         assert calls == again
+
+
+def test_invalidate_all_refuses_keys_that_it_could_not_find(settings, on_single):
+    def hashed(key, prefix, version):
+        return f"{prefix}:{key if len(key) < 50 else hash(key)}"
+
+    settings.CACHES = {"other": {**on_single, "KEY_FUNCTION": hashed}}
+    with pytest.raises(ImproperlyConfigured, match="KEY_FUNCTION"):
+        double.invalidate_all()
 
 
 @pytest.mark.parametrize("swapped", [False, True], ids=["guarded", "in memory"])

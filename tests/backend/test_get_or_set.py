@@ -55,15 +55,28 @@ def test_a_fill_token_can_be_in_any_hash_slot():
     assert [key_slot(f"{{{hash_tag(each)}}}".encode()) for each in hash_slots] == list(hash_slots)
 
 
-def test_none_is_a_short_lived_sentinel(cache):
+def test_none_is_kept_briefly(cache):
     assert cache.get_or_set("key", lambda: None, None) is None
     assert cache.get_or_set("key", never) is None
-    assert raw(cache).get(cache.make_key("key")) == b"<>"
     assert cache.get("key", "missing") is cache.client.get("key", "missing") is None
     assert cache.get_many(["key"]) == {"key": None}
     assert 40 < cache.ttl("key") <= 89
     cache.get_or_set("brief", None, 20)
     assert 0 < cache.ttl("brief") <= 20
+
+
+def test_a_plain_default_is_stored_without_waiting(cache, params, children, monkeypatch):
+    """Rate limiters count on it: `get_or_set(key, 0)`, and then `incr(key)`."""
+    monkeypatch.setattr(computing, "MAX_WAIT", 0.05)
+    children[0].start(compute_after_pause, params, 50)
+    children[0].wait_at("computing")
+    try:
+        assert (cache.get_or_set("key", 0), cache.incr("key")) == (0, 1)
+    finally:
+        children[0].resume()
+        theirs = children[0].result()
+    assert theirs == asyncio.run(cache.aget_or_set("key", 7)) == 1
+    assert asyncio.run(cache.aget_or_set("other", 7)) == cache.get("other") == 7
 
 
 def test_a_timeout_of_zero_stores_nothing(cache):
@@ -218,4 +231,29 @@ def test_a_cancelled_task_frees_the_key(cache):
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cache.aget_or_set("key", compute))
+    assert slots(cache) == []
+
+
+def test_a_task_cancelled_while_it_asks_for_the_token_frees_the_key(on_single, monkeypatch):
+    cache, read, cancelled = make(on_single), Slots.read, threading.Event()
+
+    async def run():
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(cache.aget_or_set("key", never))
+
+        async def cancel():
+            task.cancel()
+            for _ in range(20):  # turns of the loop, in which the task unwinds as far as it will
+                await asyncio.sleep(0)
+            cancelled.set()
+
+        def read_late(*args):
+            asyncio.run_coroutine_threadsafe(cancel(), loop)
+            cancelled.wait(30)
+            return read(*args)
+
+        monkeypatch.setattr(Slots, "read", read_late)
+        await task
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(run())
     assert slots(cache) == []

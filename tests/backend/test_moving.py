@@ -11,6 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django_redis.client import DefaultClient
 
+from cacheguard.core.node import Wire
 from tests.app.models import Item
 from tests.backend.support import DJANGO_REDIS, breaker_is_open, make, never, raw, together
 from tests.helpers import keep_in_memory
@@ -46,6 +47,9 @@ def test_old_and_new_processes_read_each_other(on_single, options):
     new.set_many({"many": value})
     assert new.get_or_set("computed", lambda: value) == new.get_or_set("old", never) == value
     assert [old.get(key) for key in ("set", "many", "computed")] == [value] * 3
+    assert new.get_or_set("none", lambda: None) is old.get("none", "missing") is None
+    old.delete("none")
+    assert new.get("none", "missing") == "missing"
 
 
 def test_a_set_by_an_old_process_is_not_overwritten(on_single):
@@ -86,6 +90,18 @@ def test_an_exhausted_pool_is_no_outage(on_single):
     raw(cache).connection_pool.get_connection()
     assert together(20, lambda: cache.set("key", 1) and cache.get("key")) == [1] * 20
     assert not breaker_is_open(params)
+
+
+def test_bulk_calls_go_in_steps_that_fit_the_timeout(on_single, monkeypatch):
+    cache, requests, send = make(on_single), [], Wire.send
+    monkeypatch.setattr(Wire, "send", lambda wire, packed: [requests.append(packed), send(wire, packed)][1])
+    data = {"large": b"x" * 3_000_000, **dict.fromkeys("abc", b"y" * 500_000)}
+    cache.set_many(data)
+    assert cache.get_many(data) == data
+    assert max(map(len, requests)) < 300_000
+    assert cache.delete_pattern("*", itersize=1_000_000) == 4
+    scans = [request for request in requests if b"SCAN" in request]
+    assert {scan.split()[-1] for scan in scans} == {b"1000"}
 
 
 def test_aliases_on_one_url_keep_their_own_pools(on_single):

@@ -12,6 +12,7 @@ from cacheguard.core.runtime import runtime_for
 from tests.backend.conftest import entry
 from tests.backend.support import breaker_is_open, make, never, never_fail_over, together
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup, wait_until
+from tools.servers.cluster import ClusterNode
 
 pytestmark = pytest.mark.once
 
@@ -104,6 +105,18 @@ def test_an_alias_keeps_its_own_timeout(server, settings):
     assert patient.set("key", 1)
 
 
+def test_an_alias_s_timeout_covers_connecting_and_redis_sentinel(on_group, monkeypatch):
+    cache, timeouts, connect = make(on_group, {"SOCKET_TIMEOUT": 60}), set(), redis.Connection._connect
+
+    def note(connection):
+        timeouts.add((connection.socket_timeout, connection.socket_connect_timeout))
+        return connect(connection)
+
+    monkeypatch.setattr(redis.Connection, "_connect", note)
+    assert cache.set("key", 1)
+    assert timeouts >= {(20, 20), (60, 60)}
+
+
 def test_threads_share_a_computation_but_not_its_object(server, monkeypatch):
     cache, computed, arrived, share = make(entry(server.url)), [], threading.Barrier(8), Computation._share
     server.kill()
@@ -158,6 +171,37 @@ def test_it_follows_a_cluster_failover():
         wait_until(lambda: succeeds(lambda: cache.set_many(data) == []), "the new primary", timeout=60)
         wait_until(lambda: cache.get_many(data) == data, "every shard to serve")
         assert cluster.replicas[0].info()["role"] == "master"
+
+
+def test_a_dead_first_url_of_a_cluster_costs_no_call(server, cluster):
+    server.kill()
+    assert make(entry([server.url, cluster.url], CLUSTER=True)).set("key", 1)
+
+
+def test_scans_reach_a_new_shard():
+    with RedisCluster() as cluster, ClusterNode() as new:
+        never_fail_over(cluster)
+        params = entry(cluster.url, CLUSTER=True)
+        # Each timeout gives a runtime of its own, as another process would have.
+        writer, deleter, clearer = (make(params, {"SOCKET_TIMEOUT": seconds}) for seconds in (10, 11, 12))
+        assert deleter.keys("*") == clearer.keys("*") == []
+        slot, nodes, name = (
+            key_slot(writer.make_key("key").encode()),
+            [new, *cluster.nodes],
+            new.cluster("MYID"),
+        )
+        new.client().config_set("cluster-node-timeout", 600_000)
+        new.cluster("SET-CONFIG-EPOCH", 100)
+        cluster.nodes[0].cluster("MEET", new.host, new.port, new.bus_port)
+        wait_until(lambda: all(name in node.cluster("NODES") for node in nodes), "the nodes to meet")
+        for node in nodes:
+            node.cluster("SETSLOT", slot, "NODE", name)
+        wait_until(lambda: all(b"state:ok" in node.cluster("INFO") for node in nodes), "the new shard")
+        for remove in (lambda: deleter.delete_pattern("*"), clearer.clear):
+            writer.set("key", 1)
+            assert new.client().dbsize() == 1
+            remove()
+            assert "key" not in writer
 
 
 def test_it_follows_a_hash_slot_that_moves():
