@@ -86,7 +86,9 @@ def test_a_redis_sentinel_group_fails_over():
 
 def test_a_cluster_spreads_keys_and_fails_over():
     with RedisCluster(replicas=True) as cluster, cluster.client() as client:
+        cluster.fail_nodes_after(60)
         client.mset_nonatomic({f"key{n}": n for n in range(30)})
         assert all(node.client().dbsize() for node in cluster.primaries)
+        cluster.fail_nodes_after(1)
         cluster.primaries[0].kill()
         wait_until(lambda: cluster.replicas[0].info()["role"] == "master", "the failover")

@@ -42,18 +42,34 @@ class RedisCluster(Service):
     def client(self) -> redis.RedisCluster:
         return redis.RedisCluster(self.nodes[0].host, self.nodes[0].port, socket_timeout=5)
 
+    def fail_nodes_after(self, seconds: int) -> None:
+        """How long a node may be silent. It begins as 1 s, in which a Cluster forms and fails over soon."""
+        for node in self.nodes:
+            with node.client() as client:
+                client.config_set("cluster-node-timeout", seconds * 1000)
+
     def _open(self) -> None:
         self.nodes = [self._cleanup.enter_context(ClusterNode(*self.arguments)) for _ in range(self._size)]
         self.primaries, self.replicas = self.nodes[: len(SHARDS)], self.nodes[len(SHARDS) :]
         for epoch, (node, slots) in enumerate(zip(self.primaries, SHARDS, strict=True), start=1):
             node.cluster("ADDSLOTSRANGE", *slots)
             node.cluster("SET-CONFIG-EPOCH", epoch)
-        for node in self.nodes[1:]:
-            self.nodes[0].cluster("MEET", node.host, node.port, node.bus_port)
-        wait_until(lambda: self._all_list(len(self.primaries)), "the shards to find each other")
+        wait_until(self._have_met, "the nodes to find each other")
+        wait_until(lambda: self._all_list(len(self.primaries)), "the shards to be known")
         for replica, primary in zip(self.replicas, self.primaries, strict=False):
             replica.cluster("REPLICATE", primary.cluster("MYID"))
         wait_until(lambda: self._all_list(len(self.nodes)), "the replicas to catch up")
+
+    def _have_met(self) -> bool:
+        """Redis gives a handshake up after a second, so strangers are introduced again."""
+        have_met = True
+        for node in self.nodes:
+            known = node.cluster("NODES").decode()
+            strangers = [other for other in self.nodes if f":{other.port}@" not in known]
+            for other in strangers:
+                node.cluster("MEET", other.host, other.port, other.bus_port)
+            have_met = have_met and not strangers and "handshake" not in known
+        return have_met
 
     def _all_list(self, count: int) -> bool:
         """Whether every node is up, and names this many nodes that hold data."""

@@ -31,8 +31,11 @@ class ServerError(RuntimeError):
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = 30) -> None:
     deadline = time.monotonic() + timeout
-    while not condition():
-        if time.monotonic() > deadline:
+    while True:
+        is_late = time.monotonic() > deadline  # first, so that the last look begins after the deadline
+        if condition():
+            return
+        if is_late:
             raise TimeoutError(f"Waited {timeout} s for {what}.")
         time.sleep(0.01)
 

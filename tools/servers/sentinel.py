@@ -2,6 +2,8 @@
 
 from typing import Any, cast
 
+from redis import ResponseError
+
 from tools.servers.process import Service, wait_until
 from tools.servers.standalone import Redis
 
@@ -49,6 +51,31 @@ class RedisSentinelGroup(Service):
     def replica(self) -> Redis:
         primary = self.primary
         return next(node for node in self.nodes if node is not primary)
+
+    def fail_over(self) -> None:
+        """By command, so that the old primary stays up. Returns once `primary` is the new one."""
+        port = self.replica.port
+        with self.sentinels[0].client() as client:
+
+            def is_named() -> bool:
+                named: Any = client.sentinel_get_master_addr_by_name(SERVICE_NAME, return_responses=True)
+                return int(named[1]) == port
+
+            def is_ordered() -> bool:
+                try:
+                    client.execute_command("SENTINEL", "FAILOVER", SERVICE_NAME)
+                except ResponseError:  # it has not heard from the replica lately
+                    return False
+                return True
+
+            wait_until(is_ordered, "a replica that is fit to take over")
+            wait_until(is_named, "the failover")
+
+    def fail_nodes_after(self, seconds: int) -> None:
+        """How long a node may be silent. It begins as 1 s."""
+        for sentinel in self.sentinels:
+            with sentinel.client() as client:
+                client.sentinel_set(SERVICE_NAME, "down-after-milliseconds", seconds * 1000)
 
     def _open(self) -> None:
         enter = self._cleanup.enter_context
