@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from cacheguard import testing
+from cacheguard.core import audit, moment
 from cacheguard.orm import process
 from tests import plugin
 from tests.processes import Child
@@ -37,6 +38,21 @@ def spawn(transactional_db):
     """
     with ExitStack() as children:
         yield lambda **environment: children.enter_context(Child(**environment))
+
+
+@pytest.fixture
+def long_trust(monkeypatch):
+    """Where audits are not the subject: one that took a second would send its read to the database."""
+    monkeypatch.setattr(audit, "TRUST", 600)
+
+
+@pytest.fixture
+def instant_reads(monkeypatch):
+    """A lease that runs out in mid-read sends the read to the database. Here only a revoked one does.
+
+    Not for a test in which another process writes during a read.
+    """
+    monkeypatch.setattr(moment, "monotonic", lambda: 0.0)
 
 
 @pytest.fixture

@@ -3,11 +3,20 @@
 from contextlib import contextmanager
 
 from django.db import connections
+from django.test import override_settings
 
 from cacheguard import explain
 from cacheguard.orm import process
 from cacheguard.orm.routing import locate
 from tools.servers import wait_until
+
+# So that a loaded machine is not taken for an outage.
+PATIENT = {"TIMEOUT": 10}
+
+
+def be_patient():
+    """In a child that has the default settings."""
+    override_settings(CACHEGUARD=PATIENT).enable()
 
 
 def runtime():

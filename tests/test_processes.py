@@ -6,6 +6,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.core.cache import cache
 
+from tests.helpers import PATIENT, be_patient
 from tests.processes import ChildError, pause
 
 
@@ -23,9 +24,11 @@ def pause_twice():
     return "done"
 
 
-def test_a_child_shares_the_database_and_redis(spawn):
+def test_a_child_shares_the_database_and_redis(spawn, settings):
+    settings.CACHEGUARD = PATIENT
     group = Group.objects.create(name="buyers")
     child = spawn()
+    child.call(be_patient)
     assert child.call(get_group, "buyers") == group
     child.call(remember, "greeting", "hello")
     assert cache.get("greeting") == "hello"

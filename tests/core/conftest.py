@@ -3,9 +3,12 @@ from contextlib import ExitStack
 import pytest
 
 from cacheguard import testing
+from cacheguard.core import audit
+from cacheguard.models import Record
 from cacheguard.orm import process
 from tests.app.models import Item
-from tests.core.support import PATIENT, adopt, cache_at
+from tests.core.support import adopt, cache_at
+from tests.helpers import PATIENT
 from tools.servers import Redis
 
 
@@ -38,6 +41,7 @@ def configure(transactional_db, redis, settings, monkeypatch):
 
     # There were no earlier tests on this Redis, and it may be broken before its first use.
     monkeypatch.setattr(process.Process, "forget_test_rows", lambda *_: None)
+    Record.objects.all().delete()  # the flush after the last test leaves one if Redis was slow
     settings.CACHES = cache_at(redis.url)
     configure()
     with testing.serving():
@@ -59,8 +63,9 @@ def peer(configure, spawn, settings):
     def start(count=None, **own):
         children = [spawn() for _ in range(count or 1)]
         started.extend(children)
+        ours = {"CACHES": settings.CACHES, "CACHEGUARD": settings.CACHEGUARD}
         for child in children:
-            child.call(adopt, **{"CACHES": settings.CACHES, "CACHEGUARD": settings.CACHEGUARD} | own)
+            child.call(adopt, audit.TRUST, **ours | own)
         return children if count else children[0]
 
     yield start

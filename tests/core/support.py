@@ -4,6 +4,7 @@ import math
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import pairwise
 from time import monotonic
 from unittest import mock
 
@@ -12,6 +13,8 @@ from django.test import override_settings
 from msgspec import msgpack
 
 from cacheguard import explain
+from cacheguard.core import audit as auditing
+from cacheguard.core import heartbeat
 from cacheguard.core.writing import WriteLock
 from cacheguard.orm import ledger
 from cacheguard.orm.routing import locate
@@ -20,9 +23,8 @@ from tests.helpers import keep_in_memory, runtime, tier_of
 from tests.processes import pause
 from tools.servers import wait_until
 
-# So that a loaded machine is not taken for an outage.
-PATIENT = {"TIMEOUT": 10}
 DEFAULT_TIMEOUT = {"TIMEOUT": 0.35}
+TICK = 0.005
 
 
 def cache_at(location, **options):
@@ -30,7 +32,9 @@ def cache_at(location, **options):
     return {"default": {"BACKEND": backend, "LOCATION": location, "OPTIONS": options}}
 
 
-def adopt(**settings):
+def adopt(trust, **settings):
+    """In a child. Its reads wait for an audit however late the heartbeat's thread gets its turn."""
+    auditing.TRUST, heartbeat.PATIENCE = trust, 10
     override_settings(**settings).enable()
 
 
@@ -71,10 +75,14 @@ def hold(pk):
 def deafen():
     """From now on this process misses every message, and can't tell."""
     listener = runtime().listener
-    wait_until(lambda: listener.alive_until > monotonic(), "the subscription")
-    listener.expect_message = lambda: None
-    listener._hear = lambda connection: connection.read_response()
-    listener.alive_until = math.inf
+
+    def miss(connection):
+        connection.read_response()
+        listener.alive_until = math.inf  # on the listener's thread, which may still have been hearing
+
+    listener.expect_message, listener._hear = lambda: None, miss
+    runtime().heartbeat.loop.wake()
+    wait_until(lambda: listener.alive_until == math.inf, "a missed message")
 
 
 def audit():
@@ -198,9 +206,24 @@ def received(signal):
 
 
 def seconds(action):
-    began = monotonic()
-    action()
-    return monotonic() - began
+    """How long `action` takes, less the time for which the machine ran no thread of this process."""
+    done, ticks = threading.Event(), []
+
+    def tick():
+        while not done.wait(TICK):
+            ticks.append(monotonic())
+
+    ticker = threading.Thread(target=tick)
+    ticker.start()
+    try:
+        began = monotonic()
+        action()
+        ended = monotonic()
+    finally:
+        done.set()
+        ticker.join()
+    moments = [began, *(each for each in ticks if began < each < ended), ended]
+    return sum(min(later - earlier, 4 * TICK) for earlier, later in pairwise(moments))
 
 
 def assert_heals(pk, value):

@@ -22,7 +22,7 @@ from tests.core.support import (
 from tests.helpers import runtime
 from tools.servers import Redis, wait_until
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("long_trust")]
 
 SECRET = "open-sesame"
 # The least that the manager needs, with the default KEY_PREFIX and database number.
@@ -38,6 +38,12 @@ def assert_works(pk):
     set_stock(pk, 2)
     assert_heals(pk, 2)
     assert (backlog(), runtime().breaker.changed) == (0, 0)
+
+
+def cause():
+    """Another thread may be in the middle of opening the breaker."""
+    wait_until(lambda: runtime().breaker.cause, "the breaker's cause")
+    return runtime().breaker.cause
 
 
 @pytest.fixture
@@ -102,7 +108,7 @@ def test_without_channels_rows_are_served_from_redis_only(limited, pk, caplog):
 def test_without_scripts_the_breaker_stays_open_and_names_the_cause(limited, pk):
     limited("-evalsha")
     assert outcome(pk) == (1, "database", "redis away")
-    assert "evalsha" in runtime().breaker.cause
+    assert "evalsha" in cause()
     assert not runtime().link.probe()
 
 
@@ -154,4 +160,4 @@ def test_tls_is_used_and_its_certificate_checked(settings, servers, pk):
     assert_works(pk)
     settings.CACHES = cache_at(url)
     assert outcome(pk) == (2, "database", "redis away")
-    assert "CERTIFICATE_VERIFY_FAILED" in runtime().breaker.cause
+    assert "CERTIFICATE_VERIFY_FAILED" in cause()

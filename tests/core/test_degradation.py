@@ -16,6 +16,7 @@ from tests.app.models import Item, Place, Restaurant, Shelf
 from tests.core.support import SlowReader, outcome, received, set_stock, stock
 from tests.helpers import no_queries
 
+pytestmark = pytest.mark.usefixtures("long_trust")
 once = pytest.mark.once
 
 ONE_REBUILD = {"MAX_REBUILDS": 1}

@@ -15,6 +15,7 @@ from tests.helpers import runtime, slot_key
 from tests.processes import pause
 from tools.servers import wait_until
 
+pytestmark = pytest.mark.usefixtures("long_trust")
 once = pytest.mark.once
 
 
@@ -216,7 +217,9 @@ def fork_and_write(pk):
     hold(pk)
     parent = runtime()
     connections.close_all()  # as a preloading server must
-    if not (child := os.fork()):
+    with parent.heartbeat._beating:  # SQLite's own mutexes don't survive a fork in the middle of a query
+        child = os.fork()
+    if not child:
         try:
             assert runtime().slots.channel != parent.slots.channel
             assert outcome(pk)[1] != "memory"

@@ -3,13 +3,15 @@
 import signal
 import sys
 import threading
-from contextlib import suppress
+from itertools import pairwise
 from time import monotonic
+from unittest import mock
 
 import pytest
 
 from cacheguard import signals
 from cacheguard.core import scripts
+from cacheguard.core.node import Wire
 from tests.app.models import Book, Item
 from tests.core.support import (
     DEFAULT_TIMEOUT,
@@ -57,7 +59,11 @@ def test_a_frozen_redis_costs_50_lookups_one_timeout_and_the_breaker_closes_by_i
 
 def test_the_breaker_signals_and_logs_each_change_once(redis, pk, caplog):
     warm(pk)
-    with received(signals.breaker_opened) as opened, received(signals.breaker_closed) as closed:
+    with (
+        runtime().heartbeat._beating,  # or a beat could meet the old server late, and open it again
+        received(signals.breaker_opened) as opened,
+        received(signals.breaker_closed) as closed,
+    ):
         redis.kill()
         assert [stock(pk) for _ in range(5)] == [1] * 5
         redis.start()
@@ -91,9 +97,26 @@ def read_while_hogging_the_interpreter(pk):
     return reads.result(30), runtime().breaker.changed == changed
 
 
-def test_a_busy_process_is_no_outage(configure, peer, pk):
+def longest_silence(client, future):
+    """Of Redis, until the future is done."""
+    answered = [monotonic()]
+    wait_until(lambda: (client.ping(), answered.append(monotonic())) and future.done(), "the call to end")
+    return max(later - earlier for earlier, later in pairwise(answered))
+
+
+def test_a_busy_process_is_no_outage(configure, peer, client, pk):
     configure(DEFAULT_TIMEOUT, local=False)
-    assert peer().call(read_while_hogging_the_interpreter, pk) == ([1, 1, 1], True)
+
+    def ran_beside_a_prompt_redis():
+        """One that the machine kept silent for a whole timeout is an outage indeed."""
+        call = in_thread(peer().call, read_while_hogging_the_interpreter, pk)
+        was_silent = longest_silence(client, call) >= DEFAULT_TIMEOUT["TIMEOUT"]
+        stocks, stayed_closed = call.result()
+        assert stocks == [1, 1, 1]
+        assert stayed_closed or was_silent
+        return stayed_closed
+
+    wait_until(ran_beside_a_prompt_redis, "a run in which Redis was prompt")
 
 
 def test_more_callers_than_a_pool_would_hold_are_no_outage(configure, settings, redis, client, pk):
@@ -108,7 +131,7 @@ def test_more_callers_than_a_pool_would_hold_are_no_outage(configure, settings, 
     assert not runtime().breaker.changed
 
 
-def test_a_connection_that_redis_closed_while_it_rested_is_no_outage(pk, client):
+def test_a_connection_that_redis_closed_while_it_rested_is_no_outage(long_trust, pk, client):
     warm(pk)
     with runtime().heartbeat._beating:
         client.client_kill_filter(_type="normal", skipme=True)
@@ -122,7 +145,7 @@ class Interrupted(BaseException):
     pass
 
 
-def test_the_call_after_an_interrupted_one_does_not_get_its_reply(configure, redis, pk):
+def test_the_call_after_an_interrupted_one_does_not_get_its_reply(configure, long_trust, redis, pk):
     def interrupt(*_):
         raise Interrupted
 
@@ -130,16 +153,15 @@ def test_the_call_after_an_interrupted_one_does_not_get_its_reply(configure, red
     other = Item.objects.create(stock=5).pk
     warm(pk)
     warm(other)
-    audit().trusted_until += 30
-    redis.freeze()
-    previous = signal.signal(signal.SIGUSR1, interrupt)
     timer = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
-    with suppress(Interrupted):
-        timer.start()
-        stock(pk)
-        pytest.fail("The read was not interrupted.")
+    send, previous = Wire.send, signal.signal(signal.SIGUSR1, interrupt)
+    send_then_time = mock.patch.object(Wire, "send", lambda *args: (send(*args), timer.start()))
+    with runtime().heartbeat._beating:
+        redis.freeze()
+        with send_then_time, pytest.raises(Interrupted):
+            stock(pk)
+        redis.thaw()
     signal.signal(signal.SIGUSR1, previous)
-    redis.thaw()
     assert (stock(other), stock(pk)) == (5, 1)
 
 
@@ -249,4 +271,4 @@ def test_a_read_that_timed_out_leaves_no_fill_token_behind(configure, pk, redis,
         assert outcome(pk) == (2, "database", "redis away")
     redis.thaw()
     wait_until(lambda: not runtime().breaker.is_open, "the breaker to close")
-    wait_until(lambda: not client.exists(key), "the token to be given up", timeout=8)
+    wait_until(lambda: b"t" not in {field[:1] for field in client.hkeys(key)}, "the token to go", timeout=8)

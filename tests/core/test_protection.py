@@ -16,6 +16,7 @@ from tests.core.support import SlowReader, hold, in_thread, outcome, reads_items
 from tests.helpers import cached, queries, runtime, slot_key
 from tools.servers import wait_until
 
+pytestmark = pytest.mark.usefixtures("long_trust")
 once = pytest.mark.once
 
 

@@ -27,6 +27,7 @@ from tests.core.support import (
 from tests.helpers import cached, queries, runtime, slot_key
 from tools.servers import wait_until
 
+pytestmark = pytest.mark.usefixtures("long_trust")
 once = pytest.mark.once
 
 

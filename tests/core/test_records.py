@@ -78,13 +78,12 @@ def test_a_rollback_leaves_no_record(pk, cut_off):
     assert backlog() == 1
 
 
-def test_a_writer_that_cannot_unlock_records_afterwards(peer, servers, redis, client, pk):
-    proxy = servers(Proxy(redis.port))
-    writer = peer(CACHES=cache_at(proxy.url), CACHEGUARD={"TIMEOUT": 0.5})
-    writer.call(warm, pk)
-    writer.start(slow_write, pk, 2, "locked")
-    writer.wait_at("locked")
-    proxy.cut()
+def test_a_writer_that_cannot_unlock_records_afterwards(peer, redis, client, pk):
+    with Proxy(redis.port) as proxy:
+        writer = peer(CACHES=cache_at(proxy.url))
+        writer.call(warm, pk)
+        writer.start(slow_write, pk, 2, "locked")
+        writer.wait_at("locked")
     client.flushall()
     warm(pk)
     writer.resume()
@@ -95,11 +94,11 @@ def test_a_writer_that_cannot_unlock_records_afterwards(peer, servers, redis, cl
 
 
 @once
-def test_a_process_reads_its_own_write_when_redis_comes_back(configure, redis, pk):
-    configure(DEFAULT_TIMEOUT)
+def test_a_process_reads_its_own_write_when_redis_comes_back(pk, request):
     hold(pk)
-    runtime().breaker.open(OSError("cut off"))
+    mend = request.getfixturevalue("cut_off")
     set_stock(pk, 2)
+    mend()
     assert_heals(pk, 2)
 
 

@@ -45,12 +45,13 @@ def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_o
     configure, group, peer, pk
 ):
     configure(local=False)
+    group.fail_nodes_after(60)
     writer, new = peer(), group.replica
     writer.call(keep_to_the_old_primary)
     warm(pk)
+    wait_until(lambda: new.client().exists(slot_key(Item, pk)), "the replica to have the row")
     with runtime().heartbeat._beating:
-        group.sentinels[0].client().execute_command("SENTINEL", "FAILOVER", group.service_name)
-        wait_until(lambda: names(group.sentinels[0], group) == new.port, "the failover")
+        group.fail_over()
         audit().trusted_until = monotonic() + 30
         runtime().link.topology.discover()
         assert outcome(pk) == (1, "database", "new primary")
@@ -61,13 +62,9 @@ def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_o
     assert new.client().exists(slot_key(Item, pk))
 
 
-def names(sentinel, group):
-    with sentinel.client() as client:
-        return int(client.sentinel_get_master_addr_by_name(group.service_name, return_responses=True)[1])
-
-
 def test_a_group_outlives_a_frozen_sentinel_and_then_its_primary(configure, group, pk):
     configure(DEFAULT_TIMEOUT, local=False)
+    group.fail_nodes_after(60)
     primary, replica = group.primary, group.replica
     warm(pk)
     wait_until(lambda: replica.client().exists(slot_key(Item, pk)), "the replica to have the row")
@@ -76,6 +73,7 @@ def test_a_group_outlives_a_frozen_sentinel_and_then_its_primary(configure, grou
     assert seconds(lambda: stock(pk)) < 0.5
     warm(pk)
     group.sentinels[0].thaw()
+    group.fail_nodes_after(1)
     primary.kill()
     set_stock(pk, 2)
     with mock.patch.object(SentinelGroup, "SETTLING", 0.1):
@@ -131,9 +129,11 @@ def reshard(cluster, writer, pk):
     assert target.client().exists(key)
 
 
+@pytest.mark.usefixtures("instant_reads")
 def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, settings, servers, peer):
     """One test, since a Cluster takes seconds to form."""
     cluster = join(settings, servers(RedisCluster(replicas=True)))
+    cluster.fail_nodes_after(60)
     writer = peer()
     spread_rows(cluster)
     follow_a_query()
@@ -147,6 +147,7 @@ def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, set
     key = slot_key(Item, pk)
     primary = owner(cluster, key)
     primary.client().wait(1, 5000)
+    cluster.fail_nodes_after(1)
     primary.kill()
     set_stock(pk, 6)
     assert_heals(pk, 6)

@@ -1,5 +1,6 @@
 """The lock that is held across COMMIT."""
 
+from time import monotonic
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from msgspec import msgpack
 from cacheguard.core import writing
 from tests.app.models import Item
 from tests.core.support import (
+    assert_fresh_in_time,
     assert_heals,
     deafen,
     hold,
@@ -23,6 +25,7 @@ from tests.helpers import cached, runtime, slot_key
 from tests.processes import pause
 from tools.servers import wait_until
 
+pytestmark = pytest.mark.usefixtures("long_trust")
 once = pytest.mark.once
 
 
@@ -74,8 +77,9 @@ def test_a_commit_that_outlasts_its_lock_leaves_the_old_row_for_a_second_only(pe
     hold(pk)
     writer.resume()
     writer.wait_at("committed")
+    committed = monotonic()
     writer.kill()
-    wait_until(lambda: stock(pk) == 2, "the new row", timeout=2)
+    assert_fresh_in_time(pk, 2, committed)
 
 
 @once

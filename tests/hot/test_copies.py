@@ -3,8 +3,8 @@ import pytest
 from cacheguard.core.slots import copy_stem
 from cacheguard.orm.routing import locate
 from tests.app.models import Item
-from tests.core.support import PATIENT, cache_at, outcome, set_stock, stock
-from tests.helpers import runtime
+from tests.core.support import cache_at, outcome, set_stock, stock
+from tests.helpers import PATIENT, runtime
 from tests.hot.support import make_hot
 from tools.servers import RedisCluster, wait_until
 
@@ -14,9 +14,18 @@ pytestmark = pytest.mark.once
 @pytest.fixture
 def cluster(configure, servers, settings):
     cluster = servers(RedisCluster())
+    cluster.fail_nodes_after(60)
     settings.CACHES = cache_at(cluster.url, CLUSTER=True)
     configure(copies=3, local=False)
     return cluster
+
+
+def is_live(client, key):
+    """A copy may stay in Redis past its deadline, when it is neither served nor revoked."""
+    metas = [meta for field, meta in client.hgetall(key).items() if field.startswith(b"m")]
+    seconds, microseconds = client.time()
+    deadlines = [int(meta.split()[2]) for meta in metas]
+    return any(deadline == 0 or deadline > seconds * 1000 + microseconds // 1000 for deadline in deadlines)
 
 
 def shards_with_a_copy(cluster, pk):
@@ -25,7 +34,7 @@ def shards_with_a_copy(cluster, pk):
     holding = 0
     for node in cluster.primaries:
         with node.client() as client:
-            holding += any(field[:1] == b"v" for key in client.keys(pattern) for field in client.hkeys(key))
+            holding += any(is_live(client, key) for key in client.keys(pattern))
     return holding
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import random
 from collections import Counter
 from unittest import mock
@@ -10,7 +11,7 @@ from cacheguard import signals
 from cacheguard.core import heat
 from cacheguard.orm.routing import locate
 from tests.app.models import Item
-from tests.core.support import hold, received, stock, warm
+from tests.core.support import deafen, hold, received, stock, warm
 from tests.helpers import keep_in_memory, runtime
 from tests.hot.support import forget_reads, hot_pks, make_hot
 from tools.servers import wait_until
@@ -19,8 +20,12 @@ pytestmark = pytest.mark.once
 
 
 def read(pk, times):
+    """As a new process's first reads. Counting takes no lock, so one could be lost as the window turns."""
+    heartbeat = runtime().heartbeat
+    heartbeat._reported = math.inf
     for _ in range(times):
         stock(pk)
+    heartbeat._reported = 0.0
 
 
 def reads_heard(idle_pk):
@@ -127,12 +132,22 @@ def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk, monkeypat
 
 def hops_while_a_lease_is_renewed(pk):
     source = locate(Item, None, {})[0].rows
+    workers, jobs = runtime().workers, []
+    warm(pk)
+    deafen()  # with the next line: a lease is asked for however long the machine stalls
+    runtime().heat.note = lambda key: True
     hold(pk)
     copy = runtime().local.copies[source, str(pk)]
     runtime().local.drop((None, source.generations[0]))  # or its lease would cap the new one
-    copy.renew_at, expires = 0.0, copy.expires
-    with mock.patch.object(SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__) as hop:
+    expires = copy.expires
+    copy.renew_at, copy.expires = 0.0, math.inf  # due, and not about to run out
+    with (
+        mock.patch.object(workers, "submit", jobs.append),
+        mock.patch.object(SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__) as hop,
+    ):
         assert asyncio.run(Item.objects.aget(pk=pk)).pk == pk
+    copy.expires = expires
+    assert workers.submit(*jobs)
     wait_until(lambda: copy.expires > expires, "the renewal")
     return hop.call_count
 

@@ -9,6 +9,7 @@ from django.db.models import F
 from cacheguard import StaleInstanceError, Unavailable, is_stale
 from cacheguard.core import pins
 from cacheguard.core.threads import Workers
+from cacheguard.orm.routing import locate
 from cacheguard.orm.rows import Index
 from cacheguard.orm.vendors import quietly
 from tests.app.models import Book, Item, Stocking, Tag
@@ -119,8 +120,11 @@ def pinned():
     return {(each.by, int(each.pk)) for each in runtime().pins.all()}
 
 
-def stored(client, key):
-    return [value for field, value in client.hgetall(key).items() if field.startswith(b"v")]
+def stored_stocks(client, key):
+    """Without reading through the cache, which would fill the slot."""
+    decode = locate(Item, None, {})[0].rows.decode
+    column = Item._meta.concrete_fields.index(Item._meta.get_field("stock"))
+    return [decode(value)[column] for field, value in client.hgetall(key).items() if field.startswith(b"v")]
 
 
 @once
@@ -128,20 +132,27 @@ def test_a_pinned_row_outlives_its_expiry_and_is_refreshed_with_no_reader(config
     configure(expiry=0.05, expiry_jitter=0, pin_refresh=0.1)
     key, child = slot_key(Item, pk), peer()
     assert child.call(pin, pk) == 1
-    before = stored(client, key)
+    wait_until(lambda: stored_stocks(client, key) == [1], "the first refresh")
     assert client.pttl(key) > 1000
 
     write_unseen(pk, 2)
-    wait_until(lambda: stored(client, key) not in (before, []), "the scheduled refresh")
+    wait_until(lambda: stored_stocks(client, key) == [2], "the scheduled refresh")
     assert cached(lambda: stock(pk)) == 2
+
+
+def make_hot_and_stop(pk):
+    make_hot(pk)
+    with runtime().heartbeat._beating:  # reads that were reported late would make it hot again
+        runtime().heat.turn(runtime().local.sweep())
 
 
 @once
 def test_a_hot_row_is_pinned_until_it_cools(configure, pk, client, peer):
     configure(pin_hot=True)
     child, by_hand = peer(), Item.objects.create().pk
+    runtime().heartbeat.loop.stop()  # or this process may hear first that the row cooled, and unpin it
     child.call(pin, by_hand)
-    child.call(make_hot, pk)
+    child.call(make_hot_and_stop, pk)
     wait_until(lambda: ("heat", pk) in pinned(), "the pin")
 
     wait_until(lambda: forget_reads(client) or pinned() == {("hand", by_hand)}, "the pin to go")
