@@ -76,7 +76,7 @@ def configure(settings):
 
 
 @pytest.fixture(autouse=True)
-def serving(transactional_db, redis_server, configure):
+def serving(transactional_db, redis_server, configure, long_trust, instant_reads):
     configure()
     redis_server.client().flushall()
     with testing.serving():

@@ -68,11 +68,8 @@ def assert_served(read):
 
 def assert_hit(read, expected=None):
     expected = truth(read) if expected is None else expected
-    for _ in range(3):
-        with queries() as seen, explain() as reads:
-            tiers = tiers_of(read, expected)
-        if all(each.reason != "concurrent write" for each in reads):  # or a lease ran out in mid-read
-            break
+    with queries() as seen, explain() as reads:
+        tiers = tiers_of(read, expected)
     assert seen == [], reads
     assert tiers
     return tiers

@@ -18,6 +18,7 @@ from tests.app.models import Book, Item, Shelf, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, runtime, slot_key, tier_of
 from tests.reads.oracle import assert_cached, assert_not_served, assert_right, assert_served
 from tests.reads.zoo.models import Day
+from tools.servers import wait_until
 
 HOUR = 3600
 
@@ -190,8 +191,7 @@ def test_aget_needs_no_thread_for_a_hot_row(item):
             return await type(row).objects.aget(pk=row.pk)
 
         assert hops_of(read) == (row, 1)
-        keep_in_memory(lambda: type(row).objects.get(pk=row.pk))
-        assert any(hops_of(read) == (row, 0) for _ in range(20))
+        wait_until(lambda: hops_of(read) == (row, 0), "a read that needs no thread")
 
 
 def test_aget_sees_the_write_of_its_own_transaction(item):

@@ -10,7 +10,7 @@ from django.db import connection, transaction
 from cacheguard.core.reading import Reading
 from cacheguard.orm.rows import Index
 from tests.app.models import Book, Item, Shelf
-from tests.helpers import keep_in_memory, runtime
+from tests.helpers import be_patient, keep_in_memory, runtime
 from tests.processes import Child
 from tests.reads.oracle import outcome, truth
 
@@ -18,7 +18,13 @@ from tests.reads.oracle import outcome, truth
 @pytest.fixture(scope="module")
 def writer(zoo):
     with Child() as child:
+        child.call(be_patient)
         yield child
+
+
+@pytest.fixture
+def instant_reads():
+    """Not here, where the writer may sit a lease out."""
 
 
 def start_over():

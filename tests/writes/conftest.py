@@ -11,7 +11,7 @@ from tests.writes.support import warm_stock
 
 
 @pytest.fixture(autouse=True)
-def _patience(settings):
+def _patience(settings, long_trust, instant_reads):
     """A busy machine must not pass for a Redis that is away."""
     settings.CACHEGUARD = {"TIMEOUT": 5}
 

@@ -124,7 +124,7 @@ def test_set_transaction_holds_for_one_transaction(items):
 def test_a_dirty_read_is_never_stored(items, reconnect, settings, source):
     if source == "settings":
         reconnect(OPTIONS={"isolation_level": "read uncommitted"})
-        settings.CACHEGUARD = {}
+        settings.CACHEGUARD = dict(settings.CACHEGUARD)  # makes the cache look at the database again
     else:
         reconnect()
         run("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")

@@ -27,6 +27,7 @@ from tests.writes.support import (
     stock,
     warm_stock,
 )
+from tools.servers import wait_until
 
 pytestmark = SERVING
 
@@ -210,16 +211,22 @@ def test_a_commit_that_postgresql_turns_into_a_rollback_stores_nothing(items):
     assert stock() == 10
 
 
+def end(session):
+    if connection.vendor == "postgresql":
+        run("SELECT pg_terminate_backend(%s, 9000)", [session])
+    else:
+        run("KILL %s", [session])
+        listed = "SELECT 1 FROM information_schema.processlist WHERE id = %s"
+        wait_until(lambda: not run(listed, [session]), "the session to end")
+
+
 @pytest.mark.databases("postgresql", "mariadb")
 def test_a_commit_whose_outcome_is_unknown_leaves_the_lock(items, monkeypatch):
     session = run(
         "SELECT pg_backend_pid()" if connection.vendor == "postgresql" else "SELECT CONNECTION_ID()"
     )[0][0]
-    end = "SELECT pg_terminate_backend(%s, 9000)" if connection.vendor == "postgresql" else "KILL %s"
     acquire = WriteLock.acquire
-    monkeypatch.setattr(
-        WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(lambda: run(end, [session])))
-    )
+    monkeypatch.setattr(WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(lambda: end(session))))
     with pytest.raises(OperationalError):
         set_stock(3)
     connection.close()
