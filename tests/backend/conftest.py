@@ -7,7 +7,7 @@ import pytest
 
 from cacheguard.backend import computing
 from cacheguard.core.runtime import close_runtimes
-from tests.backend.support import BACKEND, PATIENT, be_patient, make, never_fail_over, slots_that_wait
+from tests.backend.support import BACKEND, PATIENT, be_patient, make, slots_that_wait
 from tests.processes import Child
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup
 
@@ -21,15 +21,14 @@ def single():
 @pytest.fixture(scope="package")
 def group():
     with RedisSentinelGroup() as servers:
-        for sentinel in servers.sentinels:
-            sentinel.client().sentinel_set(servers.service_name, "down-after-milliseconds", 600_000)
+        servers.fail_nodes_after(600)
         yield servers
 
 
 @pytest.fixture(scope="package")
 def cluster():
     with RedisCluster() as servers:
-        never_fail_over(servers)
+        servers.fail_nodes_after(600)
         yield servers
 
 

@@ -27,11 +27,6 @@ def be_patient():
     computing.SILENCE, computing._SLOTS = 60, slots_that_wait(60)
 
 
-def never_fail_over(cluster):
-    for node in cluster.nodes:
-        node.client().config_set("cluster-node-timeout", 600_000)
-
-
 def make(params, options=(), **changes):
     """A backend, made as Django makes it."""
     params = {**params, **changes, "OPTIONS": {**params["OPTIONS"], **dict(options)}}

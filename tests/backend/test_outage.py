@@ -10,7 +10,7 @@ from cacheguard.backend import RedisUnavailable
 from cacheguard.backend.computing import Computation
 from cacheguard.core.runtime import runtime_for
 from tests.backend.conftest import entry
-from tests.backend.support import breaker_is_open, make, never, never_fail_over, together
+from tests.backend.support import breaker_is_open, make, never, together
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup, wait_until
 from tools.servers.cluster import ClusterNode
 
@@ -180,7 +180,7 @@ def test_a_dead_first_url_of_a_cluster_costs_no_call(server, cluster):
 
 def test_scans_reach_a_new_shard():
     with RedisCluster() as cluster, ClusterNode() as new:
-        never_fail_over(cluster)
+        cluster.fail_nodes_after(600)
         params = entry(cluster.url, CLUSTER=True)
         # Each timeout gives a runtime of its own, as another process would have.
         writer, deleter, clearer = (make(params, {"SOCKET_TIMEOUT": seconds}) for seconds in (10, 11, 12))
@@ -206,7 +206,7 @@ def test_scans_reach_a_new_shard():
 
 def test_it_follows_a_hash_slot_that_moves():
     with RedisCluster() as cluster:
-        never_fail_over(cluster)
+        cluster.fail_nodes_after(600)
         params = entry(cluster.url, CLUSTER=True)
         cache = make(params)
         cache.set("key", 1)
