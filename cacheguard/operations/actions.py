@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from django.db import connections
 from django.db.models import QuerySet
 
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations.targets import Refused, runtime
+from cacheguard.orm.filters import Filter
 from cacheguard.orm.queryset import GuardedQuerySet, guard
+from cacheguard.orm.tables import registry, table_of
 
 ACTIONS = {
     "warm": "Put rows into Redis.",
@@ -34,7 +37,9 @@ def outcome(action: str, rows: QuerySet[Any], count: int | None) -> str:
     label = rows.model._meta.label
     if action in _DONE:
         return f"{_DONE[action]} {count:,} row{'' if count == 1 else 's'} of {label}."
-    done = f"Invalidated {'the chosen rows' if rows.query.where else 'every row'} of {label}."
+    table = registry().tables[table_of(rows.model._meta.concrete_model)]
+    named = Filter(rows.query, table, connections[rows.db]).idents()
+    done = f"Invalidated {'every row' if named is None else 'the chosen rows'} of {label}."
     if runtime().breaker.is_open:
         return f"{done} Redis is away, so this is recorded in the database until it is back."
     return done
