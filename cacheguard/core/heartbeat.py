@@ -1,5 +1,6 @@
 """Three times a second while there is traffic: audit, report to the fleet, and hear from it."""
 
+import math
 import threading
 from contextlib import suppress
 from time import monotonic
@@ -35,6 +36,8 @@ class Heartbeat:
         self._started = self._ended = self._reported = 0.0
         # Redis's clock minus ours, in milliseconds. Never too high, so an audit is never dated too late.
         self._offset: float | None = None
+        # The same, but never too low.
+        self._high_offset = math.inf
         self._ranked = 0
         self._reads: list[tuple[str, float]] = []
 
@@ -52,6 +55,10 @@ class Heartbeat:
                 self._await_beat(audit, now)
         if monotonic() >= audit.trusted_until:
             raise RedisAway if self._runtime.breaker.is_open else Contended("not audited")
+
+    def no_later_than(self, clock: int) -> float:
+        """A time on Redis's clock as one on ours, erring towards the past."""
+        return (clock - self._high_offset) / 1000
 
     def _await_beat(self, audit: Audit, now: float) -> None:
         with self._beaten:
@@ -159,13 +166,13 @@ class Heartbeat:
         asked = monotonic()
         reply = runtime.link.run(scripts.PULSE, [runtime.fleet], [encode(report)])
         clock, info, replaced, audited, self._ranked, ranking, pins, tends = reply
-        self._offset = clock - monotonic() * 1000
+        self._offset, self._high_offset = clock - monotonic() * 1000, clock - asked * 1000
         runtime.link.topology.settle(node, replaced=monotonic() - (clock - replaced) / 1000)
         identified = self._identify(info)
         for audit, (latest, is_auditor) in zip(audits, audited, strict=True):
             audit.is_auditor = bool(is_auditor)
             if identified:
-                audit.trust_from(asked - (clock - latest) / 1000)
+                audit.trust_from(self.no_later_than(latest))
             else:
                 audit.trusted_until, audit.failed = 0.0, monotonic()
                 runtime.warn(

@@ -48,7 +48,7 @@ class Link:
         prefix = self.prefix
         keys = [prefix + name for name in names]
         try:
-            return self._call(self.topology.node_for(keys[0].encode()), script, keys, args)
+            return self.call(self.topology.node_for(keys[0].encode()), script, keys, args)
         except FAULTS as error:
             raise self._failed(error) from None
 
@@ -93,7 +93,7 @@ class Link:
                 f"{self.prefix}probe:{number}" for number in range(PROBES if self.topology.sharded else 1)
             )
             for node, key in {self.topology.node_for(key.encode()): key for key in keys}.items():
-                self._call(node, UNLOCK, [key], [encode(("", ""))])
+                self.call(node, UNLOCK, [key], [encode(("", ""))])
             self.breaker.close()
         return not self.breaker.is_open
 
@@ -110,9 +110,8 @@ class Link:
         self.breaker.open(error)
         return RedisAway()
 
-    def _call(
-        self, node: Node, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int]
-    ) -> Any:
+    def call(self, node: Node, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int]) -> Any:
+        """On this server, with whole keys, and past the breaker."""
         if node.serves_from and script is READ and monotonic() < node.serves_from:
             raise RedisAway("new primary")
         verb, body, asking = b"EVALSHA", script.sha, False
@@ -155,7 +154,7 @@ class Link:
             wire.release()
         for at, (key, args) in enumerate(calls):
             if isinstance(replies[at], NoScriptError | AskError) or _lost_its_key(script, replies[at]):
-                replies[at] = self._call(self.topology.node_for(key.encode()), script, [key], args)
+                replies[at] = self.call(self.topology.node_for(key.encode()), script, [key], args)
             elif isinstance(replies[at], ResponseError):
                 raise replies[at]
         return replies

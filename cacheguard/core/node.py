@@ -87,13 +87,16 @@ class Node:
 
     def _open(self) -> Wire:
         wire = Wire(self.connect(), [])
-        try:
-            wire.identity = identity_in(wire.call("INFO", "replication"))
-        except NoPermissionError:
-            wire.identity = ""  # writers can still lock, and the audit refuses to trust such a server
+        wire.identity = self._identify(wire)
         self.recognise(wire.identity)
         wire.home = self._idle
         return wire
+
+    def _identify(self, wire: Wire) -> str:
+        try:
+            return identity_in(wire.call("INFO", "replication"))
+        except NoPermissionError:
+            return ""  # writers can still lock, and the audit refuses to trust such a server
 
     def recognise(self, identity: str) -> None:
         if identity != self.identity:
@@ -116,3 +119,10 @@ class Node:
     def disconnect(self) -> None:
         """Wires in use go back to the old list, and are closed with it."""
         self._idle = []
+
+
+class Replica(Node):
+    """Has no identity of its own: its values are checked against its primary's."""
+
+    def _identify(self, wire: Wire) -> str:
+        return ""

@@ -11,6 +11,7 @@ from cacheguard.core.errors import Bypass, Contended, Unserved
 from cacheguard.core.filling import Fill
 from cacheguard.core.local import LEASE_USED, Copy, unshared
 from cacheguard.core.moment import Moment, Step
+from cacheguard.core.replicas import read_replica
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots import REASONS, REFRESH_DUE, Mode, State
 from cacheguard.core.source import SENTINEL, UNCACHEABLE, CodecError, Loader, Source, Value
@@ -34,6 +35,8 @@ def _state_of_unusable(payload: bytes, lease: int) -> int:
 class Reading:
     """One call's reads. It may take several steps, and `confirm` shows that they held at one moment."""
 
+    # Whether a replica may answer. `began` then moves back to when its rows were last known to be current.
+    may_lag = False
     _excused: Moment | None = None
     _rejected: Mapping[Source, Mapping[str, bytes]] = {}
 
@@ -60,6 +63,8 @@ class Reading:
         self._moment.parts += len(idents)
         found: dict[str, Value] = {}
         missed = self._from_memory(source, idents, found)
+        if missed and self.may_lag and source.fleet_name:
+            missed = self._from_replica(source, missed, found)
         if missed:
             self._from_redis(source, missed, load, found, dict(self._rejected.get(source, ())))
         return found
@@ -124,6 +129,14 @@ class Reading:
             if copy.since > self.began:
                 self._moment.instant = None
         return missed
+
+    def _from_replica(self, source: Source, idents: Sequence[str], found: dict[str, Value]) -> list[str]:
+        rows, as_of = read_replica(self.runtime, self._audit, source, idents)
+        self.began, self.tier = min(self.began, as_of), self.tier or REDIS
+        for ident in rows:
+            self.runtime.heat.note((source, ident))
+        found.update(rows)
+        return [ident for ident in idents if ident not in rows]
 
     def _from_redis(
         self,

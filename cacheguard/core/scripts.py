@@ -12,6 +12,7 @@ class Script:
 
 
 READ = Script("read")
+GLANCE = Script("glance")
 STORE = Script("store")
 LOCK = Script("lock")
 UNLOCK = Script("unlock")

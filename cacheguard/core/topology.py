@@ -12,7 +12,7 @@ from redis.connection import parse_url
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.retry import Retry
 
-from cacheguard.core.node import Node, Wire
+from cacheguard.core.node import Node, Replica, Wire
 
 Address = tuple[str, int]
 
@@ -22,12 +22,13 @@ _CONNECTION_OPTION_FAMILIES = ("ssl_", "socket_keepalive", "connection_class", "
 
 
 class Topology:
-    """One server."""
+    """One primary."""
 
     sharded = False
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], replicas: Sequence[Mapping[str, Any]] = ()) -> None:
         self._options = options
+        self.replicas = [Replica(each) for each in replicas]
         self._node = Node(options)
 
     def node_for(self, key: bytes) -> Node:
@@ -46,7 +47,8 @@ class Topology:
         """Hear when the fleet first saw `node` in place of another server."""
 
     def disconnect(self) -> None:
-        self._node.disconnect()
+        for node in (self._node, *self.replicas):
+            node.disconnect()
 
 
 class SentinelGroup(Topology):
@@ -197,13 +199,14 @@ def topology_for(
     servers = [_connection_options(url, options, timeouts) for url in urls]
     if options.get("CLUSTER"):
         return Cluster(servers)
+    # For servers that a caller may have to wait for before it reaches the primary.
+    brief = {name: timeouts[name] / 3 for name in _TIMEOUTS}
     if not options.get("SENTINELS"):
-        return Topology(servers[0])
+        return Topology(servers[0], [server | brief for server in servers[1:]])
     primary = servers[0]
     if "connection_class" in primary:  # a class of redis.sentinel's would want a pool to ask
         secure = issubclass(primary["connection_class"], redis.SSLConnection)
         primary["connection_class"] = redis.SSLConnection if secure else redis.Connection
-    brief = {name: timeouts[name] / 3 for name in _TIMEOUTS}
     shared = (options.get("SENTINEL_KWARGS") or {}) | brief
     return SentinelGroup(
         primary, [shared | {"host": host, "port": port} for host, port in options["SENTINELS"]]

@@ -60,7 +60,7 @@ def answer(plan: Plan, alias: str, build: Build) -> Any:
     cached, policy = plan.cached, plan.cached.policy
     is_open, written = admit(cached, alias)
     reading = Reading(cached.runtime, cached.database.audit, written, policy.wait if is_open else None)
-    stale = bool(policy.max_stale) and plan.may_be_stale and not is_open
+    stale = reading.may_lag = bool(policy.max_stale) and plan.may_be_stale and not is_open
     if stale and (copy := cached.runtime.local.get((cached.recollections, plan.key()), reading.began)):
         report(plan, "memory", "memory", "max_stale")
         return _marked(plan, build(list(map(unshared, copy.value))))
