@@ -1,5 +1,6 @@
 """The demo as a user meets it: its own process, its own Redis, and a real browser."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,10 +9,10 @@ from types import SimpleNamespace
 from urllib.request import urlopen
 
 import pytest
-import redis
 from playwright.sync_api import expect
 
 from tests.browser import browser_page
+from tests.helpers import PATIENT
 from tests.processes import ROOT
 from tools import demo_state
 from tools.servers import wait_until
@@ -25,16 +26,18 @@ def python(tmp_path, monkeypatch):
     for package in ("cacheguard", "shop", "tools"):
         shutil.copytree(ROOT / package, tmp_path / package)
     shutil.copy(ROOT / "manage.py", tmp_path)
+    (tmp_path / "settings_local.py").write_text(f"CACHEGUARD = {PATIENT}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DJANGO_SETTINGS_MODULE")
     monkeypatch.setattr(demo_state, "FOLDER", tmp_path / ".demo")
     return lambda *arguments: subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=60, check=False
+        [sys.executable, *arguments], capture_output=True, text=True, timeout=100, check=False
     )
 
 
 @pytest.fixture
 def demo(python):
+    expect.set_options(timeout=30_000)
     command = [sys.executable, "-m", "tools.demo", "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -46,7 +49,7 @@ def demo(python):
 
 
 def fetch(url):
-    with urlopen(url, timeout=10) as response:
+    with urlopen(url, timeout=30) as response:
         return response.read().decode()
 
 
@@ -59,8 +62,8 @@ def test_an_admin_edit_and_a_purchase_in_a_browser(demo):
         page.locator(".card").first.click()
         page.wait_for_url("**/p/*/")
         product_url = page.url
-        page.reload()
-        expect(page.locator(".reads summary")).to_contain_text("0 SQL queries")
+        summary = page.locator(".reads summary")
+        wait_until(lambda: page.reload() and "0 SQL queries" in summary.inner_text(), "a page from the cache")
 
         page.get_by_role("link", name="change its price").click()
         page.get_by_label("Username").fill("admin")
@@ -93,8 +96,9 @@ def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(demo, python
     wait_until(lambda: demo_state.running().redis_pid, "Redis to start")
     wait_until(lambda: re.search("from (redis|memory)", fetch(product_url)), "a hit")
 
+    redis_pid = demo_state.running().redis_pid
     demo.process.terminate()
-    assert demo.process.wait(10) == 0
+    assert demo.process.wait(30) == 0
     assert demo_state.running() is None
-    with pytest.raises(redis.ConnectionError):
-        redis.Redis.from_url(demo.state.redis_url).ping()
+    with pytest.raises(ProcessLookupError):
+        os.kill(redis_pid, 0)

@@ -9,11 +9,17 @@ from django.test.utils import CaptureQueriesContext
 from pytest_django.asserts import assertContains, assertNotContains, assertRedirects
 
 from shop.models import Category, Order, Product, SoldOut
+from tests.helpers import PATIENT, be_patient
 from tests.processes import pause
 
-pytestmark = pytest.mark.usefixtures("serving")
+pytestmark = pytest.mark.usefixtures("patient", "serving")
 
 PAGES = ["/", "/categories/lighting/", "/products/{pk}/", "/p/lamp/"]
+
+
+@pytest.fixture
+def patient(settings):
+    settings.CACHEGUARD = PATIENT
 
 
 @pytest.fixture
@@ -49,6 +55,7 @@ def open_admin_form(admin_client, product):
 
 
 def buy_repeatedly(pk, times):
+    be_patient()
     client = Client()
     pause("ready")
     return [client.post(f"/products/{pk}/buy/").status_code for _ in range(times)]

@@ -1,5 +1,6 @@
 import io
 import json
+from functools import partial
 
 import pytest
 from django.contrib.auth.models import Permission
@@ -7,9 +8,19 @@ from django.core.management import CommandError, call_command
 from django.test import Client
 
 from cacheguard.operations import overview, verifying
-from tests.helpers import runtime
+from tests.helpers import PATIENT, runtime
 from tests.test_demo import demo, python  # noqa: F401
 from tools.servers import wait_until
+
+
+@pytest.fixture(autouse=True)
+def patient(settings):
+    settings.CACHEGUARD = PATIENT
+
+
+@pytest.fixture
+def spawn(spawn):
+    return partial(spawn, DJANGO_SETTINGS_MODULE="tests.operations.settings")
 
 
 @pytest.fixture

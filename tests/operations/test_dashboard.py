@@ -9,7 +9,7 @@ from django.db import connection
 from django.test import Client
 from pytest_django.asserts import assertContains, assertNotContains
 
-from cacheguard.operations import admin_actions, charts
+from cacheguard.operations import admin_actions, charts, fleet
 from shop.admin import ProductAdmin
 from shop.models import Category, Product
 from tests.app.models import Book, Tag
@@ -81,9 +81,10 @@ def test_a_wrong_action_is_explained(staff, fields, message):
     assertNotContains(response, "<b>")
 
 
-def test_counts_are_summed_and_charted_for_the_chosen_period(staff, redis_server):
+def test_counts_are_summed_and_charted_for_the_chosen_period(staff, redis_server, monkeypatch):
     redis_server.client().flushall()  # of the last test's final counts
     now = int(time()) // 10 * 10
+    monkeypatch.setattr(fleet, "time", lambda: now)  # or a new minute would shift the bars
     reported = {
         now - 4000: {"memory": 5000},
         now - 1800: {"memory": 600, "redis": 300, "miss": 40, "shared": 10, "sentinel": 7, "fill_wait": 2},

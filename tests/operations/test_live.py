@@ -2,14 +2,11 @@
 
 import os
 import re
-import signal
 import sqlite3
-import subprocess
-import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
-from time import monotonic
+from time import sleep
 
 import pytest
 from playwright.sync_api import expect
@@ -24,7 +21,6 @@ from tools.servers import wait_until
 
 pytestmark = pytest.mark.once
 
-SOON = {"timeout": 30_000}
 # Makes the shop that has the cache remember each product for ever.
 LIAR = """
 import functools
@@ -36,16 +32,22 @@ if "Guarded" in settings.CACHES["default"]["BACKEND"]:
     def product(request, pk):
         return render(request, "shop/product.html", {"product": remembered(pk)})
 """
+# Presses Ctrl-C as soon as the sale has stopped Redis.
+CTRL_C = """
+import signal
+
+def switch_redis(on, switch=switch_redis):
+    switch(on)
+    if not on:
+        print("Price in the outage:", Product.objects.uncached().get(pk=1).price)
+        signal.raise_signal(signal.SIGINT)
+"""
+SALE = ["-m", "tools.flash_sale", "--seconds=0.5", "--rate=96"]
 
 
-@contextmanager
-def flash_sale(seconds):
-    command = [sys.executable, "-m", "tools.flash_sale", f"--seconds={seconds}", "--rate=96"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as sale:
-        try:
-            yield sale
-        finally:
-            sale.terminate()
+def append(path, code):
+    with Path(path).open("a") as module:
+        module.write(code)
 
 
 def in_the_shop(sql):
@@ -67,79 +69,73 @@ def test_the_dashboard_follows_traffic_and_an_outage_without_a_reload(demo):
         page.get_by_label("Password:").fill(demo.password)
         page.get_by_role("button", name="Log in").click()
         page.get_by_role("link", name="Dashboard", exact=True).click()
-        expect(page.get_by_text("No row was read")).to_be_visible(**SOON)
+        expect(page.get_by_text("No row was read")).to_be_visible()
         page.mouse.move(0, 0)
 
         row = page.locator("[data-part=rows] tr", has_text="shop.Product 5")
         wait_until(lambda: [fetch(f"{demo.url}products/5/") for _ in range(10)] and row.count(), "a hot row")
         expect(row.get_by_role("link")).to_have_attribute("href", "/admin/shop/product/5/change/")
         row.get_by_role("button", name="Pin").click()
-        expect(page.get_by_text("Pinned 1 row of shop.Product.")).to_be_visible(**SOON)
+        expect(page.get_by_text("Pinned 1 row of shop.Product.")).to_be_visible()
         expect(row).to_contain_text("pinned by hand")
         card = page.locator(".cg-model", has_text="shop.Product")
-        assert card.locator(".cg-chart path").first.bounding_box()["height"] > 0
+        expect(card.locator(".cg-chart path").first).to_be_visible()
         page.once("dialog", lambda dialog: dialog.accept())
         card.get_by_role("button", name="Invalidate").click()
-        expect(page.get_by_text("Invalidated every row of shop.Product.")).to_be_visible(**SOON)
+        expect(page.get_by_text("Invalidated every row of shop.Product.")).to_be_visible()
         page.mouse.move(0, 0)
 
-        light = card.evaluate("card => getComputedStyle(card).backgroundColor")
+        form = page.locator(".cg-any")  # the one card that no refresh replaces
+        light = form.evaluate("form => getComputedStyle(form).backgroundColor")
         page.emulate_media(color_scheme="dark")
-        expect(card).not_to_have_css("background-color", light)
+        expect(form).not_to_have_css("background-color", light)
         page.set_viewport_size({"width": 390, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        page.wait_for_function("document.documentElement.scrollWidth <= 390")
 
         switch_redis(False)
-        expect(page.get_by_role("alert")).to_contain_text("Redis is away", **SOON)
+        expect(page.get_by_role("alert")).to_contain_text("Redis is away")
         expect(card).to_be_visible()
         switch_redis(True)
-        expect(page.get_by_role("alert")).to_have_count(0, **SOON)
+        expect(page.get_by_role("alert")).to_have_count(0)
         expect(page.locator(".cg-outdated")).to_have_count(0)
         demo.process.terminate()
-        expect(page.get_by_role("status")).to_contain_text("Not updating", **SOON)
+        expect(page.get_by_role("status")).to_contain_text("Not updating")
     assert errors == []
     assert [url for url in requests if not url.startswith(demo.url)] == []
 
 
-def test_a_sale_compares_like_with_like_and_leaves_no_trace_even_when_interrupted(demo):
+def test_a_sale_compares_like_with_like_and_leaves_no_trace_even_when_interrupted(demo, python):
     before = shop_data()
-    with flash_sale(seconds=0.5) as sale:
-        output = sale.communicate()[0]
-    assert sale.returncode == 0, output
+    usual_price = before[0][0][4]
+    sale = python(*SALE)
+    output = sale.stdout
+    assert sale.returncode == 0, output + sale.stderr
     lines = {
         line[:26].strip(): line[26:].replace("|", "").split() for line in output.splitlines() if "|" in line
     }
     for act in ACTS:
         pages, *_, uncached_queries, _, _, uncached_stale = lines[act.title]
         assert (pages, uncached_queries, uncached_stale) == (str(48 + act.edits), pages, "0")
-    assert 0 < int(lines["A cold product turns hot"][1]) < 48
+    assert 0 < int(lines["In all"][1]) < int(lines["In all"][5])
     assert (shop_data(), bool(demo_state.running().redis_pid)) == (before, True)
 
-    with flash_sale(seconds=1) as sale:
-        wait_until(lambda: demo_state.running().redis_pid is None, "the outage", timeout=60)
-        assert in_the_shop("SELECT price FROM shop_product WHERE id = 1")[0][0] > before[0][0][4]
-        sale.send_signal(signal.SIGINT)
-        assert "Interrupted" in sale.communicate()[0]
+    append("tools/flash_sale/sale.py", CTRL_C)
+    sale = python(*SALE)
+    assert "Interrupted" in sale.stderr
+    assert float(re.search("Price in the outage: (.*)", sale.stdout)[1]) > usual_price
     assert (shop_data(), bool(demo_state.running().redis_pid)) == (before, True)
-    # The price was put back while Redis was stopped, so the shop has two seconds to show it.
-    promised = monotonic() + 2
-    wait_until(lambda: monotonic() > promised or shows_price(demo, before[0][0][4]), "the usual price")
-    assert shows_price(demo, before[0][0][4])
-
-
-def shows_price(demo, price):
-    return f"${price}" in fetch(f"{demo.url}products/1/")
+    # The price was put back while Redis was stopped. Until the bound, either price may be shown.
+    sleep(results.BOUND)
+    assert all(f"${usual_price}" in fetch(f"{demo.url}products/1/") for _ in range(3))
 
 
 def test_a_sale_catches_a_cache_that_lies(python, request):
-    with Path("shop/views.py").open("a") as views:
-        views.write(LIAR)
+    append("shop/views.py", LIAR)
     request.getfixturevalue("demo")
-    with flash_sale(seconds=0.5) as sale:
-        output = sale.communicate()[0]
+    sale = python(*SALE)
     assert sale.returncode == 1
-    assert re.search("FAILED: The price is edited, with the cache: a price was shown", output), output
-    assert "without the cache: a price" not in output
+    assert "FAILED: The price is edited, with the cache: a price was shown" in sale.stdout, sale.stderr
+    assert "without the cache: a price" not in sale.stdout
 
 
 def test_a_sale_needs_the_demo_and_its_own_servers(python):

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -36,8 +36,12 @@ def scrape(client):
     def fetch():
         return Samples(client.get("/metrics", headers=BEARER).text)
 
-    fetch.at_first = fetch()
-    fetch.since = lambda name, **labels: fetch().sum(name, **labels) - fetch.at_first.sum(name, **labels)
+    def wait_for(count, name, **labels):
+        """A background thread feeds the counters, one after another."""
+        expected = fetch.at_first.sum(name, **labels) + count
+        wait_until(lambda: fetch().sum(name, **labels) == expected, f"{count} more of {name} {labels}")
+
+    fetch.at_first, fetch.wait_for = fetch(), wait_for
     return fetch
 
 
@@ -50,7 +54,7 @@ def gunicorn(*options, **environment):
         with subprocess.Popen(
             [*command, "--workers=3", f"--bind=fd://{listener.fileno()}"],
             cwd=ROOT,
-            env=os.environ | {"DJANGO_SETTINGS_MODULE": "tests.operations.web_settings"} | environment,
+            env=os.environ | {"DJANGO_SETTINGS_MODULE": "tests.operations.settings"} | environment,
             pass_fds=[listener.fileno()],
         ) as server:
 
@@ -100,12 +104,12 @@ def test_every_event_is_counted_and_no_key_becomes_a_label(scrape):
     for pk in [1, 1, 2, 2, *range(100, 150)]:
         list(Item.objects.filter(pk=pk))
     list(Item.objects.uncached())
-    wait_until(lambda: scrape.since("reads_total", model="app.Item") == 55, "the counts")
-    assert scrape.since("reads_total", outcome="miss") == 52
-    assert scrape.since("reads_total", outcome="redis") == 2
-    assert scrape.since("bypasses_total", reason="uncached") == 1
-    assert scrape.since("sentinel_hits_total") == 1
-    assert scrape.since("invalidations_total", scope="row") == 1
+    scrape.wait_for(55, "reads_total", model="app.Item")
+    scrape.wait_for(52, "reads_total", outcome="miss")
+    scrape.wait_for(2, "reads_total", outcome="redis")
+    scrape.wait_for(1, "bypasses_total", reason="uncached")
+    scrape.wait_for(1, "sentinel_hits_total")
+    scrape.wait_for(1, "invalidations_total", scope="row")
     assert len(scrape()) <= len(scrape.at_first) + 3
 
 
@@ -114,8 +118,12 @@ def test_any_worker_reports_the_reads_of_all_even_of_one_that_has_gone(tmp_path,
     Item.objects.create(pk=1)
     with gunicorn(*options, PROMETHEUS_MULTIPROC_DIR=str(tmp_path)) as fetch:
         pids = []
-        wait_until(lambda: pids.append(fetch("/items/1")) or len(set(pids)) == 3, "every worker", timeout=90)
-        os.kill(int(pids[0]), signal.SIGTERM)
+        with ExitStack() as thaw:
+            for _ in range(3):  # one that has answered stands still, so that the next request gets another
+                pids.append(int(fetch("/items/1")))
+                os.kill(pids[-1], signal.SIGSTOP)
+                thaw.callback(os.kill, pids[-1], signal.SIGCONT)
+        os.kill(pids[0], signal.SIGTERM)
 
         def reads():
             return Samples(fetch("/metrics")).sum("reads_total", model="app.Item")
@@ -136,12 +144,10 @@ def test_an_outage_shows_in_metrics_signals_and_the_log(scrape, stop_redis, redi
         stop_redis()
         Item.objects.create(pk=1)
         Item.objects.get(pk=1)
-        wait_until(lambda: scrape.since("bypasses_total", reason="redis away") == 1, "the counts")
+        scrape.wait_for(1, "bypasses_total", reason="redis away")
+        scrape.wait_for(1, "recorded_writes_total")
+        scrape.wait_for(1, "breaker_changes_total", to="open")
         assert (scrape().sum("redis_up"), scrape().sum("audit_backlog", database="default")) == (0, 1)
-        assert (scrape.since("recorded_writes_total"), scrape.since("breaker_changes_total", to="open")) == (
-            1,
-            1,
-        )
         redis_server.start()
         wait_until(lambda: len(seen) == 2, "the breaker to close")
     assert [(each, details["alias"]) for each, details in seen] == [
@@ -158,16 +164,20 @@ def test_degradation_is_counted_signalled_and_logged(scrape, settings, stop_redi
         Item.objects.get(pk=1)
     assert seen == [(signals.degraded, {"model": Item, "reason": "redis away"})]
     assert "app.Item is degraded" in caplog.text
-    wait_until(lambda: scrape.since("reads_total", outcome="fallback") == 1, "the count")
+    scrape.wait_for(1, "reads_total", outcome="fallback")
 
 
 def test_a_row_turning_hot_is_counted_signalled_and_logged(scrape, caplog):
     Item.objects.create(pk=1)
+
+    def read_often():
+        return [Item.objects.get(pk=1) for _ in range(300)]
+
     with caplog.at_level(logging.INFO, "cacheguard"), heard(signals.row_turned_hot) as seen:
-        wait_until(lambda: [Item.objects.get(pk=1) for _ in range(300)] and seen, "a hot row")
+        wait_until(lambda: read_often() and seen, "a hot row")
     assert (seen[0][1]["row"].model, seen[0][1]["row"].pk) == ("app.Item", "1")
     assert "turned hot" in caplog.text
-    assert scrape().sum("hot_rows") == 1
+    wait_until(lambda: read_often() and scrape().sum("hot_rows") == 1, "the gauge")
 
 
 def test_the_example_alerts_ask_only_for_series_that_exist(scrape):

@@ -42,7 +42,7 @@ urlpatterns = [path("", page), path("own/", own.urls), *debug_toolbar_urls()]
 @pytest.fixture
 def project(tmp_path, spawn):
     def start(changes, urls="urlpatterns = []"):
-        text = f"from tests.settings import *\nROOT_URLCONF = 'their_urls'\n{changes}"
+        text = f"from tests.operations.settings import *\nROOT_URLCONF = 'their_urls'\n{changes}"
         (tmp_path / "their_settings.py").write_text(text)
         (tmp_path / "their_urls.py").write_text(urls)
         return spawn(DJANGO_SETTINGS_MODULE="their_settings", PYTHONPATH=str(tmp_path))
