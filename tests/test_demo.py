@@ -81,7 +81,7 @@ def test_an_admin_edit_and_a_purchase_in_a_browser(demo):
     assert [url for url in requests if not url.startswith(demo.url)] == []
 
 
-def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(demo, python):
+def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(capfd, demo, python):
     product_url = f"{demo.url}products/1/"
     fetch(product_url)
     edit = python("manage.py", "shell", "-c", "Product.objects.filter(pk=1).update(price=7)")
@@ -97,8 +97,10 @@ def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(demo, python
     wait_until(lambda: re.search("from (redis|memory)", fetch(product_url)), "a hit")
 
     redis_pid = demo_state.running().redis_pid
+    capfd.readouterr()
     demo.process.terminate()
     assert demo.process.wait(30) == 0
+    assert "opened" not in capfd.readouterr().err  # its own exit is no outage
     assert demo_state.running() is None
     with pytest.raises(ProcessLookupError):
         os.kill(redis_pid, 0)

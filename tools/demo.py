@@ -10,6 +10,7 @@ import django
 from django.core.management import call_command
 from redis import RedisError
 
+from cacheguard.core.runtime import close_runtimes
 from tools import demo_state
 from tools.demo_web import application, listen
 from tools.servers import Redis, ServerError
@@ -65,7 +66,10 @@ def serve(port: int) -> None:
             "`make flash-sale`, in another terminal, sends a crowd. Ctrl-C stops the shop and its Redis.",
             flush=True,
         )
-        server.serve_forever()
+        try:
+            server.serve_forever()
+        finally:
+            close_runtimes()  # before Redis goes, or that would be logged as an outage
 
 
 def main() -> None:
