@@ -37,8 +37,9 @@ def unmark(instance: Model) -> None:
     vars(instance._state).pop(_SERVED, None)
 
 
-def refuse_old_values(instance: Model, update_fields: Collection[str] | None, **_: Any) -> None:
-    served = getattr(instance._state, _SERVED, None)
+def refuse_old_values(instance: Any = None, update_fields: Collection[str] | None = None, **_: Any) -> None:
+    """A signal that is sent by hand may lack any argument."""
+    served = getattr(instance._state, _SERVED, None) if isinstance(instance, Model) else None
     if served is None:
         return
     old = [

@@ -8,6 +8,7 @@ from typing import Any
 
 from django.apps import apps
 from django.db import Error, connections, router
+from django.db.models import Model
 
 from cacheguard.core.errors import Unserved
 from cacheguard.core.pins import MAX_PINS, Pin, Pinnable
@@ -151,10 +152,12 @@ def pinnable(alias: str, label: str) -> Pinnable | None:
         return None
 
 
-def read_back(sender: Any, instance: Any, created: bool, using: str, **_: Any) -> None:
+def read_back(instance: Any = None, created: bool = False, using: str = "", **_: Any) -> None:
     """After a save, store the row as the database has it. The instance itself may hold anything."""
-    guarded = registry().guarded
-    model = sender if sender in guarded else sender._meta.concrete_model
+    if not using or not isinstance(instance, Model):  # the signal was sent by hand
+        return
+    guarded, meta = registry().guarded, instance._meta
+    model: Any = meta.model if meta.model in guarded else meta.concrete_model
     if model not in guarded:
         return
     with suppress(Unserved):
