@@ -81,7 +81,8 @@ def test_an_admin_edit_and_a_purchase_in_a_browser(demo):
     assert [url for url in requests if not url.startswith(demo.url)] == []
 
 
-def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(capfd, demo, python):
+def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(capfd, python, request):
+    demo = request.getfixturevalue("demo")  # only now, so that capfd gets its log
     product_url = f"{demo.url}products/1/"
     fetch(product_url)
     edit = python("manage.py", "shell", "-c", "Product.objects.filter(pk=1).update(price=7)")

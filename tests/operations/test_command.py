@@ -59,6 +59,7 @@ def test_another_backend_is_named(cacheguard, settings):
 
 
 @once
+@pytest.mark.django_db(databases="__all__", transaction=True)
 def test_a_failed_system_check_is_not_taken_for_a_difference(serving, settings):
     settings.MIDDLEWARE = []  # the admin needs some
     with pytest.raises(CommandError, match="System check") as failure:
