@@ -95,7 +95,7 @@ def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(capfd, pytho
     assert "$7.00" in fetch(product_url)
     demo.state.start_redis()
     wait_until(lambda: demo_state.running().redis_pid, "Redis to start")
-    wait_until(lambda: re.search("from (redis|memory)", fetch(product_url)), "a hit")
+    wait_until(lambda: re.search(r"\d from (redis|memory)", fetch(product_url)), "a hit")
 
     redis_pid = demo_state.running().redis_pid
     capfd.readouterr()

@@ -72,7 +72,7 @@ def test_a_page_shows_its_true_count_of_queries_and_a_warm_one_runs_none(client,
     with CaptureQueriesContext(connection) as queries:
         warm = client.get(url)
     assert queries_shown(warm) == len(queries) == 0
-    assert re.search("from (redis|memory)", warm.text)
+    assert re.search(r"\d from (redis|memory)", warm.text)
     for text in ["Lamp", "Lighting", "$19.99"]:
         assertContains(warm, text)
 
