@@ -115,7 +115,7 @@ def test_a_holder_that_is_cut_off_stops_serving_its_copy(configure, settings, se
     assert_heals(pk, 2)
 
 
-def test_the_record_table_stays_bounded_and_loses_no_write(configure, request):
+def test_the_record_table_stays_bounded_and_loses_no_write(configure, long_trust, request):
     pks = [Item.objects.create(stock=1).pk for _ in range(30)]
     Item.objects.all().warm()
     mend = request.getfixturevalue("cut_off")
@@ -129,7 +129,7 @@ def test_the_record_table_stays_bounded_and_loses_no_write(configure, request):
 
 
 @once
-def test_a_large_write_is_recorded_as_its_table(configure, request):
+def test_a_large_write_is_recorded_as_its_table(configure, long_trust, request):
     pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(ledger.MAX_SLOTS + 1))]
     Item.objects.all().warm()
     mend = request.getfixturevalue("cut_off")

@@ -1,6 +1,5 @@
 """Real Redis Sentinel groups and Clusters."""
 
-from time import monotonic
 from unittest import mock
 
 import pytest
@@ -42,7 +41,7 @@ def keep_to_the_old_primary():
 
 
 def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_one(
-    configure, group, peer, pk
+    configure, long_trust, group, peer, pk
 ):
     configure(local=False)
     group.fail_nodes_after(60)
@@ -52,7 +51,6 @@ def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_o
     wait_until(lambda: new.client().exists(slot_key(Item, pk)), "the replica to have the row")
     with runtime().heartbeat._beating:
         group.fail_over()
-        audit().trusted_until = monotonic() + 30
         runtime().link.topology.discover()
         assert outcome(pk) == (1, "database", "new primary")
     audit().doubt()
@@ -129,7 +127,7 @@ def reshard(cluster, writer, pk):
     assert target.client().exists(key)
 
 
-@pytest.mark.usefixtures("instant_reads")
+@pytest.mark.usefixtures("long_trust", "instant_reads")
 def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, settings, servers, peer):
     """One test, since a Cluster takes seconds to form."""
     cluster = join(settings, servers(RedisCluster(replicas=True)))
