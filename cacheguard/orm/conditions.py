@@ -31,8 +31,15 @@ _ORDERED_FIELDS = frozenset(
 _ORDERED_VALUES = frozenset({bool, int, date, datetime, time, timedelta, Decimal, float})
 
 
+class Undecided(Bypass):
+    """Only the database can tell whether this row matches."""
+
+    def __init__(self) -> None:
+        super().__init__("unsupported filter")
+
+
 def test_for(cached: CachedModel, node: Any) -> Test | None:
-    """None if only the database can tell. The test itself raises `Bypass` for a row that it is unsure of."""
+    """None if only the database can tell. The test itself may raise `Undecided`."""
     if type(node) is WhereNode:
         tests = [test for child in node.children if (test := test_for(cached, child))]
         if not tests or len(tests) < len(node.children) or node.connector not in (AND, OR):
@@ -77,7 +84,7 @@ def _integer_test(cached: CachedModel, node: Any, position: int, values: list[An
         if held is None:
             return None
         if not isinstance(held, int) or (is_boolean and held not in (0, 1)):
-            raise Bypass("unsupported filter")
+            raise Undecided
         return bool(compare(held, values[0])) if compare else held in values
 
     return test
@@ -98,7 +105,7 @@ def _spelling_test(cached: CachedModel, node: Any, position: int, values: list[A
             return None
         is_equal = key.ident([row[position]]) in idents
         if not is_equal and not key.exact:  # under a collation, different texts can be equal
-            raise Bypass("unsupported filter")
+            raise Undecided
         return is_equal
 
     return test

@@ -12,6 +12,7 @@ from cacheguard.orm.conditions import Test, order_for, sort, test_for
 from cacheguard.orm.keys import conjuncts, equality
 from cacheguard.orm.plans import Plan
 from cacheguard.orm.queries import fingerprint
+from cacheguard.orm.results import Result
 from cacheguard.orm.rows import CachedModel, Index
 from cacheguard.orm.shapes import Shape, shape_of
 
@@ -92,7 +93,7 @@ class KeyLookup(Plan):
         return _describe(",".join(names), self._idents)
 
 
-def lookup_for(cached: CachedModel, query: Any) -> KeyLookup | None:
+def lookup_for(cached: CachedModel, query: Any) -> Plan | None:
     if len(query.alias_map) > 1 and not _joins_only_parents(query):
         return None
     nodes = list(conjuncts(query.where))
@@ -113,8 +114,10 @@ def lookup_for(cached: CachedModel, query: Any) -> KeyLookup | None:
             raise Bypass("empty query")
         rest = [node for node in nodes if not any(node is each for each in used)]
         tests = [test for node in rest if (test := test_for(cached, node))]
-        order = order_for(cached, query, several=len(idents) > 1)
-        if len(tests) == len(rest) and order is not None and not query.distinct:
+        if len(tests) == len(rest) and not query.distinct:
+            order = order_for(cached, query, several=len(idents) > 1)
+            if order is None:  # as by a name, so the database's order is kept like a listing's
+                return Result(cached, query, "rows")
             return KeyLookup(cached, query, index, idents, tests, order)
     return None
 

@@ -1,4 +1,4 @@
-"""Any other query, under `queries=True`. Its slot holds primary keys, or a count.
+"""A query that only the database can evaluate. Its slot holds primary keys, or a count.
 
 The slot is stamped with the generations of its tables' membership and of the columns that it filters,
 joins or orders by. So no writer has to know of it.
@@ -43,13 +43,13 @@ class _Compiled(NamedTuple):
 
 class Result(Plan):
     def __init__(self, cached: CachedModel, query: Any, want: Want) -> None:
-        if want != "rows" and query.is_sliced:
+        if want != "rows" and query.is_sliced and query.distinct:
             raise Bypass("unsupported query")
         self.cached = cached
         self.shape = shape_of(cached, query if want == "rows" else None)
         self._query = query
         self._want = want
-        self._key = (self.shape, want, fingerprint(query, ordered=want == "rows"))
+        self._key = (self.shape, want, fingerprint(query, ordered=want == "rows" or query.is_sliced))
         plans = cached.process.plans
         compiled: _Compiled | None = plans.get(self._key)
         if compiled is None:
@@ -137,7 +137,7 @@ def _query_for(cached: CachedModel, query: Any, want: Want) -> Any:
     asked = query.clone()
     if want == "count":
         asked.set_values([each.attname for each in cached.model._meta.pk_fields])
-        asked.clear_ordering(force=True)
+        asked.clear_ordering()  # a slice keeps it, as in Django: its joins can add rows
     else:
         # Not the keys alone: the database would read them from an index, in another order than usual.
         asked.set_limits(high=cached.primary.limit + 1)

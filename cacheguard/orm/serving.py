@@ -15,6 +15,7 @@ from cacheguard.core.local import unshared
 from cacheguard.core.reading import Reading
 from cacheguard.exceptions import refusal_of
 from cacheguard.orm.answering import DATABASE_DOWN, answer, bypassing
+from cacheguard.orm.conditions import Undecided
 from cacheguard.orm.explaining import Read, listeners, tell
 from cacheguard.orm.lookups import RowLookup, lookup_for
 from cacheguard.orm.plans import Plan
@@ -155,15 +156,27 @@ def evaluate(queryset: Any, want: Want) -> Any:
     except AssertionError:  # a SimpleTestCase forbids the connection
         _refuse_unsent(queryset)
         raise
-    plan: Plan | None = lookup_for(cached, query) if want == "rows" else None
-    if plan is None:
-        if not cached.policy.queries:
-            raise Bypass("not a key lookup")
-        plan = Result(cached, query, want)
-    if want != "rows":
-        return answer(plan, alias, lambda rows: rows[0][0])
-    shape = plan.shape
-    return answer(plan, alias, lambda rows: shape.instances(rows, alias, queryset))
+    return _carry_out(cached, alias, queryset, want)
+
+
+def _carry_out(cached: CachedModel, alias: str, queryset: Any, want: Want) -> Any:
+    query = queryset.query
+    if want == "rows" and (lookup := lookup_for(cached, query)):
+        try:
+            return _instances(lookup, alias, queryset)
+        except Undecided:
+            if not cached.policy.queries:
+                raise
+    if not cached.policy.queries:
+        raise Bypass("not a key lookup")
+    plan = Result(cached, query, want)
+    if want == "rows":
+        return _instances(plan, alias, queryset)
+    return answer(plan, alias, lambda rows: rows[0][0])
+
+
+def _instances(plan: Plan, alias: str, queryset: Any) -> Any:
+    return answer(plan, alias, lambda rows: plan.shape.instances(rows, alias, queryset))
 
 
 def _refuse_unsent(queryset: Any) -> None:
