@@ -4,6 +4,10 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
+from django.apps import apps
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
 from cacheguard.core.errors import Bypass
 from cacheguard.orm import process
 from cacheguard.orm.notes import Notes
@@ -190,3 +194,10 @@ def tracker_of(connection: Any) -> Tracker:
     if tracker is None:
         tracker = connection.cacheguard_tracker = Tracker(connection)
     return tracker
+
+
+@receiver(connection_created)
+def _track_during_start_up(connection: Any, **_: Any) -> None:
+    """Another app's ready() may write before ours has installed anything. That counts as raw SQL."""
+    if apps.models_ready and not apps.ready and apps.is_installed("cacheguard"):
+        tracker_of(connection)
