@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 from django.conf import settings
 from django.db import connections
 from django.db.models.sql import Query
+from django.utils.timezone import is_naive, make_aware
 
 from cacheguard.conf import Policy
 from cacheguard.core.errors import Bypass, Contended
@@ -241,6 +243,8 @@ class CachedModel:
         """The primary key as the model holds it."""
         key = self.primary.key
         parts = [field.to_python(part) for field, part in zip(key.fields, key.params(ident), strict=True)]
+        if zone := connections[self.alias].timezone:  # SQLite and MySQL spell a moment without its zone
+            parts = [make_aware(p, zone) if isinstance(p, datetime) and is_naive(p) else p for p in parts]
         return tuple(parts) if len(parts) > 1 else parts[0]
 
     def execute(

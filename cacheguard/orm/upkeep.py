@@ -119,9 +119,11 @@ def unpin(queryset: Any) -> int:
         mine = [
             each for each in cached.runtime.pins.all() if each[:3] == ("hand", cached.alias, cached.label)
         ]
-        if queryset.query.where:
-            chosen = set(_pins(cached, queryset.filter(pk__in=[cached.pk_from(each.pk) for each in mine])))
-            mine = [each for each in mine if each in chosen]
+        if queryset.query.where:  # no filter could choose a deleted row, so its pin goes with any other
+            among = {"pk__in": [cached.pk_from(each.pk) for each in mine]}
+            existing = queryset.model._base_manager.using(cached.alias).filter(**among)
+            kept = set(_pins(cached, existing)).difference(_pins(cached, queryset.filter(**among)))
+            mine = [each for each in mine if each not in kept]
         cached.runtime.pins.remove(mine)
     return len(mine)
 

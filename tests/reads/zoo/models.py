@@ -83,6 +83,12 @@ class Word(models.Model):
     objects = GuardedManager()
 
 
+class Tick(models.Model):
+    at = models.DateTimeField(primary_key=True)
+
+    objects = GuardedManager()
+
+
 class Day(models.Model):
     date = models.DateField(primary_key=True)
     visits = models.IntegerField(default=0)
