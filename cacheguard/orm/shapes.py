@@ -18,6 +18,8 @@ from cacheguard.orm.routing import cached_model
 from cacheguard.orm.rows import CachedModel, Index
 
 MAX_SHAPES = 200
+# Refusals that are about one caller, and not about the shape.
+_PASSING = ("async context", "broken transaction")
 DEFAULT_FETCH_MODE = getattr(QuerySet(), "_fetch_mode", None)
 
 
@@ -197,4 +199,6 @@ def _shape_or_refusal(cached: CachedModel, query: Any) -> Shape | str:
     try:
         return Shape(cached, bare)
     except Bypass as bypass:
+        if bypass.reason in _PASSING:
+            raise
         return bypass.reason
