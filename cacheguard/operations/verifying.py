@@ -4,7 +4,7 @@ A writer drops a slot's value before it commits. So a value that has the same fi
 our SELECT must equal what the SELECT saw. The exception is a writer that missed Redis, which is healed
 within two seconds: a difference counts only if it outlasts them.
 
-The results of `queries=True` are not compared: only a hash of their query is kept, so it can't be run again.
+Results are not compared: only a hash of their query is kept, so it can't be run again.
 """
 
 from abc import ABC, abstractmethod
@@ -40,7 +40,7 @@ class Report:
     differing: int = 0
     differences: list[Difference] = field(default_factory=list)
     repaired: bool = False
-    # The models that have `queries=True`.
+    # The models that have results in Redis.
     results_not_compared: list[str] = field(default_factory=list)
 
 
@@ -151,11 +151,15 @@ class Verification:
             for check in _checks_of(cached)
         }
         self._suspects: deque[tuple[float, Check, dict[str, bytes]]] = deque()
-        with_results = sorted({cached.label for cached in models if cached.policy.queries})
-        self._report = Report(repaired=repair, results_not_compared=with_results)
+        self._report = Report(repaired=repair)
 
     def run(self, progress: Callable[[int], Any]) -> Report:
+        results = {each.label: each.database.slots.result_stem(each.tables[0]) for each in self._models}
+        with_results: set[str] = set()
         for names in self._runtime.link.scan():
+            with_results.update(
+                label for label, stem in results.items() if any(name.startswith(stem) for name in names)
+            )
             for (stem, _), check in self._checks.items():
                 if idents := [name.removeprefix(stem) for name in names if name.startswith(stem)]:
                     self._screen(check, idents)
@@ -164,6 +168,7 @@ class Verification:
             progress(len(names))
         while self._suspects:
             self._judge(*self._suspects.popleft())
+        self._report.results_not_compared = sorted(with_results)
         if self._report.repaired:  # every result and unique miss is stamped with these
             self._drop({each.database.slots.membership(t) for each in self._models for t in each.tables})
         return self._report
