@@ -13,6 +13,8 @@ pack_command = cast("Callable[[Command], bytes]", hiredis.pack_command)
 
 # A connection that has rested this long may have been closed by the server, which is no outage.
 RESTED = 1.0
+# So that a burst of greenlets does not keep the server's connections for good.
+MAX_IDLE = 64
 
 
 class Wire:
@@ -43,7 +45,10 @@ class Wire:
     def release(self) -> None:
         """Call only with no reply outstanding. A wire that is never released is closed as garbage."""
         self.used = monotonic()
-        self.home.append(self)
+        if len(self.home) < MAX_IDLE:
+            self.home.append(self)
+        else:
+            self.connection.disconnect()
 
     def is_open(self) -> bool:
         try:

@@ -1,4 +1,4 @@
-"""Passwords, ACLs, TLS and unix sockets."""
+"""Passwords, ACLs, TLS, unix sockets and idle connections."""
 
 import subprocess
 import traceback
@@ -6,6 +6,7 @@ import traceback
 import pytest
 
 from cacheguard import signals
+from cacheguard.core.node import MAX_IDLE, Node
 from tests.app.models import Book, Item
 from tests.core.support import (
     assert_heals,
@@ -161,3 +162,13 @@ def test_tls_is_used_and_its_certificate_checked(settings, servers, pk):
     settings.CACHES = cache_at(url)
     assert outcome(pk) == (2, "database", "redis away")
     assert "CERTIFICATE_VERIFY_FAILED" in cause()
+
+
+def test_connections_past_the_limit_are_closed_after_a_burst(redis, client):
+    node = Node({"host": redis.host, "port": redis.port, "client_name": "burst"})
+    wires = [node.acquire() for _ in range(MAX_IDLE + 5)]
+    for wire in wires:
+        wire.release()
+    wait_until(
+        lambda: [each["name"] for each in client.client_list()].count("burst") == MAX_IDLE, "five to close"
+    )
