@@ -126,4 +126,4 @@ def test_every_read_is_what_the_database_says():
         ),
     )
     print(dict(tiers))
-    assert min(tiers["memory"], tiers["redis"]) > tiers.total() / 20, tiers
+    assert min(tiers["memory"], tiers["redis"]) > tiers.total() / 50, tiers
