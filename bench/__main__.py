@@ -12,7 +12,7 @@ from bench import chart, measures, shop_load
 from bench.contenders import CACHALOT, CACHEOPS, GUARD, GUARD_AWAY, GUARD_QUERIES, PLAIN, peers
 from bench.measures import Timing
 from bench.workers import Arena
-from tools.servers import PostgreSQL, Redis
+from tools.servers import PostgreSQL
 
 ARCHIVED = 10_000
 ROUNDS = 5
@@ -62,7 +62,7 @@ class Run:
             for work, row in timings.items()
         )
         table(["µs for each call", *self.everyone, "cacheguard's tiers"], rows)
-        from_db, round_trip = self.arena.worker(PLAIN).call("floors", self.arena.redis.url)
+        from_db, round_trip = self.arena.worker(PLAIN).call("floors", self.arena.redis(PLAIN).url)
         print(f"Floors: one from_db, {from_db:.1f} µs; one bare Redis round trip, {round_trip:.1f} µs.\n")
         if self.chart_path:
             chart.draw({work: timings[work] for work in CHARTED}, self.chart_path)
@@ -156,12 +156,13 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=list(PARTS), help="a part to run (default: all)")
     parser.add_argument("--chart", type=Path, help="where to write the chart, as SVG")
     options = parser.parse_args()
-    with PostgreSQL(fsync=True) as postgres, Redis() as redis, ExitStack() as cleanup:
+    with PostgreSQL(fsync=True) as postgres, ExitStack() as cleanup:
+        arena = Arena(postgres, cleanup, ARCHIVED)
         packages = {"django", *(f"django-{name.partition(',')[0]}" for name in peers())}
         versions = ", ".join(f"{package} {version(package)}" for package in sorted(packages))
         print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()},", end=" ")
-        print(f"Redis {redis.info()['redis_version']}, {versions}\n", flush=True)
-        run = Run(Arena(postgres, redis, cleanup, ARCHIVED), options.chart)
+        print(f"Redis {arena.redis(GUARD).info()['redis_version']}, {versions}\n", flush=True)
+        run = Run(arena, options.chart)
         for name in options.only or PARTS:
             PARTS[name](run)
         table(["work", "target", "measured", ""], run.verdicts)

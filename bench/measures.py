@@ -48,20 +48,20 @@ def commands_for_hot_row(arena: Arena, seconds: float) -> tuple[float, float, fl
     worker = arena.worker(GUARD)
     sleep(7)  # until every other process has gone quiet
     worker.call("hold", 2, 0)
-    with arena.redis.client() as client, client.monitor() as monitor:
-        reads = worker.call("hold", seconds, 0)
-        client.select(15)
-        client.echo("end")
-        senders: Counter[bool] = Counter()
-        while (command := monitor.next_command())["command"] != "ECHO end":
-            if command["db"] == arena.redis_number(GUARD):  # cachex's idle processes keep pinging
+    redis = arena.redis(GUARD)
+    with redis.client() as client, redis.client() as watcher:
+        client.ping()  # so that its handshake is not counted
+        with watcher.monitor() as monitor:
+            reads = worker.call("hold", seconds, 0)
+            client.echo("end")
+            senders: Counter[bool] = Counter()
+            while (command := monitor.next_command())["command"] != "ECHO end":
                 senders[command["client_type"] == "lua"] += 1
     return reads / seconds, senders[False] / seconds, senders[True] / seconds
 
 
 def _lease_holders(arena: Arena) -> int:
-    with arena.redis.client() as client:
-        client.select(arena.redis_number(GUARD))
+    with arena.redis(GUARD).client() as client:
         (key,) = client.keys("*:bench_product:row:7") or ["none"]
         return sum(field.startswith(b"l") for field in client.hkeys(key))
 

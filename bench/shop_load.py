@@ -42,7 +42,7 @@ def _load(port: int, paths: list[str], seconds: float) -> tuple[float, float]:
 
 def measure(arena: Arena, seconds: float) -> dict[tuple[str, bool], tuple[float, float]]:
     """For each kind of page, cached or not: requests a second, and p99 in milliseconds."""
-    given = {"database": arena.postgres.create("shop"), "redis": arena.redis.url.removesuffix("0") + "15"}
+    given = {"database": arena.postgres.create("shop"), "redis": arena.redis("shop").url}
     pages = {
         "product page": [f"/products/{pk}/" for pk in range(1, 101)],
         "listing": [f"/?page={number}" for number in range(1, 11)],

@@ -1,4 +1,7 @@
-"""A contender's processes. Each contender has a database and a Redis database of its own."""
+"""A contender's processes. Each contender has a database and a Redis server of its own.
+
+On a shared server, cachex's tracking would hear of the others' writes, and take a share of the CPU.
+"""
 
 import logging
 import multiprocessing
@@ -40,29 +43,29 @@ class Worker:
 
 
 class Arena:
-    def __init__(self, postgres: PostgreSQL, redis: Redis, cleanup: ExitStack, archived: int) -> None:
+    def __init__(self, postgres: PostgreSQL, cleanup: ExitStack, archived: int) -> None:
         self.postgres = postgres
-        self.redis = redis
         self._cleanup = cleanup
         self._archived = archived
         self._options: dict[str, dict[str, Any]] = {}
         self._workers: dict[str, Worker] = {}
+        self._servers: dict[str, Redis] = {}
 
     def worker(self, name: str) -> Worker:
         """The contender's main process."""
         if name not in self._workers:
-            number = len(self._workers)
-            url = f"redis://{self.redis.host}:{self.redis.port}/{number}"
-            if name == GUARD_AWAY:
-                url = f"unix://{self.redis.directory}/no-such-socket"
-            database = self.postgres.create(f"bench{number}")
+            redis = self.redis(name)
+            url = f"unix://{redis.directory}/no-such-socket" if name == GUARD_AWAY else redis.url
+            database = self.postgres.create(f"bench{len(self._workers)}")
             self._options[name] = settings_for(name, url) | {"DATABASES": {"default": database}}
             self._workers[name] = self.another(name, self._cleanup)
             self._workers[name].call("seed", self._archived)
         return self._workers[name]
 
-    def redis_number(self, name: str) -> int:
-        return list(self._workers).index(name)
+    def redis(self, name: str) -> Redis:
+        if name not in self._servers:
+            self._servers[name] = self._cleanup.enter_context(Redis())
+        return self._servers[name]
 
     def another(self, name: str, cleanup: ExitStack) -> Worker:
         worker = Worker(self._options[name])
