@@ -1,6 +1,6 @@
 """One read of slots together with their generations, under the audit's trust."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from time import monotonic
 from typing import Any
 
@@ -14,13 +14,15 @@ from cacheguard.core.slots import REASONS, Mode
 from cacheguard.core.source import SENTINEL, Source
 
 # A leased generation is used to stamp other reads while it has this long to run.
-GENERATION_MARGIN = 0.45
+GENERATION_MARGIN = 0.7
 
 
 class Answer(Struct):
     # Empty if Redis was not asked.
     token: str
     asked: float
+    # How often the bell had rung by then.
+    rings: int
     stamp: Sequence[str]
     # Until when this process holds leases on all of the generations.
     leased_until: float
@@ -40,7 +42,7 @@ def ask(
     mode: Mode = "peek",
 ) -> Answer:
     """Read slots, and their generations in the same round trip unless this process holds them."""
-    asked = monotonic()
+    asked, rings = monotonic(), runtime.bell.rings
     held, stamp, leased_until = [], [], asked + 1
     for name in generations:
         copy = runtime.local.copies.get((None, name))
@@ -52,7 +54,7 @@ def ask(
         leased_until = min(leased_until, expires)
     all_held = len(held) == len(generations)
     if all_held and not idents:
-        return Answer("", asked, stamp, leased_until, held, [])
+        return Answer("", asked, rings, stamp, leased_until, held, [])
     audit.used = asked
     if asked >= audit.trusted_until:
         runtime.heartbeat.require(audit, asked)
@@ -60,7 +62,7 @@ def ask(
     names = [stem + ident for ident in idents]
     if all_held:
         replies = slots.read(source, names, kinds, token, mode, "".join(stamp))
-        return Answer(token, asked, stamp, leased_until, held, replies)
+        return Answer(token, asked, rings, stamp, leased_until, held, replies)
     asking = _generation_kinds(runtime, source, generations, kinds)
     sharded = runtime.link.topology.sharded
     if sharded:
@@ -70,7 +72,14 @@ def ask(
     stamp, leased_until = _take_generations(runtime, generations, replies, asked)
     if sharded and names:
         replies += slots.read(source, names, kinds, token, mode, "".join(stamp))
-    return Answer(token, asked, stamp, leased_until, (), replies[3 * len(generations) :])
+    return Answer(token, asked, rings, stamp, leased_until, (), replies[3 * len(generations) :])
+
+
+def worth_leasing(runtime: Runtime, source: Source, idents: Sequence[str]) -> Collection[str]:
+    """Count these reads, and return the idents to ask a lease for."""
+    heat = runtime.heat
+    often = {ident for ident in idents if heat.note((source, ident)) or heat.is_hot(source, ident)}
+    return often if often and source.policy.local and monotonic() < runtime.listener.alive_until else ()
 
 
 def sentinel_now(runtime: Runtime, audit: Audit, source: Source) -> bytes:

@@ -29,6 +29,7 @@ LINGER = 2.0
 _IMMUTABLE = frozenset(
     {type(None), bool, int, float, str, bytes, memoryview, Decimal, UUID, date, datetime, time, timedelta}
 )
+_FLAT = _IMMUTABLE - {memoryview}
 
 
 def is_immutable(value: Value) -> bool:
@@ -43,6 +44,8 @@ def unshared(value: Value) -> Value:
 
 
 def _size(value: object) -> int:
+    if type(value) is tuple and _FLAT.issuperset(map(type, value)):
+        return getsizeof(value) + sum(map(getsizeof, value))
     if isinstance(value, dict):
         return getsizeof(value) + sum(map(_size, value.items()))
     if isinstance(value, tuple | list):

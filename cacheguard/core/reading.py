@@ -5,7 +5,7 @@ from functools import partial
 from time import monotonic
 
 from cacheguard.core import copies
-from cacheguard.core.asking import Answer, ask, sentinel_now
+from cacheguard.core.asking import Answer, ask, sentinel_now, worth_leasing
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Bypass, Contended, Unserved
 from cacheguard.core.filling import Fill
@@ -30,6 +30,12 @@ def _state_of_unusable(payload: bytes, lease: int) -> int:
     if lease == REFRESH_DUE:
         return State.FILL
     return State.ABSENT if payload == UNCACHEABLE else ASK_AGAIN
+
+
+def _kinds(idents: Sequence[str], leased: Collection[str], ignored: Mapping[str, bytes]) -> list[str]:
+    if not (leased or ignored):
+        return ["v"] * len(idents)
+    return [("V" if ident in leased else "v") + ignored.get(ident, b"").decode() for ident in idents]
 
 
 class Reading:
@@ -67,6 +73,13 @@ class Reading:
             missed = self._from_replica(source, missed, found)
         if missed:
             self._from_redis(source, missed, load, found, dict(self._rejected.get(source, ())))
+        return found
+
+    def resume(self, source: Source, ident: str, load: Loader, answer: Answer) -> dict[str, Value]:
+        """As `get`, for a caller that has asked for the slot already, and may hold its fill token."""
+        found: dict[str, Value] = {}
+        self.tier = REDIS
+        self._pursue(source, [ident], load, found, {}, (), answer)
         return found
 
     def renew(self, source: Source, ident: str, load: Loader) -> None:
@@ -146,25 +159,37 @@ class Reading:
         found: dict[str, Value],
         ignored: dict[str, bytes],
     ) -> None:
-        runtime, self.tier = self.runtime, self.tier or REDIS
-        leased = self._worth_leasing(source, idents)
-        if (
-            source.policy.copies > 1
-            and len(idents) == 1
-            and self._from_copy(source, idents[0], leased, found)
-        ):
-            return
+        self.tier = self.tier or REDIS
+        leased = worth_leasing(self.runtime, source, idents)
+        is_spread = source.policy.copies > 1 and len(idents) == 1
+        if not (is_spread and self._from_copy(source, idents[0], leased, found)):
+            self._pursue(source, idents, load, found, ignored, leased)
+
+    def _pursue(
+        self,
+        source: Source,
+        idents: Sequence[str],
+        load: Loader,
+        found: dict[str, Value],
+        ignored: dict[str, bytes],
+        leased: Collection[str],
+        answer: Answer | None = None,
+    ) -> None:
+        """Read the slots again and again, until each is a hit or this caller has filled it."""
+        runtime = self.runtime
         mode: Mode = "fill" if self.written is None else "peek"
         deadline = monotonic() + source.policy.wait
         awaited: dict[str, set[bytes]] = {}
         while True:
-            rings = runtime.bell.rings
-            kinds = ["V" if ident in leased else "v" for ident in idents] if leased else ["v"] * len(idents)
-            if ignored:
-                kinds = [
-                    kind + ignored.get(ident, b"").decode() for ident, kind in zip(idents, kinds, strict=True)
-                ]
-            answer = ask(runtime, self._audit, source, source.generations, idents, kinds, mode)
+            answer = answer or ask(
+                runtime,
+                self._audit,
+                source,
+                source.generations,
+                idents,
+                _kinds(idents, leased, ignored),
+                mode,
+            )
             try:
                 states, due = self._take(source, idents, answer, found, ignored)
             except Unserved:
@@ -181,16 +206,10 @@ class Reading:
                 if monotonic() > deadline or len(fills) > FUTILE_FILLS:
                     raise Contended("slow rebuild")
                 runtime.tally.counts[source.label, "fill_wait"] += 1
-                runtime.bell.wait(rings, min(POLL, deadline - monotonic()))
+                runtime.bell.wait(answer.rings, min(POLL, deadline - monotonic()))
             elif monotonic() > deadline + 1:
                 raise Contended("concurrent write")
-            idents = again
-
-    def _worth_leasing(self, source: Source, idents: Sequence[str]) -> Collection[str]:
-        runtime = self.runtime
-        heat = runtime.heat
-        often = {ident for ident in idents if heat.note((source, ident)) or heat.is_hot(source, ident)}
-        return often if often and source.policy.local and monotonic() < runtime.listener.alive_until else ()
+            idents, answer = again, None
 
     def _from_copy(
         self, source: Source, ident: str, leased: Collection[str], found: dict[str, Value]

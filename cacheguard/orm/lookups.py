@@ -5,6 +5,7 @@ from typing import Any
 
 from django.db import connections
 
+from cacheguard.core.asking import Answer
 from cacheguard.core.errors import Bypass
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import Value
@@ -22,13 +23,17 @@ class RowLookup(Plan):
 
     may_be_stale = True
 
-    def __init__(self, cached: CachedModel, shape: Shape, idents: list[str]) -> None:
+    def __init__(self, cached: CachedModel, shape: Shape, idents: list[str], asked: Answer | None) -> None:
+        """`asked` is what Redis said of the only ident, if it was asked already."""
         self.cached = cached
         self.shape = shape
+        self._asked = asked
         self.bare_idents = self._idents = idents
 
     def assemble(self, reading: Reading) -> list[Value]:
         index = self.cached.primary
+        if self._asked is not None:
+            return list(reading.resume(index.source, self._idents[0], index.load, self._asked).values())
         rows = list(reading.get(index.source, self._idents, index.load).values())
         if len(rows) > 1:
             sort(self.cached, rows, [], index.positions)

@@ -124,6 +124,8 @@ class CachedModel:
         self.alias = database.alias
         self.model = model
         self.policy = policy
+        # Whether a hit in a row's own slot is all there is to reading it.
+        self.is_ordinary = policy.copies == 1 and not policy.max_stale and policy.fallback is None
         self.label = model._meta.label
         self.tables = [registry().tables[table_of(member)] for member in family_of(model)]
         self.shapes: dict[object, Any] = {}

@@ -10,13 +10,15 @@ from django.conf import settings
 from django.core.exceptions import EmptyResultSet
 from django.db import DEFAULT_DB_ALIAS, router
 
-from cacheguard.core.errors import Bypass
+from cacheguard.core.asking import Answer, ask, worth_leasing
+from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.local import unshared
 from cacheguard.core.reading import Reading
+from cacheguard.core.source import CodecError, Value
 from cacheguard.exceptions import refusal_of
-from cacheguard.orm.answering import DATABASE_DOWN, answer, bypassing
+from cacheguard.orm.answering import DATABASE_DOWN, admit, answer, bypassing
 from cacheguard.orm.conditions import Undecided
-from cacheguard.orm.explaining import Read, listeners, tell
+from cacheguard.orm.explaining import Read, Tier, listeners, tell
 from cacheguard.orm.lookups import RowLookup, lookup_for
 from cacheguard.orm.plans import Plan
 from cacheguard.orm.process import current
@@ -24,7 +26,7 @@ from cacheguard.orm.queries import refuse_unknown
 from cacheguard.orm.results import Result, Want
 from cacheguard.orm.routing import locate, policy_of
 from cacheguard.orm.rows import CachedModel
-from cacheguard.orm.shapes import shape_of
+from cacheguard.orm.shapes import Shape, shape_of
 from cacheguard.orm.staleness import mark
 from cacheguard.orm.tracker import in_transaction
 from cacheguard.orm.types import ModelClass
@@ -53,13 +55,14 @@ def _get_by_key(
     ident = cached.ident_for(name, value)
     if ident is None:
         return None
-    if (
-        not in_transaction
-        and not _get_running_loop()
-        and (instance := _from_memory(cached, alias, ident)) is not None
-    ):
-        return instance
-    found = _look_up(cached, alias, [ident])
+    asked = None
+    if not in_transaction and not _get_running_loop():
+        instance = _from_memory(cached, alias, ident)
+        if instance is None:
+            instance, asked = _from_redis(cached, alias, ident)
+        if instance is not None:
+            return instance
+    found = _look_up(cached, alias, [ident], asked)
     if len(found) > 1:  # an unmanaged model's key need not be unique
         raise Bypass("uncacheable value")
     return _only(model, found)
@@ -85,10 +88,10 @@ def bulk_by_key(
         return bypass.reason
 
 
-def _look_up(cached: CachedModel, alias: str, idents: list[str]) -> list[Any]:
+def _look_up(cached: CachedModel, alias: str, idents: list[str], asked: Answer | None = None) -> list[Any]:
     shape = shape_of(cached)
     found: list[Any] = answer(
-        RowLookup(cached, shape, idents), alias, lambda rows: shape.instances(rows, alias)
+        RowLookup(cached, shape, idents, asked), alias, lambda rows: shape.instances(rows, alias)
     )
     return found
 
@@ -101,18 +104,43 @@ def _only(model: ModelClass, found: list[Any]) -> Any:
 
 def _from_memory(cached: CachedModel, alias: str, ident: str) -> Any:
     """The hot path. Whatever is out of the ordinary is left to `answer`."""
-    runtime = cached.runtime
-    copy = runtime.local.copies.get((cached.rows, ident))
+    copy = cached.runtime.local.copies.get((cached.rows, ident))
     if copy is None or monotonic() >= copy.renew_at or type(copy.value) is not tuple or bypassing.get():
         return None
     shape = cached.shapes.get(None)
     if shape is None:
         return None
-    (instance,) = shape.instances((copy.value if copy.plain else unshared(copy.value),), alias)
     copy.hits += 1
-    runtime.tally.counts[cached.label, "memory"] += 1
+    return _served(cached, shape, alias, ident, copy.value if copy.plain else unshared(copy.value), "memory")
+
+
+def _from_redis(cached: CachedModel, alias: str, ident: str) -> tuple[Any, Answer | None]:
+    """The instance of a plain hit. Anything else that Redis says is handed on to `answer`."""
+    runtime, audit, rows, shape = cached.runtime, cached.database.audit, cached.rows, cached.shapes.get(None)
+    copy, now = runtime.local.copies.get((rows, ident)), monotonic()
+    if shape is None or not cached.is_ordinary or (copy and now < copy.expires) or now >= audit.trusted_until:
+        return None, None
+    try:
+        admit(cached, alias)
+        kind = "V" if worth_leasing(runtime, rows, (ident,)) else "v"
+        asked = ask(runtime, audit, rows, rows.generations, (ident,), (kind,), "fill")
+    except Contended:
+        return None, None
+    fill, payload, lease = asked.replies
+    if lease or type(fill) is int:
+        return None, asked
+    try:
+        row = rows.decode(payload)
+    except CodecError:
+        return None, asked
+    return _served(cached, shape, alias, ident, row, "redis"), None
+
+
+def _served(cached: CachedModel, shape: Shape, alias: str, ident: str, row: Value, tier: Tier) -> Any:
+    (instance,) = shape.instances((row,), alias)
+    cached.runtime.tally.counts[cached.label, tier] += 1
     if listeners.get():
-        tell(Read(cached.label, f"pk={ident}", "memory"))
+        tell(Read(cached.label, f"pk={ident}", tier))
     return instance
 
 
