@@ -4,7 +4,7 @@ from asyncio import _get_running_loop
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from django.db import InterfaceError, OperationalError, connections
 
@@ -18,6 +18,7 @@ from cacheguard.orm import process
 from cacheguard.orm.explaining import Read, Tier, listeners, tell
 from cacheguard.orm.notes import Notes
 from cacheguard.orm.plans import Plan
+from cacheguard.orm.routing import policy_of
 from cacheguard.orm.rows import CachedModel
 from cacheguard.orm.staleness import mark
 from cacheguard.orm.tracker import in_transaction, tracker_of
@@ -131,6 +132,14 @@ def _degrade(plan: Plan, reading: Reading, trouble: Exception, build: Build) -> 
     if policy.fallback == "last_known":
         _recollect(plan, rows, reading.began, stale=False)
     return build(rows)
+
+
+def fail_without_database(model: ModelClass, error: Exception) -> NoReturn:
+    """For a process that has never reached the database, and so can't even name the slots."""
+    fallback = policy_of(model).fallback
+    if isinstance(fallback, type):
+        raise refusal_of(fallback, model._meta.label, "database down") from error
+    raise error
 
 
 def _stand_in(plan: Plan, build: Build) -> Any:

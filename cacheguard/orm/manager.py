@@ -9,7 +9,7 @@ from django.db.models import Manager, Model
 
 from cacheguard.orm.queryset import GuardedQuerySet, for_a_write, guard, guarded_class
 from cacheguard.orm.results import Want
-from cacheguard.orm.serving import get_by_key
+from cacheguard.orm.shortcuts import get_by_key
 
 M = TypeVar("M", bound=Model)
 

@@ -8,7 +8,7 @@ from django.db.models import Model, Q, QuerySet
 from django.db.models.query import ModelIterable
 
 from cacheguard.core.errors import Bypass
-from cacheguard.orm import serving, upkeep
+from cacheguard.orm import serving, shortcuts, upkeep
 from cacheguard.orm.answering import report_bypass
 from cacheguard.orm.queries import is_blank, sole_integer_key
 from cacheguard.orm.results import Want
@@ -83,7 +83,7 @@ class GuardedQuerySet(QuerySet[M]):
 
     def get(self, *args: Any, **kwargs: Any) -> M:
         if key := self._sole_condition(args, kwargs):
-            found: M | str | None = serving.get_by_key(self.model, self._db, self._hints, *key)
+            found: M | str | None = shortcuts.get_by_key(self.model, self._db, self._hints, *key)
             if isinstance(found, str):
                 return self._bypassing(found).get(*args, **kwargs)
             if found is not None:
@@ -93,7 +93,7 @@ class GuardedQuerySet(QuerySet[M]):
     async def aget(self, *args: Any, **kwargs: Any) -> M:
         if key := self._sole_condition(args, kwargs):
             with suppress(SynchronousOnlyOperation):  # building the instance ran a query
-                instance: M | None = serving.get_without_thread(self.model, self._db, self._hints, *key)
+                instance: M | None = shortcuts.get_without_thread(self.model, self._db, self._hints, *key)
                 if instance is not None:
                     return instance
         return await super().aget(*args, **kwargs)
@@ -101,7 +101,7 @@ class GuardedQuerySet(QuerySet[M]):
     def in_bulk(self, id_list: Any = None, *, field_name: str = "pk") -> dict[Any, M]:
         is_by_key = field_name == "pk" and type(id_list) in (list, tuple, set, range) and id_list
         if is_by_key and not self.model._meta.ordering and self._has_no_options() and is_blank(self.query):
-            found = serving.bulk_by_key(self.model, self._db, self._hints, id_list)
+            found = shortcuts.bulk_by_key(self.model, self._db, self._hints, id_list)
             if isinstance(found, str):
                 return self._bypassing(found).in_bulk(id_list)
             if found is not None:

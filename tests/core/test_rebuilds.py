@@ -10,6 +10,7 @@ from django.db import DataError, connection
 from redis import Redis
 
 from cacheguard.core import reading
+from cacheguard.core.slots import Slots
 from tests.app.models import Item
 from tests.core.support import (
     SlowReader,
@@ -202,3 +203,12 @@ def test_random_expiry_leaves_a_projects_seeded_sequence_alone(pk):
     before = random.getstate()
     warm(pk)
     assert random.getstate() == before
+
+
+@once
+def test_a_miss_and_a_hit_each_read_their_slot_once(configure, pk):
+    configure(local=False)
+    warm(Item.objects.create().pk)
+    with mock.patch.object(Slots, "read", autospec=True, side_effect=Slots.read) as read:
+        assert [outcome(pk), outcome(pk)] == [(1, "database", "miss"), (1, "redis", "")]
+    assert read.call_count == 2
