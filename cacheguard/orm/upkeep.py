@@ -8,7 +8,7 @@ from typing import Any
 
 from django.apps import apps
 from django.db import Error, connections, router
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
 from cacheguard.core.errors import Unserved
 from cacheguard.core.pins import MAX_PINS, Pin, Pinnable
@@ -119,13 +119,21 @@ def unpin(queryset: Any) -> int:
         mine = [
             each for each in cached.runtime.pins.all() if each[:3] == ("hand", cached.alias, cached.label)
         ]
-        if queryset.query.where:  # no filter could choose a deleted row, so its pin goes with any other
-            among = {"pk__in": [cached.pk_from(each.pk) for each in mine]}
-            existing = queryset.model._base_manager.using(cached.alias).filter(**among)
-            kept = set(_pins(cached, existing)).difference(_pins(cached, queryset.filter(**among)))
-            mine = [each for each in mine if each not in kept]
+        kept = _passed_over(cached, queryset, [each.pk for each in mine])
+        mine = [each for each in mine if each.pk not in kept]
         cached.runtime.pins.remove(mine)
     return len(mine)
+
+
+def _passed_over(cached: CachedModel, queryset: Any, idents: list[str]) -> set[str]:
+    """Those that exist and that the queryset leaves out. No filter could choose a deleted row."""
+    among = {"pk__in": [cached.pk_from(ident) for ident in idents]}
+    existing: Any = QuerySet(queryset.model, using=cached.alias).filter(**among)
+    chosen = queryset if queryset.query.is_sliced or queryset.query.combinator else queryset.filter(**among)
+    found = {ident for keys in primary_keys(existing) for ident in idents_of(cached, keys)}
+    for keys in primary_keys(chosen):
+        found.difference_update(idents_of(cached, keys))
+    return found
 
 
 def _refresh(cached: CachedModel, idents: list[str]) -> None:
