@@ -6,7 +6,7 @@ from typing import Any
 from django.db import connections
 
 from cacheguard.core.asking import Answer
-from cacheguard.core.errors import Bypass
+from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import Value
 from cacheguard.orm.conditions import Test, order_for, sort, test_for
@@ -17,14 +17,16 @@ from cacheguard.orm.results import Result
 from cacheguard.orm.rows import CachedModel, Index
 from cacheguard.orm.shapes import Shape, shape_of
 
+# What came of asking Redis for a lookup's only ident, if that was done already.
+Asked = Answer | Contended | None
+
 
 class RowLookup(Plan):
     """`get(pk=)` or `in_bulk` on a queryset that was never built."""
 
     may_be_stale = True
 
-    def __init__(self, cached: CachedModel, shape: Shape, idents: list[str], asked: Answer | None) -> None:
-        """`asked` is what Redis said of the only ident, if it was asked already."""
+    def __init__(self, cached: CachedModel, shape: Shape, idents: list[str], asked: Asked) -> None:
         self.cached = cached
         self.shape = shape
         self._asked = asked
@@ -32,6 +34,8 @@ class RowLookup(Plan):
 
     def assemble(self, reading: Reading) -> list[Value]:
         index = self.cached.primary
+        if isinstance(self._asked, Contended):
+            raise self._asked
         if self._asked is not None:
             return list(reading.resume(index.source, self._idents[0], index.load, self._asked).values())
         rows = list(reading.get(index.source, self._idents, index.load).values())

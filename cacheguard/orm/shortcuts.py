@@ -9,14 +9,14 @@ from typing import Any
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, router
 
-from cacheguard.core.asking import Answer, ask, worth_leasing
+from cacheguard.core.asking import ask, worth_leasing
 from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.local import unshared
 from cacheguard.core.reading import Reading
 from cacheguard.core.source import CodecError, Value
 from cacheguard.orm.answering import DATABASE_DOWN, admit, answer, bypassing, fail_without_database
 from cacheguard.orm.explaining import Read, Tier, listeners, tell
-from cacheguard.orm.lookups import RowLookup
+from cacheguard.orm.lookups import Asked, RowLookup
 from cacheguard.orm.process import current
 from cacheguard.orm.routing import locate, policy_of
 from cacheguard.orm.rows import CachedModel
@@ -82,7 +82,7 @@ def bulk_by_key(
         return bypass.reason
 
 
-def _look_up(cached: CachedModel, alias: str, idents: list[str], asked: Answer | None = None) -> list[Any]:
+def _look_up(cached: CachedModel, alias: str, idents: list[str], asked: Asked = None) -> list[Any]:
     shape = shape_of(cached)
     found: list[Any] = answer(
         RowLookup(cached, shape, idents, asked), alias, lambda rows: shape.instances(rows, alias)
@@ -108,7 +108,7 @@ def _from_memory(cached: CachedModel, alias: str, ident: str) -> Any:
     return _served(cached, shape, alias, ident, copy.value if copy.plain else unshared(copy.value), "memory")
 
 
-def _from_redis(cached: CachedModel, alias: str, ident: str) -> tuple[Any, Answer | None]:
+def _from_redis(cached: CachedModel, alias: str, ident: str) -> tuple[Any, Asked]:
     """The instance of a plain hit. Anything else that Redis says is handed on to `answer`."""
     runtime, audit, rows, shape = cached.runtime, cached.database.audit, cached.rows, cached.shapes.get(None)
     copy, now = runtime.local.copies.get((rows, ident)), monotonic()
@@ -118,8 +118,8 @@ def _from_redis(cached: CachedModel, alias: str, ident: str) -> tuple[Any, Answe
         admit(cached, alias)
         kind = "V" if worth_leasing(runtime, rows, (ident,)) else "v"
         asked = ask(runtime, audit, rows, rows.generations, (ident,), (kind,), "fill")
-    except Contended:
-        return None, None
+    except Contended as contended:
+        return None, contended
     fill, payload, lease = asked.replies
     if lease or type(fill) is int:
         return None, asked

@@ -11,6 +11,7 @@ from redis import Redis
 
 from cacheguard.core import reading
 from cacheguard.core.slots import Slots
+from cacheguard.orm.routing import locate
 from tests.app.models import Item
 from tests.core.support import (
     SlowReader,
@@ -212,3 +213,13 @@ def test_a_miss_and_a_hit_each_read_their_slot_once(configure, pk):
     with mock.patch.object(Slots, "read", autospec=True, side_effect=Slots.read) as read:
         assert [outcome(pk), outcome(pk)] == [(1, "database", "miss"), (1, "redis", "")]
     assert read.call_count == 2
+
+
+@once
+def test_a_locked_table_is_asked_for_once(configure, pk):
+    configure(local=False)
+    warm(pk)
+    runtime().slots.lock(locate(Item, None, {})[0].rows.generations, "writer")
+    with mock.patch.object(Slots, "read", autospec=True, side_effect=Slots.read) as read:
+        assert outcome(pk) == (1, "database", "write lock")
+    assert read.call_count == 1
