@@ -131,7 +131,7 @@ def _degrade(plan: Plan, reading: Reading, trouble: Exception, build: Build) -> 
         return _degrade(plan, reading, overloaded, build)
     if policy.fallback == "last_known":
         _recollect(plan, rows, reading.began, stale=False)
-    return build(rows)
+    return _marked(plan, build(rows)) if reading.may_lag else build(rows)
 
 
 def fail_without_database(model: ModelClass, error: Exception) -> NoReturn:

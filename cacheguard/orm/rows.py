@@ -69,6 +69,7 @@ class Index:
         found = reading.get(self.source, idents, self.load)
         if self is self._cached.primary or not found:
             return found
+        reading.may_lag = False  # a replica's row could be older than its pointer
         rows = self._follow(reading, found, excuse=first and len(found) == len(idents))
         # No writer knows a pointer's slot. It is good for as long as its row holds the values asked for.
         if wrong := [ident for ident in found if ident not in rows]:

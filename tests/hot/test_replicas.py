@@ -125,3 +125,20 @@ def test_a_dead_replica_is_no_outage(row, replica, caplog):
     assert outcome(row) == (1, "redis", "")
     assert "A Redis replica failed" in caplog.text
     assert runtime().link.topology.replicas[0].serves_from > monotonic()
+
+
+@once
+def test_a_lagging_replica_does_not_contradict_a_unique_key(row, feed):
+    feed.cut()
+    Item.objects.filter(pk=row).update(slug="new")
+    Item.objects.get(slug="new")
+    forget()
+    assert cached(lambda: Item.objects.get(slug="new")).pk == row
+
+
+@once
+def test_rows_count_as_stale_when_the_primary_fails_after_a_replica_answered(configure, row, redis):
+    configure(max_stale=600, fallback="last_known")
+    forget()
+    redis.kill()
+    assert is_stale(Item.objects.in_bulk([row, row + 1])[row])
