@@ -70,11 +70,14 @@ class Pins:
         if pins:
             self._call(("ZREM", self._key, *(pin.member for pin in pins)))
 
+    def _hot(self) -> set[Pin]:
+        return {Pin("heat", row.database, row.model, row.pk) for row in self._runtime.heat.hot_rows}
+
     def _earned(self) -> set[Pin]:
         return {
-            Pin("heat", row.database, row.model, row.pk)
-            for row in self._runtime.heat.hot_rows
-            if (pinnable := self.resolve(row.database, row.model)) and pinnable.policy.pin_hot
+            pin
+            for pin in self._hot()
+            if (pinnable := self.resolve(pin.database, pin.model)) and pinnable.policy.pin_hot
         }
 
     @property
@@ -91,12 +94,12 @@ class Pins:
 
     def _tend(self) -> None:
         try:
-            pins, earned = self.all(), self._earned()
-            hot = {Pin("heat", row.database, row.model, row.pk) for row in self._runtime.heat.hot_rows}
+            pins, earned, hot = self.all(), self._earned(), self._hot()
             unknown = {pin for pin in (*pins, *hot) if self.resolve(pin.database, pin.model) is None}
             if unknown:  # leave the turn to a process whose code has those models
                 self._abstains_until = monotonic() + ABSTAIN
-            cooled = [pin for pin in pins if pin.by == "heat" and pin not in earned | (unknown & hot)]
+            kept = earned | (unknown & hot)
+            cooled = [pin for pin in pins if pin.by == "heat" and pin not in kept]
             self.remove(cooled)
             if new := earned - pins.keys():
                 self.add(list(new))

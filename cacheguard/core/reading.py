@@ -78,8 +78,7 @@ class Reading:
     def resume(self, source: Source, ident: str, load: Loader, answer: Answer) -> dict[str, Value]:
         """As `get`, for a caller that has asked for the slot already, and may hold its fill token."""
         found: dict[str, Value] = {}
-        self.tier = REDIS
-        self._pursue(source, [ident], load, found, {}, (), answer)
+        self._from_redis(source, [ident], load, found, {}, answer)
         return found
 
     def renew(self, source: Source, ident: str, load: Loader) -> None:
@@ -158,25 +157,14 @@ class Reading:
         load: Loader,
         found: dict[str, Value],
         ignored: dict[str, bytes],
-    ) -> None:
-        self.tier = self.tier or REDIS
-        leased = worth_leasing(self.runtime, source, idents)
-        is_spread = source.policy.copies > 1 and len(idents) == 1
-        if not (is_spread and self._from_copy(source, idents[0], leased, found)):
-            self._pursue(source, idents, load, found, ignored, leased)
-
-    def _pursue(
-        self,
-        source: Source,
-        idents: Sequence[str],
-        load: Loader,
-        found: dict[str, Value],
-        ignored: dict[str, bytes],
-        leased: Collection[str],
         answer: Answer | None = None,
     ) -> None:
-        """Read the slots again and again, until each is a hit or this caller has filled it."""
-        runtime = self.runtime
+        """Read until each slot is a hit or this caller has filled it. `answer`: a first read, if made."""
+        runtime, self.tier = self.runtime, self.tier or REDIS
+        leased = () if answer else worth_leasing(runtime, source, idents)
+        is_spread = source.policy.copies > 1 and len(idents) == 1
+        if is_spread and not answer and self._from_copy(source, idents[0], leased, found):
+            return
         mode: Mode = "fill" if self.written is None else "peek"
         deadline = monotonic() + source.policy.wait
         awaited: dict[str, set[bytes]] = {}

@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from msgspec.msgpack import encode
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.chance import choice
 from cacheguard.core.link import FAULTS
+from cacheguard.core.runtime import Runtime
 from cacheguard.core.scripts import GLANCE
 from cacheguard.core.source import CodecError, Source, Value
-
-if TYPE_CHECKING:
-    from cacheguard.core.runtime import Runtime
 
 # Audits date a replica, and come three times a second. Under a smaller max_stale it would seldom do.
 LEAST_STALE = 1.0
@@ -23,7 +20,7 @@ REST_AFTER_FAULT, REST_AFTER_LAG = 30.0, 1.0
 
 
 def read_replica(
-    runtime: "Runtime", audit: Audit, source: Source, idents: Sequence[str]
+    runtime: Runtime, audit: Audit, source: Source, idents: Sequence[str]
 ) -> tuple[dict[str, Value], float]:
     """The rows that a replica can give, and a time since which each of them has been current."""
     link, now, max_stale = runtime.link, monotonic(), source.policy.max_stale

@@ -7,7 +7,8 @@ import pytest
 
 from cacheguard.backend import computing
 from cacheguard.core.runtime import close_runtimes
-from tests.backend.support import BACKEND, PATIENT, be_patient, make, slots_that_wait
+from tests.backend.support import BACKEND, be_patient, make, slots_that_wait
+from tests.helpers import PATIENT
 from tests.processes import Child
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup
 

@@ -10,11 +10,10 @@ from django.utils.module_loading import import_string
 from cacheguard.backend import computing
 from cacheguard.backend.computing import Computation
 from cacheguard.core.runtime import runtime_for
+from tests.helpers import PATIENT
 
 BACKEND = "cacheguard.backend.GuardedCache"
 DJANGO_REDIS = "django_redis.cache.RedisCache"
-# So that a busy machine is not taken for an outage.
-PATIENT = {"TIMEOUT": 10}
 
 
 def slots_that_wait(seconds):

@@ -6,7 +6,7 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard import is_stale
-from cacheguard.core import audit, replicas
+from cacheguard.core import replicas
 from cacheguard.orm.routing import locate
 from tests.app.models import Item
 from tests.core.support import cache_at, outcome, set_stock, stock
@@ -23,8 +23,7 @@ def feed(servers, redis):
 
 
 @pytest.fixture
-def replica(configure, settings, servers, redis, feed, monkeypatch):
-    monkeypatch.setattr(audit, "TRUST", 60)  # without it, the primary answers
+def replica(configure, settings, servers, redis, feed):
     replica = servers(Redis("--replicaof", feed.host, str(feed.port)))
     wait_until(replica.is_replicating, "the replica")
     settings.CACHES = cache_at([redis.url, replica.url])

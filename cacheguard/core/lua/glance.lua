@@ -3,16 +3,15 @@
 -- Then each row, or nil where only the primary can answer. `primary` is the identity that the caller trusts.
 local primary, database, variant, generations = unpack(cmsgpack.unpack(ARGV[2]))
 
-local function current(key, name, stamp)
-  local found = redis.call('HMGET', key, 'v' .. name, 'm' .. name)
-  local due, stamped = string.match(found[2] or '', '^%S+ (%d+) 0 (.*)$')
-  return stamped == stamp and found[1], tonumber(due)
+local function lasting(key, name, stamp)
+  local _, payload, due, deadline = current(key, 'v' .. name, 'm' .. name, stamp)
+  return deadline == 0 and payload, due
 end
 
 local replies, stamp = {tonumber(redis.call('HGET', KEYS[1], 'audit:' .. database)) or 0}, primary
-for i = 2, generations + 1 do stamp = stamp .. (current(KEYS[i], '', primary) or '?') end
+for i = 2, generations + 1 do stamp = stamp .. (lasting(KEYS[i], '', primary) or '?') end
 for i = generations + 2, #KEYS do
-  local payload, due = current(KEYS[i], variant, stamp)
+  local payload, due = lasting(KEYS[i], variant, stamp)
   replies[#replies + 1] = payload and due > now and is_value(payload) and payload
 end
 return replies

@@ -17,16 +17,6 @@ local function slide(key, least, spread)
   redis.call('PEXPIRE', key, least + math.floor(spread * draw))
 end
 
-local function current(key, value_name, meta_name, expected)
-  local found = redis.pcall('HMGET', key, value_name, meta_name)
-  if found.err then found = ask('HMGET', key, value_name, meta_name) end
-  if not (found[1] and found[2]) then return end
-  local fill, due, deadline, stamped = string.match(found[2], '^(%S+) (%d+) (%d+) (.*)$')
-  if stamped ~= expected then return end
-  deadline = deadline == '0' and 0 or tonumber(deadline)
-  if deadline == 0 or deadline > now then return fill, found[1], tonumber(due), deadline end
-end
-
 -- Most calls are one plain hit, which takes less time than defining the functions below.
 if #KEYS == 1 and ARGV[3] == 'v' and mode ~= 'refresh' and cold_expiry == 0 then
   local fill, payload, due, deadline = current(KEYS[1], value_field, meta_field, stamp)

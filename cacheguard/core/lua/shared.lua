@@ -29,6 +29,17 @@ local function ask(command, key, ...)
   return redis.call(command, key, ...)
 end
 
+-- A value's fill token, the value, its logical expiry and its hard deadline, if it has the expected stamp.
+local function current(key, value_name, meta_name, expected)
+  local found = redis.pcall('HMGET', key, value_name, meta_name)
+  if found.err then found = ask('HMGET', key, value_name, meta_name) end
+  if not (found[1] and found[2]) then return end
+  local fill, due, deadline, stamped = string.match(found[2], '^(%S+) (%d+) (%d+) (.*)$')
+  if stamped ~= expected then return end
+  deadline = deadline == '0' and 0 or tonumber(deadline)
+  if deadline == 0 or deadline > now then return fill, found[1], tonumber(due), deadline end
+end
+
 -- The locks that still matter, whether one is live, and whether one ran out lately: its COMMIT may yet land.
 local function locks_of(key)
   local locks, live, doubtful = {}, false, false
