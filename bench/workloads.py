@@ -63,7 +63,7 @@ def tiers() -> Counter[str]:
     """cacheguard's own count of which tier answered."""
     runtime = process.current().runtime if apps.is_installed("cacheguard") else None
     counted: Counter[str] = Counter()
-    for (_, event), count in runtime.tally.counts.copy().items() if runtime else ():
+    for (_, event), count in runtime.stats.counts.copy().items() if runtime else ():
         if event in TIERS or event.startswith("bypass"):
             counted[event] += count
     return counted

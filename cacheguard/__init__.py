@@ -1,10 +1,10 @@
 """A Django ORM cache on Redis that stays fresh after every write."""
 
 from cacheguard.exceptions import StaleInstanceError, Unavailable
-from cacheguard.orm.explaining import Read, explain
-from cacheguard.orm.manager import GuardedManager
-from cacheguard.orm.queryset import GuardedQuerySet
-from cacheguard.orm.staleness import is_stale
+from cacheguard.orm.internals.queryset import GuardedQuerySet
+from cacheguard.orm.managers import GuardedManager
+from cacheguard.orm.reads.explain import Read, explain
+from cacheguard.orm.reads.staleness import is_stale
 
 __all__ = [
     "GuardedManager",

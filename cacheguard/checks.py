@@ -9,10 +9,11 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register  # n
 from django.core.exceptions import ImproperlyConfigured
 
 from cacheguard import conf
-from cacheguard.core.topology import topology_for
+from cacheguard.core.client.topology import topology_for
 from cacheguard.orm import process
-from cacheguard.orm.rows import model_refusal
-from cacheguard.orm.tables import registry
+from cacheguard.orm.internals import test_runner
+from cacheguard.orm.reads.rows import model_refusal
+from cacheguard.orm.schema.tables import registry
 
 
 @register(Tags.caches, Tags.models)
@@ -33,7 +34,7 @@ def _check_cache(project: conf.Project) -> Iterator[CheckMessage]:
             id="cacheguard.E002",
         )
     elif not process.is_guarded_backend(params.get("BACKEND")):
-        if not process.tests.running:  # test settings often swap the backend, and then nothing is cached
+        if not test_runner.tests.running:  # test settings often swap the backend, and then nothing is cached
             yield Error(
                 f"The cache {project.cache!r} uses {params.get('BACKEND')!r}, so no model is cached.",
                 hint=f"Set its BACKEND to {process.BACKEND!r}, or name another cache in CACHEGUARD['CACHE'].",

@@ -65,6 +65,7 @@ class Policy:
 
     serve: bool = option(True, FLAG)
     queries: bool = option(False, FLAG)
+    triggers: bool = option(True, FLAG)
     expiry: float = option(24 * 3600, SECONDS)
     expiry_jitter: float = option(4 * 3600, SECONDS_OR_ZERO)
     missing_expiry: float = option(60, SECONDS)

@@ -4,6 +4,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test.utils import TestContextDecorator
 
 from cacheguard.orm import process
+from cacheguard.orm.internals import test_runner
 
 
 class serving(TestContextDecorator):  # noqa: N801
@@ -18,8 +19,8 @@ class serving(TestContextDecorator):  # noqa: N801
         self._before: list[bool] = []
 
     def enable(self) -> None:
-        self._before.append(process.tests.serving)
-        process.tests.serving = True
+        self._before.append(test_runner.tests.serving)
+        test_runner.tests.serving = True
         process.reset()
         try:
             if process.current().runtime is None:
@@ -29,5 +30,5 @@ class serving(TestContextDecorator):  # noqa: N801
             raise
 
     def disable(self) -> None:
-        process.tests.serving = self._before.pop()
+        test_runner.tests.serving = self._before.pop()
         process.reset()

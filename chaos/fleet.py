@@ -21,7 +21,7 @@ TIMEOUT = 90
 
 # Forked from a process that has done the imports, which would otherwise take most of a short run.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["chaos.worker", "cacheguard.backend", "cacheguard.orm.manager"])
+_processes.set_forkserver_preload(["chaos.worker", "cacheguard.backend", "cacheguard.orm.managers"])
 _numbers = itertools.count(1)
 
 

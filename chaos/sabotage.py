@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 
 def _accept_any_token() -> None:
-    from cacheguard.core.scripts import STORE
+    from cacheguard.core.slots.scripts import STORE
 
     check = b"held == token and place == identity"
     if check not in STORE.source:
@@ -17,11 +17,11 @@ def _accept_any_token() -> None:
 
 
 def _wait_for_no_lease() -> None:
-    patch("cacheguard.core.writing.WriteLock._await_leases", lambda *_: None).start()
+    patch("cacheguard.core.write_lock.WriteLock._await_leases", lambda *_: None).start()
 
 
 def _replay_no_record() -> None:
-    patch("cacheguard.orm.ledger.DatabaseLedger.read", lambda *_: []).start()
+    patch("cacheguard.orm.writes.records.DatabaseLedger.read", lambda *_: []).start()
 
 
 class Sabotage(NamedTuple):

@@ -3,7 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from cacheguard import testing
-from cacheguard.core import audit, moment
+from cacheguard.core import audit
+from cacheguard.core.read import validation
 from cacheguard.orm import process
 from tests import plugin
 from tests.processes import Child
@@ -52,7 +53,7 @@ def instant_reads(monkeypatch):
 
     Not for a test in which another process writes during a read.
     """
-    monkeypatch.setattr(moment, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(validation, "monotonic", lambda: 0.0)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from django.test import override_settings
 
 from cacheguard import explain
 from cacheguard.orm import process
-from cacheguard.orm.routing import locate
+from cacheguard.orm.reads.routing import locate
 from tools.servers import wait_until
 
 # So that a loaded machine is not taken for an outage.
@@ -27,7 +27,7 @@ def slot_key(model, pk):
     """The Redis key of a row's slot."""
     cached, _ = locate(model, None, {})
     return cached.runtime.link.key(
-        cached.rows.stem + cached.primary.key.ident_of(pk, connections[cached.alias])
+        cached.rows.prefix + cached.primary.key.key_of(pk, connections[cached.alias])
     )
 
 

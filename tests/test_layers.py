@@ -1,6 +1,8 @@
 """Imports point one way: operations -> orm -> core, and backend -> core."""
 
 import ast
+import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,7 @@ def imports_of(layer):
     return {(path.name, name) for path in paths for name in imports(path.read_text())}
 
 
-@pytest.mark.parametrize("layer", ALLOWED)
+@pytest.mark.parametrize("layer", sorted(ALLOWED))
 def test_a_layer_imports_only_those_below_it(layer):
     ours = {(file, name.split(".")[1]) for file, name in imports_of(layer) if name.startswith("cacheguard.")}
     assert {(file, other) for file, other in ours if other not in ALLOWED[layer] | {layer}} == set()
@@ -51,3 +53,65 @@ def test_the_core_and_the_backend_know_no_models(layer):
 def test_the_package_needs_nothing_else_from_the_repository():
     names = {name.partition(".")[0] for path in PACKAGE.rglob("*.py") for name in imports(path.read_text())}
     assert names.isdisjoint({"bench", "chaos", "shop", "tests", "tools"})
+
+
+def test_the_shop_needs_only_the_package():
+    sources = (path.read_text() for path in (PACKAGE.parent / "shop").rglob("*.py"))
+    names = {name.partition(".")[0] for source in sources for name in imports(source)}
+    assert names.isdisjoint({"bench", "chaos", "tests", "tools"})
+
+
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path.read_text()
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+
+
+def test_there_is_no_import_cycle_even_for_types_or_inside_a_function():
+    graph = {
+        module: {name if name in MODULES else name.rpartition(".")[0] for name in imports(source)} - {module}
+        for module, source in MODULES.items()
+    }
+    assert set(TopologicalSorter(graph).static_order()) >= MODULES.keys()
+
+
+PRIVATE_MODULES = re.compile(
+    r"django\.(db\.models\.(sql|deletion|base|query|query_utils|expressions|lookups|options|constants|fields\.\w+)"
+    r"|db\.backends\.(?!signals|base\.base\.BaseDatabaseWrapper)\w+|contrib\.admin\.options)\."
+)
+PRIVATE_NAMES = {
+    *("query", "get_compiler", "as_sql", "execute_sql", "execute_wrappers", "create_cursor", "atomic_blocks"),
+    *("wrap_database_errors", "closed_in_transaction", "errors_occurred", "local_managers"),
+}
+DOCUMENTED_NAMES = {"_meta", "_state", "_default_manager", "_base_manager", "_asdict", "_replace"}
+
+
+def private_uses(source):
+    yield from filter(PRIVATE_MODULES.match, imports(source))
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") not in ("self", "cls"):
+            is_hidden = re.match(r"_[a-z]", node.attr) and node.attr not in DOCUMENTED_NAMES
+            if is_hidden or node.attr in PRIVATE_NAMES:
+                yield node.attr
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "setattr":
+            yield "setattr"
+
+
+def test_djangos_private_api_and_every_patch_stay_in_one_folder():
+    found = {
+        module: uses
+        for module, source in MODULES.items()
+        if not module.startswith(("cacheguard.orm.internals", "cacheguard.backend", "cacheguard.core"))
+        and (uses := sorted(set(private_uses(source))))
+    }
+    assert found == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["from django.db.models.sql import Query", "rows.query", "rows._db", "setattr(Model, 'save', f)"],
+)
+def test_a_use_of_djangos_private_api_is_recognised(source):
+    assert list(private_uses(source))

@@ -22,7 +22,7 @@ from cacheguard.backend.computing import MISSING, Computation, lookup
 from cacheguard.backend.keyspace import Keyspace, keyspace_of
 from cacheguard.backend.locks import MARK, Lock
 from cacheguard.backend.transport import RedisUnavailable
-from cacheguard.core.chance import random
+from cacheguard.core.rng import random
 
 DEFAULT_JITTER = 0.1
 # Seconds between two warnings of writes that were ignored.

@@ -12,9 +12,9 @@ from redis.connection import Encoder, parse_url  # type: ignore[attr-defined]
 from redis.exceptions import ResponseError
 
 from cacheguard.backend import transport
-from cacheguard.backend.keyspace import FILL_STEM, companion, companion_pattern
+from cacheguard.backend.keyspace import FILL_PREFIX, companion, companion_pattern
 from cacheguard.backend.transport import BATCH, Routed
-from cacheguard.core.link import Link
+from cacheguard.core.client.link import Link
 from cacheguard.core.runtime import Runtime, runtime_for
 
 # Each of these is preceded by the revocation of its key's fill token. In the other order, a result that
@@ -138,7 +138,7 @@ class Commands(_CommandSet):  # type: ignore[misc]
     def revoke_fills(self, pattern: str) -> None:
         """A key that is still being computed does not exist, so no scan for it would find it."""
         link = self.runtime.link
-        for batch in self.scan_batches(companion_pattern(link, FILL_STEM, pattern)):
+        for batch in self.scan_batches(companion_pattern(link, FILL_PREFIX, pattern)):
             transport.send(link, [(name, ("DEL", name)) for name in batch])
 
     def script_load(self, script: Any) -> Any:
@@ -182,7 +182,7 @@ def _route(link: Link, args: Sequence[Any]) -> list[Routed]:
     key = _encode(args[at]) if at < len(args) else b""
     if verb not in _REVOKING:
         return [(key, command)]
-    slot = link.key(companion(link, FILL_STEM, key.decode(errors="replace")))
+    slot = link.key(companion(link, FILL_PREFIX, key.decode(errors="replace")))
     return [(slot, ("DEL", slot)), (key, command)]
 
 

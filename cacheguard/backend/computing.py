@@ -19,13 +19,13 @@ from redis import RedisError
 from cacheguard import conf
 from cacheguard.backend import transport
 from cacheguard.backend.commands import Commands, FillKey
-from cacheguard.backend.keyspace import FILL_STEM, companion
+from cacheguard.backend.keyspace import FILL_PREFIX, companion
 from cacheguard.backend.renewal import keep_renewing
-from cacheguard.core.chance import random
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.scripts import Script
-from cacheguard.core.slots import State
-from cacheguard.core.source import Source
+from cacheguard.core.rng import random
+from cacheguard.core.slots.commands import State
+from cacheguard.core.slots.scripts import Script
+from cacheguard.core.slots.source import Source
 
 logger = logging.getLogger("cacheguard")
 
@@ -73,7 +73,7 @@ class Computation:
         self._timeout = timeout
         self._server: Commands = client.server_for(key)
         self._runtime = self._server.runtime
-        self._slot = companion(self._runtime.link, FILL_STEM, key)
+        self._slot = companion(self._runtime.link, FILL_PREFIX, key)
         self._identity = (id(self._runtime), key)
         self._began = monotonic()
         self._token = ""
@@ -83,12 +83,12 @@ class Computation:
     def run(self, compute: Any) -> Any:
         if not callable(compute):
             return self._add(compute)
-        bell = self._runtime.bell
+        fill_notifier = self._runtime.fill_notifier
         try:
-            rings = bell.rings
+            rings = fill_notifier.rings
             while (turn := self._take_turn()) is Turn.WAIT:
-                bell.wait(rings, self._pause())
-                rings = bell.rings
+                fill_notifier.wait(rings, self._pause())
+                rings = fill_notifier.rings
             if turn is Turn.FOUND:
                 return self._value
             if turn is Turn.COMPUTE and self._is_worth_sharing():
@@ -212,7 +212,7 @@ class Computation:
             command = ("EVAL", _KEEP.source, 2, slot, self._key.encode(), token, *stored)
             return bool(transport.send(link, [(slot, command)]) == [1])
         finally:
-            self._runtime.bell.ring()
+            self._runtime.fill_notifier.ring()
 
 
 async def _in_thread(step: Callable[..., Any], *args: Any) -> Any:

@@ -37,15 +37,15 @@ class _Keys:
         self._key = key
         # The digest keeps names apart, and the last word of the name is for people.
         word = "".join(filter(str.isalnum, self._name.rpartition(".")[2]))[:40]
-        self.stem = f"cached:{word}:{_digest(self._name)[:16]}:"
+        self.prefix = f"cached:{word}:{_digest(self._name)[:16]}:"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> str:
         if self._key:
-            return self.stem + _digest(self._text("what key= returned", self._key(*args, **kwargs)))
+            return self.prefix + _digest(self._text("what key= returned", self._key(*args, **kwargs)))
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         texts = {name: self._argument(name, value) for name, value in bound.arguments.items()}
-        return self.stem + _digest(canonical(texts))
+        return self.prefix + _digest(canonical(texts))
 
     def _argument(self, name: str, value: object) -> str:
         if value is not self._signature.parameters[name].default:
@@ -93,15 +93,15 @@ async def _aget_or_set(cache: Any, key: str, compute: Callable[[], Any], life: A
     return value
 
 
-def _invalidate_all(alias: str, stem: str) -> None:
+def _invalidate_all(alias: str, prefix: str) -> None:
     cache: Any = caches[alias]
     if not hasattr(cache, "delete_pattern"):
         raise NotImplementedError(f"The cache {alias!r} can't delete by pattern.")
-    if stem not in cache.make_key(stem + _digest("")):
+    if prefix not in cache.make_key(prefix + _digest("")):
         raise ImproperlyConfigured(
             f"invalidate_all() can't find its keys, because the KEY_FUNCTION of {alias!r} rewrites them."
         )
-    cache.delete_pattern(f"{stem}*")
+    cache.delete_pattern(f"{prefix}*")
 
 
 def _decorate(
@@ -127,7 +127,7 @@ def _decorate(
     wrapper.cache_key = keys
     wrapper.invalidate = lambda *args, **kwargs: caches[alias].delete(keys(*args, **kwargs))
     wrapper.ainvalidate = lambda *args, **kwargs: caches[alias].adelete(keys(*args, **kwargs))
-    wrapper.invalidate_all = partial(_invalidate_all, alias, keys.stem)
+    wrapper.invalidate_all = partial(_invalidate_all, alias, keys.prefix)
     return wrapper
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from django.core.exceptions import ImproperlyConfigured
 from redis.crc import key_slot
 
-from cacheguard.core.link import Link
+from cacheguard.core.client.link import Link
 
-FILL_STEM = "fill:"
+FILL_PREFIX = "fill:"
 
 _TAG_TAILS = {key_slot(b"%02x" % number): b"%02x" % number for number in range(256)}
 _SAMPLE_KEYS = ("a", "B2", "c3c", "4d", "eee5e", "Ff")
@@ -33,12 +33,12 @@ def hash_tag(hash_slot: int) -> str:
     return next(head + tail for head, tail in pairs if tail).decode()
 
 
-def companion(link: Link, stem: str, key: str) -> str:
+def companion(link: Link, prefix: str, key: str) -> str:
     """A name under the link's prefix that one script can use together with `key`."""
     if not link.topology.sharded:
-        return stem + key
+        return prefix + key
     hash_slot = key_slot(key.encode())
-    name = f"{stem}{{{hash_tag(hash_slot)}}}{key}"
+    name = f"{prefix}{{{hash_tag(hash_slot)}}}{key}"
     if "{" in link.prefix and key_slot(link.key(name)) != hash_slot:
         raise ImproperlyConfigured(
             "On a Redis Cluster, a brace in KEY_PREFIX must be part of a hash tag that every key starts with."
@@ -46,9 +46,9 @@ def companion(link: Link, stem: str, key: str) -> str:
     return name
 
 
-def companion_pattern(link: Link, stem: str, pattern: str) -> str:
+def companion_pattern(link: Link, prefix: str, pattern: str) -> str:
     """Matches the companions of the keys that match `pattern`."""
-    return glob_escape(link.prefix + stem) + ("{*}" if link.topology.sharded else "") + pattern
+    return glob_escape(link.prefix + prefix) + ("{*}" if link.topology.sharded else "") + pattern
 
 
 class Keyspace(NamedTuple):

@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 import redis
 from redis.exceptions import AskError, ClusterDownError, MovedError, ReadOnlyError, ResponseError
 
-from cacheguard.core.breaker import Breaker
+from cacheguard.core.client.breaker import Breaker
+from cacheguard.core.client.link import MAX_REDIRECTS, Link
+from cacheguard.core.client.node import Command, Node, Wire, pack_command
+from cacheguard.core.client.topology import Cluster
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.link import MAX_REDIRECTS, Link
-from cacheguard.core.node import Command, Node, Wire, pack_command
-from cacheguard.core.topology import Cluster
 
 # Commands or keys in one round trip, so that no request is long enough to look like an outage.
 BATCH = 1000

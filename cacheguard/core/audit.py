@@ -1,23 +1,13 @@
 """A database's slots are trusted only for a second after an audit of it began."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 logger = logging.getLogger("cacheguard")
 
 TRUST = 1.0
-# Past this many slots, a backlog is replayed as invalidations of whole tables.
-MAX_REPLAYED = 1000
-
-
-class Record(NamedTuple):
-    """A commit that Redis may not have heard of."""
-
-    id: int
-    generations: list[str]
-    slots: list[str]
 
 
 class LedgerError(Exception):
@@ -30,8 +20,9 @@ class Ledger(Protocol):
     # Whether only the caller's own thread can reach the database.
     inline: bool
 
-    def read(self) -> list[Record]: ...
-    def delete(self, records: Sequence[Record]) -> None: ...
+    def replay(self, invalidate: Callable[[set[str]], object]) -> None:
+        """Invalidate the slots of every commit that Redis may not have heard of, or raise `LedgerError`."""
+
     def close(self) -> None: ...
 
 
@@ -61,16 +52,9 @@ class Audit:
             self.trusted_until = 0.0
 
     def run(self, replay: Callable[[set[str]], object]) -> None:
-        """Replay the records, then delete the very ones that were read: a lower id can commit later."""
         began = monotonic()
         try:
-            records = self.ledger.read()
-            if records:
-                slots = {slot for record in records for slot in record.slots}
-                if len(slots) > MAX_REPLAYED:
-                    slots = {generation for record in records for generation in record.generations}
-                replay(slots)
-                self.ledger.delete(records)
+            self.ledger.replay(replay)
         except LedgerError as error:
             self.fail(str(error))
         else:

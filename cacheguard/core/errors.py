@@ -1,9 +1,20 @@
 """Why the cache gave no answer. None of these reaches a user."""
 
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why a read went to the database. Each layer lists its own reasons in a subclass.
+
+    A value is a few fixed words, so it can be a metric's label.
+    """
+
 
 class Unserved(Exception):
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, culprit: str = "") -> None:
+        """`culprit` names what is at fault, such as a table or a function. It never holds a value."""
         self.reason = reason
+        self.culprit = culprit
 
 
 class Bypass(Unserved):

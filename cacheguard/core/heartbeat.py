@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec.msgpack import encode
 from redis.exceptions import NoPermissionError
 
-from cacheguard.core import scripts
 from cacheguard.core.audit import Audit
+from cacheguard.core.client.node import identity_in
 from cacheguard.core.errors import Contended, RedisAway
-from cacheguard.core.heat import parse_ranking
-from cacheguard.core.node import identity_in
+from cacheguard.core.hotkeys.heat import parse_ranking
+from cacheguard.core.slots import scripts
 from cacheguard.core.threads import Loop
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Heartbeat:
                 if now - self._reported >= REPORT_INTERVAL:
                     self._collect()
                 audits = [audit for audit in list(runtime.audits.values()) if now - audit.used < IDLE_AFTER]
-                if audits or runtime.tally.has_unsent or runtime.pins.exist:
+                if audits or runtime.stats.has_unsent or runtime.pins.exist:
                     with suppress(RedisAway):
                         self._beat(audits, inline=False)
                 for audit in list(runtime.audits.values()):
@@ -97,7 +97,7 @@ class Heartbeat:
         runtime = self._runtime
         self._reported = monotonic()
         self._reads = runtime.heat.turn(runtime.local.sweep())
-        runtime.tally.collect()
+        runtime.stats.collect()
 
     def finish(self) -> None:
         """Report the last counts, and let go of the databases."""
@@ -107,7 +107,7 @@ class Heartbeat:
             while self._runtime.audits:
                 self._runtime.audits.popitem()[1].ledger.close()
             self._collect()
-            if self._runtime.tally.has_unsent:
+            if self._runtime.stats.has_unsent:
                 with suppress(RedisAway):
                     self._pulse([])
         finally:
@@ -156,7 +156,7 @@ class Heartbeat:
             runtime.slots.channel,
             dated,
             reads,
-            runtime.tally.take_unsent(),
+            runtime.stats.take_unsent(),
             self._ranked,
             runtime.pins.due,
         )

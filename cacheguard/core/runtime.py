@@ -14,21 +14,21 @@ from django.conf import settings
 
 from cacheguard import conf
 from cacheguard.core.audit import Audit
-from cacheguard.core.breaker import Breaker
+from cacheguard.core.client.breaker import Breaker
+from cacheguard.core.client.link import Link
+from cacheguard.core.client.topology import topology_for
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.flights import Flights
 from cacheguard.core.heartbeat import Heartbeat
-from cacheguard.core.heat import Heat
-from cacheguard.core.limits import Limits
-from cacheguard.core.link import Link
-from cacheguard.core.listener import Listener
-from cacheguard.core.local import LocalTier
-from cacheguard.core.pins import Pins
-from cacheguard.core.slots import Slots
-from cacheguard.core.tally import Tally
-from cacheguard.core.threads import Bell, Loop, Workers, logger
-from cacheguard.core.topology import topology_for
-from cacheguard.core.writing import WriteLock
+from cacheguard.core.hotkeys.heat import Heat
+from cacheguard.core.hotkeys.pins import Pins
+from cacheguard.core.local.listener import Listener
+from cacheguard.core.local.tier import LocalTier
+from cacheguard.core.read.flights import Flights
+from cacheguard.core.read.limits import Limits
+from cacheguard.core.slots.commands import Slots
+from cacheguard.core.stats import Stats
+from cacheguard.core.threads import FillNotifier, Loop, Workers, logger
+from cacheguard.core.write_lock import WriteLock
 
 # Keys under the prefix that are not slots.
 _BOOKKEEPING = ("{fleet", "quota:")
@@ -58,8 +58,8 @@ class Runtime:
         self.fleet = f"{{fleet:{database}}}"
         self.local = LocalTier(project.local_entries, project.local_bytes)
         self.heat = Heat(project.hot_rate)
-        self.tally = Tally()
-        self.bell = Bell()
+        self.stats = Stats()
+        self.fill_notifier = FillNotifier()
         self.flights = Flights()
         self.limits = Limits(project.max_rebuilds, project.rebuild_rate)
         self.audits: dict[str, Audit] = {}
@@ -67,7 +67,7 @@ class Runtime:
         self._warned: dict[str, float] = {}
         self.workers = Workers()
         self.pins = Pins(self)
-        self.listener = Listener(self.link, self.slots, self.local, self.bell)
+        self.listener = Listener(self.link, self.slots, self.local, self.fill_notifier)
         self.heartbeat = Heartbeat(self)
 
     def start(self) -> None:

@@ -82,7 +82,7 @@ class Workers:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
-class Bell:
+class FillNotifier:
     """Wakes all of a process's waiters when any fill that one of them waits for ends."""
 
     def __init__(self) -> None:

@@ -8,9 +8,9 @@ from django.db.models import QuerySet
 
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations.targets import Refused, runtime
-from cacheguard.orm.filters import Filter
-from cacheguard.orm.queryset import GuardedQuerySet, guard
-from cacheguard.orm.tables import registry, table_of
+from cacheguard.orm.internals.filters import Filter
+from cacheguard.orm.internals.queryset import GuardedQuerySet, guard
+from cacheguard.orm.schema.tables import registry, table_of
 
 ACTIONS = {
     "warm": "Put rows into Redis.",
@@ -38,7 +38,7 @@ def outcome(action: str, rows: QuerySet[Any], count: int | None) -> str:
     if action in _DONE:
         return f"{_DONE[action]} {count:,} row{'' if count == 1 else 's'} of {label}."
     table = registry().tables[table_of(rows.model._meta.concrete_model)]
-    named = Filter(rows.query, table, connections[rows.db]).idents()
+    named = Filter(rows.query, table, connections[rows.db]).named_keys()
     done = f"Invalidated {'every row' if named is None else 'the chosen rows'} of {label}."
     if runtime().breaker.is_open:
         return f"{done} Redis is away, so this is recorded in the database until it is back."

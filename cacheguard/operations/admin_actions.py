@@ -14,8 +14,8 @@ from django.http import HttpRequest
 
 from cacheguard.operations.actions import ACTIONS, act, outcome
 from cacheguard.operations.targets import OPERATE, Refused
-from cacheguard.orm.queryset import guard
-from cacheguard.orm.tables import registry
+from cacheguard.orm.internals.queryset import guard
+from cacheguard.orm.schema.tables import registry
 
 logger = logging.getLogger("cacheguard")
 

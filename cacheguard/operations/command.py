@@ -20,7 +20,7 @@ from cacheguard.operations.health import health, why_not_served
 from cacheguard.operations.inspecting import inspect
 from cacheguard.operations.targets import Refused, find_model, guarded_models, runtime, select
 from cacheguard.operations.verifying import Report, Verification
-from cacheguard.orm.upkeep import reaching
+from cacheguard.orm.maintenance import reaching
 
 # As with diff: 1 is a finding, and 2 is trouble.
 FOUND, FAILED = 1, 2

@@ -1,19 +1,19 @@
-"""What every process has reported to Redis: counts, hot rows and audits. core/lua/pulse.lua writes them."""
+"""What every process has reported to Redis: counts, hot rows and audits. pulse.lua writes them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import time
 
-from cacheguard.core.heat import parse_ranking
+from cacheguard.core.hotkeys.heat import parse_ranking
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.tally import BUCKET_SECONDS
+from cacheguard.core.stats import BUCKET_SECONDS
 from cacheguard.operations.snapshots import hash_in, milliseconds
 
 # The ranking covers a minute, and is renewed only while some process has traffic.
 RANKING_LIFE = 60
 
-# For each model, its counts by event (see core.tally) in each bucket, oldest first.
+# For each model, its counts by event (see core.stats) in each bucket, oldest first.
 History = Mapping[str, list[Counter[str]]]
 
 

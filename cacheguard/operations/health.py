@@ -10,10 +10,10 @@ from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.operations import server
 from cacheguard.operations.fleet import Fleet, Row
 from cacheguard.operations.targets import guarded_models, runtime
-from cacheguard.orm import ledger
 from cacheguard.orm.process import current
-from cacheguard.orm.routing import locate
+from cacheguard.orm.reads.routing import locate
 from cacheguard.orm.types import ModelClass
+from cacheguard.orm.writes import records
 
 # A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
 FAILURE_SHOWN = 5.0
@@ -68,9 +68,9 @@ def _database(alias: str, fleet: Fleet | None) -> DatabaseHealth:
     try:
         database = current().database(connection)
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
-            backlog = ledger.backlog(connection)
+            backlog = records.backlog(connection)
     except Error:
-        problem = f"{ledger.TABLE} can't be read. Has `migrate` run? Is the database up?"
+        problem = f"{records.TABLE} can't be read. Has `migrate` run? Is the database up?"
         return DatabaseHealth(alias, problem=problem)
     audit = database.audit
     failure = audit.failure if monotonic() - audit.failed < FAILURE_SHOWN else ""

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cacheguard.core.source import SENTINEL, UNCACHEABLE
+from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE
 from cacheguard.operations import snapshots
 from cacheguard.operations.targets import Refused, parse_pk, select
-from cacheguard.orm.rows import CachedModel
+from cacheguard.orm.maintenance import keys_of, reaching
+from cacheguard.orm.reads.rows import CachedModel
 from cacheguard.orm.types import ModelClass
-from cacheguard.orm.upkeep import idents_of, reaching
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,20 @@ class Inspection:
 def inspect(model: ModelClass, pk: str, database: str | None = None) -> Inspection:
     value: Any = parse_pk(model, pk)
     with reaching(select(model, database=database)) as cached:
-        if not (idents := idents_of(cached, [value])):
+        if not (keys := keys_of(cached, [value])):
             raise Refused(f"A row of {cached.label} with such a primary key is never cached.")
-        return _describe(cached, idents[0])
+        return _describe(cached, keys[0])
 
 
-def _describe(cached: CachedModel, ident: str) -> Inspection:
+def _describe(cached: CachedModel, key: str) -> Inspection:
     link, source = cached.runtime.link, cached.rows
-    name = source.stem + ident
+    name = source.prefix + key
     taken = snapshots.take(link, [name, *source.generations])
-    slot, stored = taken[name], snapshots.served(link, source, [ident]).get(ident)
+    slot, stored = taken[name], snapshots.served(link, source, [key]).get(key)
     (ttl,) = link.pipeline(name, [("PTTL", link.key(name))])
     return Inspection(
         model=cached.label,
-        pk=ident,
+        pk=key,
         key=link.key(name).decode(),
         tier="database" if not stored else "memory" if slot.leases() else "redis",
         holds=_holds(stored, slot.fields.get(b"v" + source.variant.encode())),
@@ -63,7 +63,7 @@ def _describe(cached: CachedModel, ident: str) -> Inspection:
         pinned_by=[
             pin.by
             for pin in cached.runtime.pins.all()
-            if (pin.database, pin.model, pin.pk) == (cached.alias, cached.label, ident)
+            if (pin.database, pin.model, pin.pk) == (cached.alias, cached.label, key)
         ],
     )
 

@@ -16,7 +16,7 @@ from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.tally import BUCKET_SECONDS
+from cacheguard.core.stats import BUCKET_SECONDS
 from cacheguard.operations import charts, fleet, server
 from cacheguard.operations.health import health, why_not_served
 from cacheguard.operations.printing import duration, percent

@@ -9,12 +9,12 @@ from typing import Any
 
 from django.db import Error
 
-from cacheguard.core import scripts
+from cacheguard.core.client.link import Link
+from cacheguard.core.client.node import Node
 from cacheguard.core.errors import Unserved
-from cacheguard.core.link import Link
-from cacheguard.core.node import Node
+from cacheguard.core.slots import scripts
 from cacheguard.operations.targets import guarded_models
-from cacheguard.orm.routing import locate
+from cacheguard.orm.reads.routing import locate
 
 SHOWN = 5
 SAMPLE = 5000
@@ -136,10 +136,10 @@ def _describe(name: str) -> str:
     for model in models:
         with suppress(Unserved, Error):
             cached, _ = locate(model, None, {})
-            if name.startswith(cached.rows.stem):
-                return f"{cached.label} {name.removeprefix(cached.rows.stem)}"
-            if name.startswith(cached.database.slots.result_stem(cached.tables[0])):
+            if name.startswith(cached.rows.prefix):
+                return f"{cached.label} {name.removeprefix(cached.rows.prefix)}"
+            if name.startswith(cached.database.slots.result_prefix(cached.tables[0])):
                 return f"{cached.label}, a query's result"
-            if any(name.startswith(index.source.stem) for index in cached.uniques):
+            if any(name.startswith(index.source.prefix) for index in cached.uniques):
                 return f"{cached.label}, a unique key"
     return "another slot"

@@ -1,4 +1,4 @@
-"""Slots as they stand, taken with commands that only read. core/lua/shared.lua describes the fields."""
+"""Slots as they stand, taken with commands that only read. core/slots/lua/shared.lua describes the fields."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec import DecodeError, msgpack
 
-from cacheguard.core.link import Link
-from cacheguard.core.node import Node
-from cacheguard.core.source import SENTINEL, UNCACHEABLE, CodecError, Source
+from cacheguard.core.client.link import Link
+from cacheguard.core.client.node import Node
+from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, CodecError, Source
 
 
 class Stored(NamedTuple):
@@ -82,22 +82,22 @@ def generations_in(taken: Mapping[str, Snapshot], names: Sequence[str]) -> list[
     return found if len(found) == len(names) else None
 
 
-def served(link: Link, source: Source, idents: Sequence[str]) -> dict[str, Stored]:
+def served(link: Link, source: Source, keys: Sequence[str]) -> dict[str, Stored]:
     """The values and sentinels that a read would be answered with."""
-    taken = take(link, [*(source.stem + ident for ident in idents), *source.generations, *source.absence])
+    taken = take(link, [*(source.prefix + key for key in keys), *source.generations, *source.absence])
     generations, absence = (generations_in(taken, each) for each in (source.generations, source.absence))
     if generations is None:
         return {}
     stamp, sentinel = b"".join(generations), None if absence is None else SENTINEL + b" ".join(absence)
     found = {}
-    for ident in idents:
-        stored = taken[source.stem + ident].stored(source.variant)
+    for key in keys:
+        stored = taken[source.prefix + key].stored(source.variant)
         if (
             stored
             and stored.generations == stamp
             and (stored.payload == sentinel or _decodes(source, stored.payload))
         ):
-            found[ident] = stored
+            found[key] = stored
     return found
 
 

@@ -9,9 +9,9 @@ from django.core.exceptions import ValidationError
 from django.db import connections
 
 from cacheguard.core.runtime import Runtime
+from cacheguard.orm.internals.queryset import GuardedQuerySet
 from cacheguard.orm.process import current
-from cacheguard.orm.queryset import GuardedQuerySet
-from cacheguard.orm.tables import registry
+from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.types import ModelClass
 
 VIEW = "cacheguard.view_dashboard"

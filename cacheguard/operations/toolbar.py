@@ -7,7 +7,7 @@ from typing import Any
 
 from debug_toolbar.panels import Panel
 
-from cacheguard.orm.explaining import MAX_READS, Read, explain
+from cacheguard.orm.reads.explain import MAX_READS, Read, explain
 
 
 class CacheguardPanel(Panel):

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from cacheguard.core.source import SENTINEL, CodecError, Source, Value, Verdict
-from cacheguard.core.writing import WriteLock
+from cacheguard.core.slots.source import SENTINEL, CodecError, Source, Value, Verdict
+from cacheguard.core.write_lock import WriteLock
 from cacheguard.operations.snapshots import Stored, served
-from cacheguard.orm import codec
-from cacheguard.orm.rows import CachedModel, Index
+from cacheguard.orm.dependencies import Change
+from cacheguard.orm.reads.rows import CachedModel, Index
+from cacheguard.orm.schema import codec
 
 HEALED_WITHIN = 2.0
 MAX_LISTED = 100
@@ -44,19 +45,19 @@ class Report:
     results_not_compared: list[str] = field(default_factory=list)
 
 
-def _load(index: Index, idents: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
+def _load(index: Index, keys: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
     """Those that exist. A loader may be unsure of a batch of text keys, but never of one key alone."""
     size = min(BATCH, index.limit)
     found: dict[str, Value | Verdict] = {}
-    if 0 < len(idents) <= size:
-        loaded = dict(index.load(idents, stamp))
-        if len(idents) == 1:
+    if 0 < len(keys) <= size:
+        loaded = dict(index.load(keys, stamp))
+        if len(keys) == 1:
             return loaded
-        found |= {ident: value for ident, value in loaded.items() if not isinstance(value, Verdict)}
-        idents = [ident for ident in loaded if ident not in found]
-        size = size if found else len(idents) // 2 or 1
-    for start in range(0, len(idents), size):
-        found |= _load(index, idents[start : start + size], stamp)
+        found |= {key: value for key, value in loaded.items() if not isinstance(value, Verdict)}
+        keys = [key for key in loaded if key not in found]
+        size = size if found else len(keys) // 2 or 1
+    for start in range(0, len(keys), size):
+        found |= _load(index, keys[start : start + size], stamp)
     return found
 
 
@@ -68,17 +69,17 @@ class Check(ABC):
         self.index = index
         self.source = source
 
-    def served(self, idents: Sequence[str]) -> dict[str, Stored]:
-        return served(self.cached.runtime.link, self.source, idents)
+    def served(self, keys: Sequence[str]) -> dict[str, Stored]:
+        return served(self.cached.runtime.link, self.source, keys)
 
-    def load(self, idents: Iterable[str]) -> dict[str, Value | Verdict]:
-        return _load(self.index, list(idents), [""] * len(self.index.source.generations))
+    def load(self, keys: Iterable[str]) -> dict[str, Value | Verdict]:
+        return _load(self.index, list(keys), [""] * len(self.index.source.generations))
 
     @abstractmethod
     def kind(self, stored: Stored) -> str: ...
 
     @abstractmethod
-    def key(self, ident: str) -> str: ...
+    def key(self, key: str) -> str: ...
 
     @abstractmethod
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
@@ -89,13 +90,13 @@ class Rows(Check):
     def kind(self, stored: Stored) -> str:
         return "sentinels" if stored.payload.startswith(SENTINEL) else "rows"
 
-    def key(self, ident: str) -> str:
-        return f"pk={ident}"
+    def key(self, key: str) -> str:
+        return f"pk={key}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
         rows = self.load(values)
-        faults = ((ident, self._fault(stored.payload, rows.get(ident))) for ident, stored in values.items())
-        return {ident: fault for ident, fault in faults if fault}
+        faults = ((key, self._fault(stored.payload, rows.get(key))) for key, stored in values.items())
+        return {key: fault for key, fault in faults if fault}
 
     def _fault(self, payload: bytes, row: Value | Verdict | None) -> str:
         if payload.startswith(SENTINEL):
@@ -119,14 +120,14 @@ def _encoded(value: Value) -> bytes | None:
 class UniqueMisses(Check):
     """A pointer is checked against its row by every read, so only its sentinel can be wrong by itself."""
 
-    def served(self, idents: Sequence[str]) -> dict[str, Stored]:
-        found = super().served(idents)
-        return {ident: stored for ident, stored in found.items() if stored.payload.startswith(SENTINEL)}
+    def served(self, keys: Sequence[str]) -> dict[str, Stored]:
+        found = super().served(keys)
+        return {key: stored for key, stored in found.items() if stored.payload.startswith(SENTINEL)}
 
     def kind(self, stored: Stored) -> str:
         return "unique misses"
 
-    def key(self, ident: str) -> str:
+    def key(self, key: str) -> str:
         return f"by {','.join(each.name for each in self.index.key.fields)}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
@@ -146,7 +147,7 @@ class Verification:
         self._runtime = models[0].runtime
         # A proxy shares its model's slots and variant.
         self._checks = {
-            (check.source.stem, check.source.variant): check
+            (check.source.prefix, check.source.variant): check
             for cached in sorted(models, key=lambda each: not each.model._meta.proxy)
             for check in _checks_of(cached)
         }
@@ -154,15 +155,15 @@ class Verification:
         self._report = Report(repaired=repair)
 
     def run(self, progress: Callable[[int], Any]) -> Report:
-        results = {each.label: each.database.slots.result_stem(each.tables[0]) for each in self._models}
+        results = {each.label: each.database.slots.result_prefix(each.tables[0]) for each in self._models}
         with_results: set[str] = set()
         for names in self._runtime.link.scan():
             with_results.update(
-                label for label, stem in results.items() if any(name.startswith(stem) for name in names)
+                label for label, prefix in results.items() if any(name.startswith(prefix) for name in names)
             )
-            for (stem, _), check in self._checks.items():
-                if idents := [name.removeprefix(stem) for name in names if name.startswith(stem)]:
-                    self._screen(check, idents)
+            for (prefix, _), check in self._checks.items():
+                if keys := [name.removeprefix(prefix) for name in names if name.startswith(prefix)]:
+                    self._screen(check, keys)
             while self._suspects and self._suspects[0][0] <= monotonic():
                 self._judge(*self._suspects.popleft())
             progress(len(names))
@@ -170,14 +171,16 @@ class Verification:
             self._judge(*self._suspects.popleft())
         self._report.results_not_compared = sorted(with_results)
         if self._report.repaired:  # every result and unique miss is stamped with these
-            self._drop({each.database.slots.membership(t) for each in self._models for t in each.tables})
+            for each in self._models:
+                for table in each.tables:
+                    self._drop(each.database.slots.locked_by(Change(table, keys=(), columns=())))
         return self._report
 
-    def _screen(self, check: Check, idents: Sequence[str]) -> None:
-        values = check.served(idents)
+    def _screen(self, check: Check, keys: Sequence[str]) -> None:
+        values = check.served(keys)
         self._report.compared.update(map(check.kind, values.values()))
         if faults := check.compare(values):
-            fills = {ident: values[ident].fill for ident in faults}
+            fills = {key: values[key].fill for key in faults}
             self._suspects.append((monotonic() + HEALED_WITHIN, check, fills))
 
     def _judge(self, due: float, check: Check, fills: dict[str, bytes]) -> None:
@@ -188,10 +191,10 @@ class Verification:
         wrong = [i for i, stored in check.served(list(faults)).items() if stored.fill == fills[i]]
         report = self._report
         report.differing += len(wrong)
-        for ident in wrong[: MAX_LISTED - len(report.differences)]:
-            report.differences.append(Difference(check.cached.label, check.key(ident), faults[ident]))
+        for key in wrong[: MAX_LISTED - len(report.differences)]:
+            report.differences.append(Difference(check.cached.label, check.key(key), faults[key]))
         if report.repaired and wrong:
-            self._drop([check.source.stem + ident for ident in wrong])
+            self._drop([check.source.prefix + key for key in wrong])
 
     def _await_audit(self, cached: CachedModel) -> None:
         """As a reader would. In a fleet with no traffic, nobody else replays the records."""

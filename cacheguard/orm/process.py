@@ -2,11 +2,7 @@
 
 import logging
 import os
-import secrets
-import sys
-from dataclasses import dataclass, field
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.conf import settings
 from django.core.cache.backends.base import get_key_func
@@ -14,47 +10,15 @@ from django.db.backends.base.base import NO_DB_ALIAS
 from django.utils.module_loading import import_string
 
 from cacheguard import conf
-from cacheguard.core.audit import Audit
-from cacheguard.core.errors import Bypass, RedisAway
-from cacheguard.core.runtime import Runtime, close_runtimes, runtime_for
-from cacheguard.orm.ledger import DatabaseLedger
-from cacheguard.orm.memo import Memo
-from cacheguard.orm.names import SlotNames
-from cacheguard.orm.tables import Table, registry
-from cacheguard.orm.vendors import vendor_of
-
-if TYPE_CHECKING:
-    from cacheguard.orm.rows import CachedModel
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.runtime import close_runtimes, runtime_for
+from cacheguard.orm.database import Database
+from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.schema.tables import registry
 
 logger = logging.getLogger("cacheguard")
 
 BACKEND = "cacheguard.backend.GuardedCache"
-# How long what the catalogue said of a table holds, when no generation tells of a change.
-CATALOGUE_LIFE = 1.0
-REFUSAL_LIFE = 60.0
-# Options that decide which tables a name refers to.
-_SCHEMA_OPTIONS = ("service", "options", "assume_role", "read_default_file", "unix_socket", "init_command")
-
-
-@dataclass
-class Tests:
-    """What is known of a test runner in this process."""
-
-    serving: bool = False
-    # Each alias's database when the apps were loaded.
-    real_names: dict[str, object] = field(default_factory=dict)
-
-    @property
-    def running(self) -> bool:
-        utils = sys.modules.get("django.test.utils")
-        return hasattr(getattr(utils, "_TestState", None), "saved_data")
-
-    def own(self, connection: Any) -> bool:
-        """Whether nothing outside the tests can have cached this database."""
-        return self.running and connection.settings_dict["NAME"] != self.real_names.get(connection.alias)
-
-
-tests = Tests()
 
 
 def is_guarded_backend(path: object) -> bool:
@@ -64,49 +28,6 @@ def is_guarded_backend(path: object) -> bool:
     except (ImportError, AttributeError):
         return False
     return any(f"{base.__module__}.{base.__name__}".startswith("cacheguard.backend.") for base in bases)
-
-
-class Database:
-    def __init__(self, runtime: Runtime, connection: Any) -> None:
-        self.alias: str = connection.alias
-        self.vendor = vendor_of(connection)
-        name, self.refusal = self.vendor.describe(connection)
-        in_memory = not name
-        self.name = name or f"memory-{secrets.token_hex(6)}"
-        self.slots = SlotNames(self.name)
-        self.configured_name = connection.settings_dict["NAME"]
-        # Databases that share a name share their invalidations, but never their values.
-        given = connection.settings_dict
-        self.place = repr(
-            [given["HOST"], str(given["PORT"]), given["USER"], *map(given["OPTIONS"].get, _SCHEMA_OPTIONS)]
-        )
-        # No thread of ours may hold a test database open, or meet a test runner's blocker.
-        self.inline = in_memory or tests.running
-        audit = Audit(
-            f"{self.name} at {given['HOST'] or 'localhost'}:{given['PORT']}",
-            DatabaseLedger(self.alias, self.inline),
-        )
-        self.audit = runtime.audits.setdefault(audit.name, audit)
-        self._vetted: dict[str, tuple[str | None, float]] = {}
-        self._refused: dict[str, tuple[str, float]] = {}
-
-    def refuse_known(self, tables: list[Table]) -> None:
-        for table in tables:
-            if (refused := self._refused.get(table.name)) and monotonic() < refused[1]:
-                raise Bypass(refused[0])
-
-    def vet(self, connection: Any, table: Table, generation: str | None) -> None:
-        """Refuse a table whose rows depend on more than its writes. DDL changes the generation."""
-        seen, at = self._vetted.get(table.name, (None, -CATALOGUE_LIFE))
-        if generation == seen if generation else monotonic() - at < CATALOGUE_LIFE:
-            return
-        connection.cursor().close()  # a tenant's backend chooses the schema here
-        if cause := self.vendor.table_refusal(connection, table.db_table):
-            if table.name not in self._refused:
-                logger.warning("%s is not cached: %s is %s.", table.label, table.db_table, cause)
-            self._refused[table.name] = ("uncacheable table", monotonic() + REFUSAL_LIFE)
-            raise Bypass("uncacheable table")
-        self._vetted[table.name] = (generation, monotonic())
 
 
 class Process:
@@ -127,10 +48,6 @@ class Process:
         elif self.under_tests and not tests.serving:
             self.refusal = "under tests"
         self.databases: dict[str, Database] = {}
-        self.policies: dict[type, conf.Policy] = {}
-        self.models: dict[tuple[type, str], CachedModel] = {}
-        self.tenant_models: Memo[CachedModel] = Memo(4096)
-        self.plans: Memo[Any] = Memo(8 * 1024 * 1024)
 
     def tenant(self) -> str:
         return str(self._key_function("cacheguard", self._prefix, self.version)) if self._key_function else ""
@@ -144,7 +61,7 @@ class Process:
     def database(self, connection: Any) -> Database:
         if connection.alias not in self.databases:
             assert self.runtime is not None
-            self.databases.setdefault(connection.alias, Database(self.runtime, connection))
+            self.databases.setdefault(connection.alias, Database(self.runtime, connection, tests.running))
             if tests.serving:
                 self.forget_test_rows(connection)
         return self.databases[connection.alias]
@@ -198,11 +115,3 @@ def notice_connection(connection: Any) -> None:
         renamed = database is not None and database.configured_name != connection.settings_dict["NAME"]
         if connection.alias in settings.DATABASES and (renamed or _current.under_tests != tests.running):
             reset()
-
-
-def notice_model() -> None:
-    """A model was defined after start-up."""
-    registry.cache_clear()
-    if _current is not None:
-        _current.models.clear()
-        _current.tenant_models.clear()

@@ -7,7 +7,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from cacheguard.backend import computing
 from cacheguard.backend.keyspace import hash_tag
-from cacheguard.core.slots import Slots
+from cacheguard.core.slots.commands import Slots
 from tests.backend.support import be_patient, make, never, raw, slots_that_wait, together, waiting
 from tests.backend.test_contract import AWKWARD_KEYS
 from tests.processes import Child, pause

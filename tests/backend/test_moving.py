@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django_redis.client import DefaultClient
 
-from cacheguard.core.node import Wire
+from cacheguard.core.client.node import Wire
 from tests.app.models import Item
 from tests.backend.support import DJANGO_REDIS, breaker_is_open, make, never, raw, together
 from tests.helpers import keep_in_memory

@@ -15,9 +15,9 @@ from msgspec import msgpack
 from cacheguard import explain
 from cacheguard.core import audit as auditing
 from cacheguard.core import heartbeat
-from cacheguard.core.writing import WriteLock
-from cacheguard.orm import ledger
-from cacheguard.orm.routing import locate
+from cacheguard.core.write_lock import WriteLock
+from cacheguard.orm.reads.routing import locate
+from cacheguard.orm.writes import records
 from tests.app.models import Item
 from tests.helpers import keep_in_memory, runtime, tier_of
 from tests.processes import pause
@@ -90,7 +90,7 @@ def audit():
 
 
 def backlog():
-    return ledger.backlog(connection)
+    return records.backlog(connection)
 
 
 def leases(client, key):

@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from cacheguard import signals
-from cacheguard.core.node import MAX_IDLE, Node
+from cacheguard.core.client.node import MAX_IDLE, Node
 from tests.app.models import Book, Item
 from tests.core.support import (
     assert_heals,

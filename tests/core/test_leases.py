@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 from django.db import connection, connections
 
-from cacheguard.core.local import Copy, LocalTier
-from cacheguard.orm.routing import locate
+from cacheguard.core.local.tier import LocalEntry, LocalTier
+from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import deafen, hold, leases, outcome, seconds, set_stock, stock, stretch_lease, warm
 from tests.helpers import runtime, slot_key
@@ -25,7 +25,7 @@ def rewrite_table(pk, value):
 
 
 def lease_waits():
-    return runtime().tally.counts["app.Item", "lease_wait"]
+    return runtime().stats.counts["app.Item", "lease_wait"]
 
 
 @pytest.mark.parametrize("write", [set_stock, rewrite_table])
@@ -156,11 +156,11 @@ def test_a_revocation_that_overtakes_its_grant_leaves_no_copy(peer, pk):
 def test_a_read_that_began_during_a_revocation_leaves_no_copy():
     """It may have seen the generation's copy, which readers look at without the lock."""
     local, asked = LocalTier(10, 10**6), []
-    local.keep((None, "table"), Copy("1", b"a", ("table",)), monotonic(), monotonic() + 1)
+    local.keep((None, "table"), LocalEntry("1", b"a", ("table",)), monotonic(), monotonic() + 1)
     remove = local._remove
     with mock.patch.object(local, "_remove", lambda key: (asked.append(monotonic()), remove(key))):
         local.revoke(["table"])
-    assert local.keep((None, "row"), Copy((1,), b"b", ("row", "table")), asked[0], asked[0] + 1) is None
+    assert local.keep((None, "row"), LocalEntry((1,), b"b", ("row", "table")), asked[0], asked[0] + 1) is None
 
 
 @once

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from cacheguard import signals
-from cacheguard.core import scripts
-from cacheguard.core.node import Wire
+from cacheguard.core.client.node import Wire
+from cacheguard.core.slots import scripts
 from tests.app.models import Book, Item
 from tests.core.support import (
     DEFAULT_TIMEOUT,

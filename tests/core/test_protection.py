@@ -9,8 +9,8 @@ import pytest
 from django.db import OperationalError, transaction
 
 from cacheguard import Unavailable
-from cacheguard.core import limits
-from cacheguard.core.flights import Flights
+from cacheguard.core.read import limits
+from cacheguard.core.read.flights import Flights
 from tests.app.models import Book, Item
 from tests.core.support import SlowReader, hold, in_thread, outcome, reads_items, set_stock, stock, warm
 from tests.helpers import cached, queries, runtime, slot_key

@@ -9,9 +9,9 @@ import pytest
 from django.db import DataError, connection
 from redis import Redis
 
-from cacheguard.core import reading
-from cacheguard.core.slots import Slots
-from cacheguard.orm.routing import locate
+from cacheguard.core.read import read_through
+from cacheguard.core.slots.commands import Slots
+from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import (
     SlowReader,
@@ -40,7 +40,7 @@ def listen(pk):
 
 def stampede(url, pk, threads, callers):
     """The query ends only when all other callers wait for it, and none of them looks again unless woken."""
-    client, wait = Redis.from_url(url), runtime().bell.wait
+    client, wait = Redis.from_url(url), runtime().fill_notifier.wait
 
     def counted_wait(*args):
         client.sadd("waiting", f"{runtime().pid} {threading.get_ident()}")
@@ -53,7 +53,10 @@ def stampede(url, pk, threads, callers):
         with queries() as seen, after_each_select(await_the_others):
             return stock(pk), sum(map(reads_items, seen))
 
-    with mock.patch.object(runtime().bell, "wait", counted_wait), mock.patch.object(reading, "POLL", 60):
+    with (
+        mock.patch.object(runtime().fill_notifier, "wait", counted_wait),
+        mock.patch.object(read_through, "POLL", 60),
+    ):
         return [future.result(25) for future in [in_thread(read) for _ in range(threads)]]
 
 
@@ -152,9 +155,9 @@ def test_a_waiter_stops_queueing_behind_fills_that_store_nothing(configure, pk, 
     def let_another_take_the_token(*_):
         client.hset(key, field, b"%d" % wait.call_count + first)
 
-    with mock.patch.object(runtime().bell, "wait", side_effect=let_another_take_the_token) as wait:
+    with mock.patch.object(runtime().fill_notifier, "wait", side_effect=let_another_take_the_token) as wait:
         assert outcome(pk) == (1, "database", "slow rebuild")
-    assert wait.call_count == reading.FUTILE_FILLS
+    assert wait.call_count == read_through.FUTILE_FILLS
     reader.finish()
 
 

@@ -9,7 +9,7 @@ from django.db import connection, transaction
 from cacheguard.core import audit as auditing
 from cacheguard.core.errors import RedisAway
 from cacheguard.models import Record
-from cacheguard.orm import ledger
+from cacheguard.orm.writes import records
 from tests.app.models import Item
 from tests.core.support import (
     DEFAULT_TIMEOUT,
@@ -119,7 +119,7 @@ def test_the_record_table_stays_bounded_and_loses_no_write(configure, long_trust
     pks = [Item.objects.create(stock=1).pk for _ in range(30)]
     Item.objects.all().warm()
     mend = request.getfixturevalue("cut_off")
-    with mock.patch.object(ledger, "MAX_RECORDS", 8):
+    with mock.patch.object(records, "MAX_RECORDS", 8):
         for pk in pks:
             set_stock(pk, 2)
             assert 1 <= backlog() <= 8
@@ -130,7 +130,7 @@ def test_the_record_table_stays_bounded_and_loses_no_write(configure, long_trust
 
 @once
 def test_a_large_write_is_recorded_as_its_table(configure, long_trust, request):
-    pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(ledger.MAX_SLOTS + 1))]
+    pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(records.MAX_SLOTS + 1))]
     Item.objects.all().warm()
     mend = request.getfixturevalue("cut_off")
     Item.objects.filter(pk__in=pks).update(stock=2)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from redis.crc import key_slot
 
-from cacheguard.core.topology import SentinelGroup
+from cacheguard.core.client.topology import SentinelGroup
 from tests.app.models import Book, Item
 from tests.core.support import (
     DEFAULT_TIMEOUT,

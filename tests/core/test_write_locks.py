@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 from msgspec import msgpack
 
-from cacheguard.core import writing
+from cacheguard.core import write_lock
 from tests.app.models import Item
 from tests.core.support import (
     assert_fresh_in_time,
@@ -64,7 +64,7 @@ def test_a_write_that_is_rolled_back_is_seen_by_its_writer_alone(peer, pk):
 
 
 def write_without_watchdog(pk, *points):
-    with mock.patch.object(writing, "EXTEND_AFTER", 60):
+    with mock.patch.object(write_lock, "EXTEND_AFTER", 60):
         slow_write(pk, 2, *points)
 
 
@@ -97,7 +97,7 @@ def test_a_writer_whose_lock_was_lost_returns_only_when_nobody_has_the_old_row(p
 
 
 def write_with_eager_watchdog(pk):
-    with mock.patch.object(writing, "EXTEND_AFTER", 0):
+    with mock.patch.object(write_lock, "EXTEND_AFTER", 0):
         slow_write(pk, 2, "locked")
 
 
@@ -139,9 +139,9 @@ def test_a_writer_that_stalled_until_its_lock_ran_out_locks_again_before_it_comm
             clock.return_value = 11
         return revoked
 
-    held = writing.WriteLock(runtime(), [key.decode().removeprefix(runtime().link.prefix)])
+    held = write_lock.WriteLock(runtime(), [key.decode().removeprefix(runtime().link.prefix)])
     with (
-        mock.patch.object(writing, "monotonic", clock),
+        mock.patch.object(write_lock, "monotonic", clock),
         mock.patch.object(runtime().slots, "lock", stalling_lock),
     ):
         held.acquire()

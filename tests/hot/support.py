@@ -1,6 +1,6 @@
 from django.db import connection
 
-from cacheguard.orm.vendors import quietly
+from cacheguard.orm.schema.vendors import execute_untracked
 from tests.core.support import stock
 from tests.helpers import runtime
 from tools.servers import wait_until
@@ -8,7 +8,7 @@ from tools.servers import wait_until
 
 def write_unseen(pk, value):
     """As another service would."""
-    quietly(connection, "UPDATE app_item SET stock = %s WHERE id = %s", [value, pk])
+    execute_untracked(connection, "UPDATE app_item SET stock = %s WHERE id = %s", [value, pk])
 
 
 def hot_pks():

@@ -1,7 +1,7 @@
 import pytest
 
-from cacheguard.core.slots import copy_stem
-from cacheguard.orm.routing import locate
+from cacheguard.core.slots.commands import copy_prefix
+from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import cache_at, outcome, set_stock, stock
 from tests.helpers import PATIENT, runtime
@@ -29,8 +29,8 @@ def is_live(client, key):
 
 
 def shards_with_a_copy(cluster, pk):
-    name = locate(Item, None, {})[0].rows.stem + str(pk)
-    pattern = runtime().link.key(copy_stem("*") + name)
+    name = locate(Item, None, {})[0].rows.prefix + str(pk)
+    pattern = runtime().link.key(copy_prefix("*") + name)
     holding = 0
     for node in cluster.primaries:
         with node.client() as client:

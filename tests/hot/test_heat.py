@@ -8,8 +8,8 @@ import pytest
 from asgiref.sync import SyncToAsync
 
 from cacheguard import signals
-from cacheguard.core import heat
-from cacheguard.orm.routing import locate
+from cacheguard.core.hotkeys import heat
+from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import deafen, hold, received, stock, warm
 from tests.helpers import keep_in_memory, runtime
@@ -70,7 +70,7 @@ def reads_from_memory(pk, idle_pk):
     wait_until(lambda: pk in reads_heard(idle_pk), "news of the hot row")
     runtime().heat.note = lambda key: False  # by its own count, this process never reads it often
     keep_in_memory(lambda: stock(pk))
-    return runtime().tally.counts["app.Item", "memory"]
+    return runtime().stats.counts["app.Item", "memory"]
 
 
 def test_a_process_keeps_a_hot_row_in_memory_on_the_fleets_word(pk, peer):

@@ -2,7 +2,7 @@ from time import monotonic
 
 import pytest
 
-from cacheguard.core.local import OVERHEAD, Copy, LocalTier
+from cacheguard.core.local.tier import OVERHEAD, LocalEntry, LocalTier
 
 pytestmark = pytest.mark.once
 
@@ -12,7 +12,7 @@ SOURCE = object()
 def keep(tier, name, value=("row",), *, life=60, hot=False, asked=None):
     now = monotonic()
     return tier.keep(
-        (SOURCE, name), Copy(value, b"fill", (name, "generation")), asked or now, now + life, hot
+        (SOURCE, name), LocalEntry(value, b"fill", (name, "generation")), asked or now, now + life, hot
     )
 
 

@@ -7,11 +7,11 @@ from django.db.backends.signals import connection_created
 from django.db.models import F
 
 from cacheguard import StaleInstanceError, Unavailable, is_stale
-from cacheguard.core import pins
+from cacheguard.core.hotkeys import pins
 from cacheguard.core.threads import Workers
-from cacheguard.orm.routing import locate
-from cacheguard.orm.rows import Index
-from cacheguard.orm.vendors import quietly
+from cacheguard.orm.reads.routing import locate
+from cacheguard.orm.reads.rows import Index
+from cacheguard.orm.schema.vendors import execute_untracked
 from tests.app.models import Book, Item, Stocking, Tag
 from tests.core.support import after_each_select, in_thread, leases, outcome, set_stock, stock, warm
 from tests.helpers import cached, keep_in_memory, runtime, slot_key
@@ -309,7 +309,7 @@ def test_invalidate_by_key_heals_that_row_alone(pk):
 def test_invalidate_reaches_rows_and_results_that_no_longer_match(configure, chosen):
     book = Book.objects.create(stock=1)
     assert list(Book.objects.filter(stock=1)) == [book]
-    quietly(connection, "DELETE FROM app_book")
+    execute_untracked(connection, "DELETE FROM app_book")
 
     Book.objects.filter(**chosen(book.pk)).invalidate()
 

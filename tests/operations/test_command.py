@@ -1,9 +1,9 @@
 import pytest
 from django.core.management import CommandError, call_command
 
-from cacheguard.core.writing import WriteLock
+from cacheguard.core.write_lock import WriteLock
 from cacheguard.operations import fleet, health
-from cacheguard.orm.routing import locate
+from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, runtime
 from tests.operations.unseen import behind_djangos_back
@@ -70,9 +70,9 @@ def test_a_failed_system_check_is_not_taken_for_a_difference(serving, settings):
 @once
 def test_warming_is_not_counted_as_a_read(cacheguard):
     Item.objects.create(pk=1)
-    before = dict(runtime().tally.counts)
+    before = dict(runtime().stats.counts)
     assert cacheguard("warm", "app.item", "--json").json["rows"] == 1
-    assert runtime().tally.counts == before
+    assert runtime().stats.counts == before
 
 
 def test_a_table_is_warmed_and_verified_in_batches_and_without_keys(cacheguard, redis_server):
@@ -136,7 +136,7 @@ def test_inspect_follows_a_row_through_its_life(cacheguard):
         return tier == "memory" and len(leases) == 1
 
     wait_until(is_seen_leased, "a lease")
-    lock = WriteLock(runtime(), [locate(Item, None, {})[0].rows.stem + "7"])
+    lock = WriteLock(runtime(), [locate(Item, None, {})[0].rows.prefix + "7"])
     lock.acquire()
     assert "Write locks  1, for up to" in cacheguard("inspect", "app.item", 7)
     assert inspected("tier") == ["database"]

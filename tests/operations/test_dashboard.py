@@ -152,9 +152,9 @@ def test_a_rows_name_stays_text_and_its_buttons_find_it(staff):
 def test_looking_at_the_figures_does_not_change_them(staff, lamp):
     Product.objects.pin()
     client = staff("view_dashboard", "view_product")
-    before = dict(runtime().tally.counts)
+    before = dict(runtime().stats.counts)
     assertContains(client.get(PAGE), f"{PRODUCTS}7/change/")
-    assert runtime().tally.counts == before
+    assert runtime().stats.counts == before
 
 
 def test_the_dashboard_opens_without_redis(staff, lamp, stop_redis):

@@ -4,8 +4,8 @@ import pytest
 from django.db import connection
 
 from cacheguard.operations import verifying
-from cacheguard.orm import ledger
-from cacheguard.orm.routing import locate
+from cacheguard.orm.reads.routing import locate
+from cacheguard.orm.writes import records
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, slot_key
 from tests.operations.unseen import behind_djangos_back
@@ -150,7 +150,7 @@ def test_a_write_that_missed_redis_and_awaits_its_audit_raises_no_alarm(cachegua
     Item.objects.warm()
     rows = locate(Item, None, {})[0].rows
     behind_djangos_back("UPDATE app_item SET stock = 5")
-    ledger.record_alone(connection, rows.generations, [rows.stem + "1"])
+    records.record_alone(connection, rows.generations, [rows.prefix + "1"])
     output = cacheguard("verify", "app.item", "--json")
     assert (output.status, output.json["compared"]) == (0, {"rows": 1})
 

@@ -8,7 +8,7 @@ from django.db.models import Manager, Model, QuerySet
 from django.db.models.fields.files import FieldFile
 
 from cacheguard import GuardedQuerySet, explain
-from cacheguard.orm.manager import ServingManager
+from cacheguard.orm.managers import ServingManager
 from tests.helpers import queries, runtime
 from tools.servers import wait_until
 

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 import pytest
 from psycopg.types.range import Range
 
-from cacheguard.core.source import CodecError
-from cacheguard.orm import codec
+from cacheguard.core.slots.source import CodecError
+from cacheguard.orm.schema import codec
 from tests.app.models import Item, Restaurant, Stocking
 from tests.helpers import slot_key
 

@@ -21,7 +21,7 @@ from django.db.models.signals import post_init
 from django.utils import timezone, translation
 
 from cacheguard import GuardedManager, GuardedQuerySet
-from cacheguard.orm.manager import serve_through_own_managers
+from cacheguard.orm.managers import serve_through_own_managers
 from tests.app.models import Book, Item, Place, Restaurant, Shelf, Stocking, Ticket
 from tests.reads.oracle import (
     assert_cached,
@@ -257,7 +257,7 @@ def test_querysets_and_rows_can_be_copied_and_pickled(duplicate):
     for manager in (Note.mine, Note.mixed, Note.derived):
         rows = duplicate(manager.all())
         assert_cached(lambda: rows.by(1).filter(pk=1).get())
-        with mock.patch("cacheguard.orm.serving.evaluate", side_effect=AssertionError):
+        with mock.patch("cacheguard.orm.reads.planner.evaluate", side_effect=AssertionError):
             assert duplicate(manager.uncached()).filter(pk=1).get().pk == 1
     assert_cached(lambda: duplicate(Shelf.objects.filter(books__active=True)).get())
     assert picture(duplicate(Note.objects.get(pk=1))) == picture(duplicate(Note.objects.uncached().get(pk=1)))

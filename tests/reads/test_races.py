@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 from django.db import connection, transaction
 
-from cacheguard.core.reading import Reading
-from cacheguard.orm.rows import Index
+from cacheguard.core.read.read_through import ReadThrough
+from cacheguard.orm.reads.rows import Index
 from tests.app.models import Book, Item, Shelf
 from tests.helpers import be_patient, keep_in_memory, runtime
 from tests.processes import Child
@@ -85,7 +85,7 @@ RACES = [
 @contextmanager
 def after_step(number, action):
     """Run `action` once a read has had that many answers from slots. Yields whether it ran."""
-    get, steps, action = Reading.get, count(1), mock.Mock(side_effect=action)
+    get, steps, action = ReadThrough.get, count(1), mock.Mock(side_effect=action)
 
     def step(*args):
         found = get(*args)
@@ -93,7 +93,7 @@ def after_step(number, action):
             action()
         return found
 
-    with mock.patch.object(Reading, "get", step):
+    with mock.patch.object(ReadThrough, "get", step):
         yield action
 
 

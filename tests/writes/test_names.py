@@ -1,7 +1,7 @@
 import pytest
 
-from cacheguard.orm.names import SlotNames
-from cacheguard.orm.tables import registry
+from cacheguard.orm.dependencies import ReadSet, SlotNames, TableRead
+from cacheguard.orm.schema.tables import registry
 
 pytestmark = pytest.mark.once
 
@@ -9,13 +9,10 @@ pytestmark = pytest.mark.once
 def test_slots_keep_their_names_so_that_releases_invalidate_each_other():
     names, child = SlotNames("shop"), registry().tables["app_restaurant"]
     assert [
-        names.row_stem(child),
-        names.generation(child),
-        names.membership(child),
-        names.whole_rows(child),
-        names.column(child, "stars"),
-        names.pointer_stem(child, ["a", "b"]),
-        names.result_stem(child),
+        names.row_prefix(child),
+        *names.read_by(ReadSet((TableRead(child, frozenset({"stars"})),))),
+        names.pointer_prefix(child, ["a", "b"]),
+        names.result_prefix(child),
     ] == [
         "shop:app_place:row:",
         "shop:app_place:generation",

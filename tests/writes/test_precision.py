@@ -8,10 +8,10 @@ import pytest
 from django.db import connection, transaction
 from django.db.models import F, Func, IntegerField, Subquery
 
-from cacheguard.core.link import Link
-from cacheguard.core.writing import WriteLock
-from cacheguard.orm.filters import Filter
-from cacheguard.orm.notes import MAX_ROWS
+from cacheguard.core.client.link import Link
+from cacheguard.core.write_lock import WriteLock
+from cacheguard.orm.internals.filters import Filter
+from cacheguard.orm.writes.write_set import MAX_ROWS
 from tests.app.models import Item, Sale
 from tests.helpers import queries
 from tests.writes.models import Owner, Pet
@@ -81,7 +81,7 @@ def test_a_transaction_of_many_small_writes_locks_the_table_and_no_row(locks):
     with transaction.atomic():
         for start in (0, 400, 800):
             Pet.objects.filter(pk__gt=start, pk__lte=start + 400).update(name="new")
-    assert [sorted(slot.rpartition(":")[2] for slot in slots) for slots in locks] == [["generation", "name"]]
+    assert [sorted(slot.rpartition(":")[2] for slot in slots) for slots in locks] == [["generation"]]
     assert_fresh(Pet, [1, 1200])
 
 
@@ -97,8 +97,8 @@ def test_a_large_write_runs_djangos_own_statement(name):
 
 
 def test_a_write_to_an_unguarded_table_costs_no_redis_call_and_no_statement(items, monkeypatch):
-    monkeypatch.setattr("cacheguard.orm.transactions.Commit", None)
-    monkeypatch.setattr("cacheguard.orm.transactions.quietly", None)
+    monkeypatch.setattr("cacheguard.orm.writes.transactions.Commit", None)
+    monkeypatch.setattr("cacheguard.orm.writes.transactions.execute_untracked", None)
     with monkeypatch.context() as patch, queries() as seen:
         for method in ("run", "each", "pipeline"):
             patch.setattr(Link, method, None)
@@ -122,7 +122,7 @@ def test_an_unmanaged_models_statement_is_left_alone(items, monkeypatch):
 
 def test_a_save_gets_back_its_own_columns_when_its_row_has_to_be_asked_for(items, monkeypatch):
     """As with a text key. Since Django 6.0 this UPDATE has a RETURNING clause already."""
-    monkeypatch.setattr(Filter, "idents", lambda chosen: None)
+    monkeypatch.setattr(Filter, "named_keys", lambda chosen: None)
     item = Item(pk=1, stock=F("stock") - 7)
     item.save()
     assert stock() == 3

@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 
 from cacheguard import testing
-from cacheguard.orm import process
+from cacheguard.orm.internals import test_runner
 from tests.processes import ROOT
 from tests.writes.project.steps import migrate, read, save, warm
 from tests.writes.support import plain_django
@@ -72,4 +72,4 @@ def test_an_existing_suite_needs_no_redis(project, tmp_path):
 def test_serving_says_when_the_backend_is_wrong():
     with plain_django(), pytest.raises(ImproperlyConfigured, match="GuardedCache"), testing.serving():
         pass
-    assert not process.tests.serving
+    assert not test_runner.tests.serving

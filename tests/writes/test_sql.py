@@ -8,7 +8,7 @@ from django.core.management import call_command
 from django.db import IntegrityError, connection, migrations, models, transaction
 from django.db.migrations.state import ProjectState
 
-from cacheguard.orm.statements import Kind, Reach, classify
+from cacheguard.orm.writes.statements import Kind, Reach, classify
 from tests.app.models import Item, Shelf
 from tests.writes.support import (
     MODES,

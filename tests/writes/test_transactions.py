@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.urls import path
 
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.writing import WriteLock
+from cacheguard.core.write_lock import WriteLock
 from cacheguard.models import Record
 from tests.app.models import Item, Restaurant, Sale
 from tests.helpers import cached, runtime

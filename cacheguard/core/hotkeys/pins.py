@@ -1,0 +1,116 @@
+"""Pinned rows, by hand or by heat. One process at a time refreshes those that are due."""
+
+from collections.abc import Callable
+from time import monotonic, time
+from typing import TYPE_CHECKING, NamedTuple
+
+from redis.exceptions import ResponseError
+
+from cacheguard.conf import Policy
+from cacheguard.core.client.node import Command
+from cacheguard.core.errors import RedisAway
+
+if TYPE_CHECKING:
+    from cacheguard.core.runtime import Runtime
+
+MAX_PINS = 1000
+ABSTAIN = 10.0
+_TTL = 30 * 86400
+
+
+class Pinnable(NamedTuple):
+    policy: Policy
+    refresh: Callable[[list[str]], object]
+
+
+class Pin(NamedTuple):
+    by: str  # "hand" or "heat"
+    database: str
+    model: str
+    pk: str
+
+    @property
+    def member(self) -> str:
+        return "\n".join(self)
+
+
+class Pins:
+    """A sorted set in Redis, scored by when each pin is next due."""
+
+    # Set by the ORM layer: from a database alias and a model's label to the way to refresh its rows.
+    resolve: Callable[[str, str], Pinnable | None] = staticmethod(lambda database, model: None)
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._name = f"{runtime.fleet}:pins"
+        self._key = runtime.link.key(self._name)
+        self._tending = False
+        self._abstains_until = 0.0
+        self.exist = False
+
+    def _call(self, *commands: Command) -> list[object]:
+        replies = self._runtime.link.pipeline(self._name, commands)
+        if any(isinstance(reply, ResponseError) for reply in replies):
+            raise RedisAway("redis full")
+        return replies
+
+    def all(self) -> dict[Pin, float]:
+        (flat,) = self._runtime.link.pipeline(self._name, [("ZRANGE", self._key, 0, -1, "WITHSCORES")])
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        return {Pin(*member.decode().split("\n", 3)): float(due) for member, due in pairs}
+
+    def add(self, pins: list[Pin]) -> None:
+        by_hand = {pin for pin in [*self.all(), *pins] if pin.by == "hand"}
+        if len(by_hand) > MAX_PINS:
+            raise ValueError(f"At most {MAX_PINS} rows can be pinned, and this would make {len(by_hand)}.")
+        self._call(*(("ZADD", self._key, "NX", 0, pin.member) for pin in pins), ("EXPIRE", self._key, _TTL))
+        self.exist = True
+
+    def remove(self, pins: list[Pin]) -> None:
+        if pins:
+            self._call(("ZREM", self._key, *(pin.member for pin in pins)))
+
+    def _hot(self) -> set[Pin]:
+        return {Pin("heat", row.database, row.model, row.pk) for row in self._runtime.heat.hot_rows}
+
+    def _earned(self) -> set[Pin]:
+        return {
+            pin
+            for pin in self._hot()
+            if (pinnable := self.resolve(pin.database, pin.model)) and pinnable.policy.pin_hot
+        }
+
+    @property
+    def due(self) -> bool:
+        is_free = not self._tending and monotonic() > self._abstains_until
+        return is_free and (self.exist or bool(self._earned()))
+
+    def hear(self, exist: bool, our_turn: bool) -> None:
+        self.exist = exist
+        if our_turn:
+            self._tending = True
+            if not self._runtime.workers.submit(self._tend):
+                self._tending = False
+
+    def _tend(self) -> None:
+        try:
+            pins, earned, hot = self.all(), self._earned(), self._hot()
+            unknown = {pin for pin in (*pins, *hot) if self.resolve(pin.database, pin.model) is None}
+            if unknown:  # leave the turn to a process whose code has those models
+                self._abstains_until = monotonic() + ABSTAIN
+            kept = earned | (unknown & hot)
+            cooled = [pin for pin in pins if pin.by == "heat" and pin not in kept]
+            self.remove(cooled)
+            if new := earned - pins.keys():
+                self.add(list(new))
+            due = [pin for pin in {*pins, *new}.difference(cooled) if pins.get(pin, 0) <= time()]
+            for database, model in {(pin.database, pin.model) for pin in due}:
+                self._refresh([pin for pin in due if (pin.database, pin.model) == (database, model)])
+        finally:
+            self._tending = False
+
+    def _refresh(self, pins: list[Pin]) -> None:
+        if pinnable := self.resolve(pins[0].database, pins[0].model):
+            next_due = str(time() + pinnable.policy.pin_refresh)
+            self._call(*(("ZADD", self._key, "XX", next_due, pin.member) for pin in pins))
+            pinnable.refresh(list({pin.pk for pin in pins}))

@@ -1,0 +1,1 @@
+"""The local tier: values in this process's memory, and what keeps them fresh."""

@@ -1,0 +1,1 @@
+"""Reading through the tiers, and protecting the database on a miss."""

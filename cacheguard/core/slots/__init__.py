@@ -1,0 +1,1 @@
+"""The slot protocol: the Lua scripts, and the Python calls that run them."""

@@ -1,0 +1,61 @@
+"""What the core is told about the values that it keeps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from msgspec import Raw, msgpack
+
+from cacheguard.conf import Policy
+
+Value = tuple[object, ...]
+
+SENTINEL = b"<>"
+UNCACHEABLE = b"!"
+
+
+class Verdict(Enum):
+    """What a loader may say of a key, in place of a value."""
+
+    UNSURE = "not found this time, but that can't be stored"
+    UNCACHEABLE = "only the database can answer"
+
+
+# Takes keys, and the values of the source's generations. A key left out does not exist.
+Loader = Callable[[Sequence[str], Sequence[str]], Mapping[str, Value | Verdict]]
+
+
+class CodecError(ValueError):
+    """A value that can't be encoded, or bytes that don't decode."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Source:
+    """A family of slots, named `prefix + key`, that are read under one variant and one policy."""
+
+    prefix: str
+    variant: str
+    policy: Policy
+    encode: Callable[[Value], bytes]
+    decode: Callable[[bytes], Value]
+    # A value is good while all of these generations are those that were read before it was loaded.
+    generations: tuple[str, ...] = ()
+    # A sentinel depends on these too, where a writer can't name the sentinel's own slot.
+    absence: tuple[str, ...] = ()
+    label: str = ""
+    # The name under which the fleet counts reads. Empty: not counted.
+    fleet_name: str = ""
+    # Whether a thread other than the caller's can run the loader.
+    background: bool = True
+    # Whether values count against the quota of results.
+    is_result: bool = False
+    copies: dict[int, "Source"] = field(default_factory=dict, init=False)
+    # The part of lua/read.lua's arguments that never changes, ready packed.
+    read_options: Raw = field(init=False)
+
+    def __post_init__(self) -> None:
+        policy = self.policy
+        expiries = (policy.expiry, policy.expiry_jitter, policy.missing_expiry, policy.missing_jitter)
+        times = [int(seconds * 1000) for seconds in (*expiries, policy.cold_expiry or 0)]
+        options = (self.variant, *times, policy.hot_after, policy.local_after, int(policy.wait * 1000))
+        object.__setattr__(self, "read_options", Raw(msgpack.encode(options)))

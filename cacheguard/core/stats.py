@@ -1,0 +1,40 @@
+"""Counts events by model, for the dashboard and the metrics."""
+
+from collections import Counter, defaultdict
+from time import time
+
+from cacheguard import signals
+
+BUCKET_SECONDS = 10
+HOUR = 3600
+
+
+class Stats:
+    """An event is a read's tier ("memory", "redis", "miss", "shared", "fallback"), "bypass:<reason>", or
+    one of "sentinel", "fill_wait", "lease_wait", "invalidated:row", "invalidated:table" and "recorded".
+    """
+
+    def __init__(self) -> None:
+        # Since the process began. Readers add to it directly.
+        self.counts: dict[tuple[str, str], int] = defaultdict(int)
+        self._collected: Counter[tuple[str, str]] = Counter()
+        self._unsent: Counter[tuple[int, str]] = Counter()
+
+    def collect(self) -> None:
+        counts = Counter(self.counts.copy())
+        new, self._collected = counts - self._collected, counts
+        if not new:
+            return
+        signals.counted.send_robust(None, counts=dict(new))
+        bucket = int(time()) // BUCKET_SECONDS * BUCKET_SECONDS
+        kept = {key: count for key, count in self._unsent.items() if key[0] > bucket - HOUR}
+        self._unsent = Counter(kept) + Counter({(bucket, " ".join(key)): count for key, count in new.items()})
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def take_unsent(self) -> list[tuple[str, str, int]]:
+        """(bucket's start, "<label> <event>", count). They wait up to an hour while Redis is away."""
+        unsent, self._unsent = self._unsent, Counter()
+        return [(str(bucket), name, count) for (bucket, name), count in unsent.items()]

@@ -1,0 +1,20 @@
+"""Patches that let every write be seen."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from django.db.backends.base.operations import BaseDatabaseOperations
+
+from cacheguard.orm.internals.dml import naming
+from cacheguard.orm.internals.patching import wrap
+
+
+@cache
+def install() -> None:
+    # On the class, because a connection's first statement is compiled before the connection announces itself.
+    wrap(BaseDatabaseOperations, "compiler", _find_compiler)
+
+
+def _find_compiler(find: Callable[..., type], operations: Any, compiler_name: str) -> type:
+    return naming(compiler_name, find(operations, compiler_name), operations.connection.vendor)

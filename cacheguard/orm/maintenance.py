@@ -1,0 +1,180 @@
+"""Filling and dropping slots on purpose: warm, pin, invalidate, and the read-back after a save."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.db import Error, connections, router
+from django.db.models import Model, QuerySet
+
+from cacheguard.core.errors import Unserved
+from cacheguard.core.hotkeys.pins import MAX_PINS, Pin, Pinnable
+from cacheguard.core.read.read_through import ReadThrough
+from cacheguard.exceptions import Unavailable
+from cacheguard.orm.admission import admit
+from cacheguard.orm.dependencies import Change
+from cacheguard.orm.internals.filters import Filter
+from cacheguard.orm.process import current
+from cacheguard.orm.reads.routing import cached_model, locate, policy_of
+from cacheguard.orm.reads.rows import CachedModel
+from cacheguard.orm.schema.tables import family_of, registry, table_of
+from cacheguard.orm.writes.tracker import tracker_of
+from cacheguard.orm.writes.write_set import WriteSet
+
+BATCH = 500
+
+
+@contextmanager
+def reaching(queryset: Any) -> Iterator[CachedModel]:
+    """The queryset's slots. Whatever keeps the cache from them becomes an error for the user."""
+    try:
+        cached, alias = locate(queryset.model, queryset._db, queryset._hints)
+        if admit(cached.database, cached.tables, alias)[1] is not None:
+            raise Unserved("this transaction has written")
+        yield cached
+    except Unserved as unserved:
+        raise Unavailable(
+            f"The cache can't be used for {queryset.model._meta.label}: {unserved.reason}."
+        ) from None
+
+
+def primary_keys(queryset: Any, batch: int = BATCH) -> Iterator[list[Any]]:
+    """In batches, with no cursor held open in between. As iterators, they count as no bypassed reads."""
+    keys = queryset.values_list("pk", flat=True)
+    if keys.query.is_sliced or keys.query.combinator:
+        everything = list(keys.iterator())
+        yield from (everything[start : start + batch] for start in range(0, len(everything), batch))
+        return
+    keys = keys.order_by(*(each.attname for each in queryset.model._meta.pk_fields))
+    found = list(keys[:batch].iterator())
+    while found:
+        yield found
+        found = list(keys.filter(pk__gt=found[-1])[:batch].iterator()) if len(found) == batch else []
+
+
+def keys_of(cached: CachedModel, keys: Sequence[Any]) -> list[str]:
+    connection = connections[cached.alias]
+    row_keys = (cached.primary.key.key_of(key, connection) for key in keys)
+    return list(dict.fromkeys(row_key for row_key in row_keys if row_key is not None))
+
+
+def fill(cached: CachedModel, keys: Sequence[str]) -> int:
+    reading = ReadThrough(cached.runtime, cached.database.audit, timeout=cached.policy.wait)
+    return reading.fill(cached.rows, keys, cached.primary.load) if keys else 0
+
+
+def warm(queryset: Any, progress: Callable[[int], object] | None) -> int:
+    warmed = 0
+    with reaching(queryset) as cached:
+        for keys in primary_keys(queryset):
+            warmed += fill(cached, keys_of(cached, keys))
+            if progress:
+                progress(len(keys))
+    return warmed
+
+
+def invalidate(queryset: Any) -> None:
+    """Goes the way of a write, so it also works in a transaction and while Redis is away."""
+    model = queryset.model
+    connection = connections[queryset._db or router.db_for_write(model, **queryset._hints)]
+    if model not in registry().guarded or not current().tracks(connection):
+        return
+    names = current().database(connection).slots
+    tables = [registry().tables[table_of(member)] for member in family_of(model)]
+    # Only a filter on primary keys also names the rows that no longer exist, or no longer match.
+    keys = Filter(queryset.query, tables[0], connection).named_keys()
+
+    def note(write_set: WriteSet) -> None:
+        for table in tables:
+            write_set.add(names, Change(table, keys if table.root == tables[0].root else None))
+
+    connection.ensure_connection()
+    tracker_of(connection).invalidate(note)
+
+
+def _pins(cached: CachedModel, queryset: Any) -> list[Pin]:
+    if cached.process.has_tenants:
+        raise Unserved("pinned rows are refreshed in the background, where there is no tenant")
+    keys = next(primary_keys(queryset, MAX_PINS + 1), [])
+    return [Pin("hand", cached.alias, cached.label, key) for key in keys_of(cached, keys)]
+
+
+def pin(queryset: Any) -> int:
+    with reaching(queryset) as cached:
+        pins = _pins(cached, queryset)
+        cached.runtime.pins.add(pins)
+        _refresh(cached, [each.pk for each in pins])
+    return len(pins)
+
+
+def unpin(queryset: Any) -> int:
+    with reaching(queryset) as cached:
+        mine = [
+            each for each in cached.runtime.pins.all() if each[:3] == ("hand", cached.alias, cached.label)
+        ]
+        kept = _passed_over(cached, queryset, [each.pk for each in mine])
+        mine = [each for each in mine if each.pk not in kept]
+        cached.runtime.pins.remove(mine)
+    return len(mine)
+
+
+def _passed_over(cached: CachedModel, queryset: Any, row_keys: list[str]) -> set[str]:
+    """Those that exist and that the queryset leaves out. No filter could choose a deleted row."""
+    among = {"pk__in": [cached.pk_from(key) for key in row_keys]}
+    existing: Any = QuerySet(queryset.model, using=cached.alias).filter(**among)
+    chosen = queryset if queryset.query.is_sliced or queryset.query.combinator else queryset.filter(**among)
+    found = {key for keys in primary_keys(existing) for key in keys_of(cached, keys)}
+    for keys in primary_keys(chosen):
+        found.difference_update(keys_of(cached, keys))
+    return found
+
+
+def _refresh(cached: CachedModel, keys: list[str]) -> None:
+    """Reload pinned rows, with an expiry that outlasts their next turn."""
+    policy = cached.rows.policy
+    source = replace(
+        cached.rows,
+        policy=replace(policy, expiry=max(policy.expiry, 3 * policy.pin_refresh + 10), cold_expiry=None),
+    )
+    for start in range(0, len(keys), BATCH):
+        reading = ReadThrough(cached.runtime, cached.database.audit, timeout=policy.wait)
+        reading.fill(source, keys[start : start + BATCH], cached.primary.load, "refresh")
+
+
+def pinnable(alias: str, label: str) -> Pinnable | None:
+    """Another process named these, and may run other code."""
+    process = current()
+    if process.refusal or process.has_tenants or process.under_tests or alias not in connections:
+        return None
+    try:
+        model = apps.get_model(label)
+        return Pinnable(policy_of(model), lambda keys: _refresh(cached_model(process, model, alias), keys))
+    except (LookupError, Unserved):
+        return None
+
+
+def read_back(instance: Any = None, created: bool = False, using: str = "", **_: Any) -> None:
+    """After a save, store the row as the database has it. The instance itself may hold anything."""
+    if not using or not isinstance(instance, Model):  # the signal was sent by hand
+        return
+    guarded, meta = registry().guarded, instance._meta
+    model: Any = meta.model if meta.model in guarded else meta.concrete_model
+    if model not in guarded:
+        return
+    with suppress(Unserved):
+        cached, _alias = locate(model, using, {})
+        if created and not cached.policy.store_created:
+            return
+        for key in keys_of(cached, [instance.pk]):
+            slot = None if created else cached.rows.prefix + key
+            tracker_of(connections[using]).read_back(slot, partial(_fill_quietly, cached, key))
+
+
+def _fill_quietly(cached: CachedModel, key: str) -> None:
+    """The save has committed, and must not be reported as failed."""
+    with suppress(Unserved, Error):
+        if admit(cached.database, cached.tables, cached.alias)[1] is None:
+            fill(cached, [key])

@@ -1,0 +1,1 @@
+"""Answering queries from the cache, or deciding that the database must."""

@@ -1,0 +1,1 @@
+"""What cacheguard knows about tables, keys, values and each kind of database."""

@@ -1,0 +1,174 @@
+"""How the values of a key's columns are spelled in a slot's name, and which of them a WHERE clause names.
+
+A key is spelled from the values as the database takes or gives them, so `"7"` and `7` agree.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from itertools import product
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django.db.models import lookups
+from django.db.models.expressions import Col, ColPairs
+from django.db.models.fields import related_lookups, tuple_lookups
+from django.db.models.sql.where import AND, WhereNode
+from msgspec import json
+
+from cacheguard.orm.types import Connection, Field
+
+MAX_KEY_LENGTH = 250
+# Django answers for a larger integer by itself, or else the driver raises.
+BIGINT = range(-(2**63), 2**63)
+
+EXACT = frozenset(
+    {lookups.Exact, lookups.IntegerFieldExact, related_lookups.RelatedExact, tuple_lookups.TupleExact}
+)
+IN = frozenset({lookups.In, related_lookups.RelatedIn, tuple_lookups.TupleIn})
+
+_INTEGERS = frozenset(
+    size + kind for size in ("", "Small", "Big") for kind in ("AutoField", "IntegerField")
+) | {"PositiveIntegerField", "PositiveSmallIntegerField", "PositiveBigIntegerField"}
+# How a part of a key becomes a query's parameter. Any other stays text, which every database casts.
+_READERS: dict[str, Callable[[str], int | str]] = {
+    **dict.fromkeys(_INTEGERS, int),
+    "BooleanField": lambda part: bool(int(part)),
+}
+
+
+def innermost(field: Any) -> Field:
+    """The field that a foreign key's column takes its type from."""
+    while field.is_relation:
+        field = field.target_field
+    return field  # type: ignore[no-any-return]
+
+
+def is_integer(field: Field) -> bool:
+    return innermost(field).get_internal_type() in _INTEGERS
+
+
+def _spell_integer(value: object) -> str | None:
+    return int.__repr__(value) if isinstance(value, int) and BIGINT.start <= value < BIGINT.stop else None
+
+
+def _spell_other(value: object) -> str | None:
+    if isinstance(value, str):
+        text = str.__str__(value)
+        is_unicode = text.isascii() or text == text.encode(errors="replace").decode()
+        return text if is_unicode and "\0" not in text else None  # a driver may refuse the others
+    if isinstance(value, datetime) and value.tzinfo:
+        return str(value.astimezone(UTC))
+    return str(value) if isinstance(value, UUID | date | Decimal) else None
+
+
+class Equality(NamedTuple):
+    """A condition that the columns are one of some values."""
+
+    node: object
+    columns: Sequence[Col]
+    values: Sequence[Sequence[object]]
+    prepared: bool
+
+
+def conjuncts(node: Any) -> Iterator[Any]:
+    """Conditions that all hold for every row that `node` selects."""
+    if type(node) is WhereNode and not node.negated and (node.connector == AND or len(node.children) == 1):
+        for child in node.children:
+            yield from conjuncts(child)
+    else:
+        yield node
+
+
+def equality(node: Any) -> Equality | None:
+    kind = type(node)
+    if (kind not in EXACT and kind not in IN) or hasattr(node.rhs, "resolve_expression"):
+        return None
+    values = node.rhs if kind in IN else [node.rhs]
+    if type(node.lhs) is Col and isinstance(values, list | tuple):
+        return Equality(node, [node.lhs], [(value,) for value in values], True)
+    if type(node.lhs) is ColPairs and kind.__module__ == tuple_lookups.__name__:
+        return Equality(node, node.lhs.get_cols(), values, False)
+    return None
+
+
+class Key:
+    """The columns of a primary key or of a unique constraint."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self.fields = tuple(fields)
+        kinds = [innermost(field).get_internal_type() for field in fields]
+        self._readers = [_READERS.get(kind, str) for kind in kinds]
+        self._spellers = [_spell_integer if kind in _READERS else _spell_other for kind in kinds]
+        # Whether values that the database finds equal are spelled alike. Text is not: think of collations.
+        self.exact = all(kind in _INTEGERS or kind == "UUIDField" for kind in kinds)
+        # Whether reads and writes can be told apart by this key's value.
+        self.is_scope = self.exact and len(kinds) == 1
+        # Whether an int is its own database value.
+        self.plain_integer = (
+            len(kinds) == 1
+            and kinds[0] in _INTEGERS
+            and all(type(each).__module__.startswith("django.") for each in (fields[0], innermost(fields[0])))
+        )
+
+    def spell(self, values: Sequence[object]) -> str | None:
+        """None for values that have no spelling."""
+        if len(values) == 1:
+            key = self._spellers[0](values[0])
+        else:
+            parts = [spell(value) for spell, value in zip(self._spellers, values, strict=True)]
+            key = None if None in parts else json.encode(parts).decode()
+        return key if key is None or len(key) <= MAX_KEY_LENGTH else None
+
+    def params(self, key: str) -> list[int | str]:
+        parts = [key] if len(self.fields) == 1 else json.decode(key)
+        return [read(part) for read, part in zip(self._readers, parts, strict=True)]
+
+    def key_of(self, value: Any, connection: Connection) -> str | None:
+        """From a value as a model holds it."""
+        parts = value if len(self.fields) > 1 else [value]
+        return self.spell(
+            [
+                field.get_db_prep_value(part, connection)
+                for field, part in zip(self.fields, parts, strict=True)
+            ]
+        )
+
+    def named_by(
+        self,
+        equalities: Sequence[Equality],
+        own: Sequence[Hashable],
+        identify: Callable[[Col], Hashable],
+        connection: Connection,
+        limit: int,
+    ) -> tuple[list[str], list[object]] | None:
+        """The keys that `equalities` confine this key to, and the conditions that do so.
+
+        `own` is what `identify` calls this key's columns.
+        """
+        by_columns = {tuple(map(identify, each.columns)): each for each in equalities}
+        whole = by_columns.get(tuple(own))
+        used = [whole] if whole else [by_columns[column,] for column in own if (column,) in by_columns]
+        if (not whole and len(used) < len(own)) or math.prod(len(each.values) for each in used) > limit:
+            return None
+        if self.plain_integer and all(type(value) is int and value in BIGINT for (value,) in used[0].values):
+            return list(dict.fromkeys([str(value[0]) for value in used[0].values])), [used[0].node]
+        keys = []
+        for choice in product(*(each.values for each in used)):
+            parts = [
+                (column, part, each.prepared)
+                for each, value in zip(used, choice, strict=True)
+                for column, part in zip(each.columns, value, strict=True)
+            ]
+            if any(hasattr(part, "resolve_expression") or hasattr(part, "_meta") for _, part, _ in parts):
+                return None
+            if any(part is None for _, part, _ in parts):
+                continue
+            key = self.spell(
+                [col.output_field.get_db_prep_value(part, connection, ready) for col, part, ready in parts]
+            )
+            if key is None:
+                return None
+            keys.append(key)
+        return list(dict.fromkeys(keys)), [each.node for each in used]

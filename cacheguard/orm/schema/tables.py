@@ -1,0 +1,168 @@
+"""Which models are guarded, and which tables a write has to be noticed on."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.db import models
+
+from cacheguard.orm.schema.keys import Key
+from cacheguard.orm.types import ModelClass
+
+
+def table_name(db_table: str) -> str:
+    """Without schema, quotes or case. Tables that then share a name share their invalidations."""
+    return db_table.rpartition(".")[2].strip('"`').lower()
+
+
+def table_of(model: Any) -> str:
+    return table_name(model._meta.db_table)
+
+
+def root_of(model: Any) -> ModelClass:
+    """The topmost parent that shares the primary key. A child's row is a variant in its slot."""
+    model = model._meta.concrete_model
+    link = model._meta.pk.remote_field
+    return root_of(link.model) if link and link.parent_link else model
+
+
+def family_of(model: Any) -> list[ModelClass]:
+    """The concrete models whose tables hold the model's columns."""
+    concrete = model._meta.concrete_model
+    return [concrete, *concrete._meta.get_parent_list()]
+
+
+def listed_models() -> dict[ModelClass, Mapping[str, Any]]:
+    """`CACHEGUARD["MODELS"]`, less what the system checks complain of."""
+    listed = {}
+    with suppress(AttributeError):
+        options = {str(name).upper(): value for name, value in getattr(settings, "CACHEGUARD", {}).items()}
+        for label, policy in options.get("MODELS", {}).items():
+            with suppress(LookupError, ValueError):
+                listed[apps.get_model(label)] = policy
+    return listed
+
+
+def policy_options(model: Any, listed: Mapping[ModelClass, Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    """The model's own policy options, or None if it is not guarded."""
+    for base in model.__mro__:
+        if base in listed:
+            return listed[base]
+    guarded = [
+        getattr(manager, "policy_options", {})
+        for manager in model._meta.managers
+        if hasattr(manager, "policy_options") or hasattr(manager._queryset_class, "uncached")
+    ]
+    return (
+        {name: value for options in reversed(guarded) for name, value in options.items()} if guarded else None
+    )
+
+
+@dataclass(eq=False)
+class Table:
+    name: str
+    # The table after which this one's row slots and generation are named.
+    root: str
+    key: Key
+    label: str
+    db_table: str
+    columns: set[str]
+    # The guarded models for whose sake it is tracked.
+    owners: list[ModelClass] = field(default_factory=list)
+    # The integer and UUID columns that a read can be confined by: the primary key and the foreign keys.
+    scope_columns: dict[str, Key] = field(default_factory=dict)
+
+    @property
+    def key_columns(self) -> list[str]:
+        return [str(each.column) for each in self.key.fields]
+
+
+@dataclass
+class Registry:
+    guarded: dict[ModelClass, Mapping[str, Any]] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    # Why a guarded model is not cached.
+    refusals: dict[ModelClass, str] = field(default_factory=dict)
+    # For any table: its columns that others refer to, and the tracked tables that a cascade may reach.
+    referenced: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    cascades: dict[str, set[Table]] = field(default_factory=dict)
+    # Finds the names of all those tables in lower-case SQL.
+    mentions: re.Pattern[str] = re.compile("(?!)")
+
+    def track(self, model: Any, owners: Iterable[ModelClass]) -> None:
+        meta, name = model._meta, table_of(model)
+        table = Table(name, table_of(root_of(model)), Key(meta.pk_fields), meta.label, meta.db_table, set())
+        known = self.tables.setdefault(name, table)
+        known.columns.update(each.column for each in meta.local_concrete_fields)
+        known.owners += owners
+        for each in meta.local_concrete_fields:
+            if (each.primary_key or each.is_relation) and (key := Key([each])).is_scope:
+                known.scope_columns.setdefault(each.column, key)
+        if (known.root, known.key_columns, known.key.exact) != (
+            table.root,
+            table.key_columns,
+            table.key.exact,
+        ):
+            cause = f"{known.label} uses a table of the same name with another primary key"
+            self.refusals |= dict.fromkeys(owners, cause)
+
+    def mentioned_in(self, text: str) -> set[Table]:
+        """The tracked tables that lower-case SQL may write, if it writes every table that it names."""
+        names = set(self.mentions.findall(text))
+        tables = {self.tables[name] for name in names if name in self.tables}
+        return tables.union(*(self.cascades.get(name, ()) for name in names))
+
+    def find_cascades(self, everything: list[Any]) -> None:
+        children: dict[str, set[str]] = defaultdict(set)
+        for model in everything:
+            for each in model._meta.local_concrete_fields:
+                if _database_may_cascade(each):
+                    children[table_of(each.related_model)].add(table_of(model))
+                    self.referenced[table_of(each.related_model)].add(each.target_field.column)
+        for parent in list(children):
+            reached: set[str] = set()
+            todo = [parent]
+            while todo:
+                todo += (new := children[todo.pop()] - reached)
+                reached |= new
+            if tracked := {self.tables[name] for name in reached if name in self.tables}:
+                self.cascades[parent] = tracked
+        if names := sorted({*self.tables, *self.cascades}, key=len, reverse=True):
+            # A digit may come first: it ends the version of an executable comment in MySQL.
+            self.mentions = re.compile(rf"(?<![a-z_$])(?:{'|'.join(map(re.escape, names))})(?![\w$])")
+
+
+def _database_may_cascade(field: Any) -> bool:
+    """DO_NOTHING is how a cascade written in SQL is declared."""
+    if not isinstance(field, models.ForeignKey) or isinstance(field.remote_field.model, str):
+        return False
+    on_delete = field.remote_field.on_delete
+    return on_delete is models.DO_NOTHING or type(on_delete).__name__ == "DatabaseOnDelete"
+
+
+@cache
+def registry() -> Registry:
+    found, listed = Registry(), listed_models()
+    everything: list[Any] = apps.get_models(include_auto_created=True)
+    for model in everything:
+        if (options := policy_options(model, listed)) is not None:
+            found.guarded[model] = options
+            for member in family_of(model):
+                found.track(member, [model])
+    for model in everything:
+        if model._meta.auto_created:
+            ends = [
+                found.tables.get(table_of(each.related_model))
+                for each in model._meta.fields
+                if each.is_relation
+            ]
+            if all(ends):
+                found.track(model, [owner for end in ends if end for owner in end.owners])
+    found.find_cascades(everything)
+    return found

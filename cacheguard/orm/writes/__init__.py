@@ -1,0 +1,1 @@
+"""Finding out what each statement changed, and invalidating it around the COMMIT."""
