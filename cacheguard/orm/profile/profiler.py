@@ -1,0 +1,144 @@
+"""Counts and times each shape of query that reaches the database, and samples a few reads of each.
+
+A cache hit never comes here. A query pays for a dictionary lookup and a checksum, and Redis is called only
+from a background thread.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from zlib import crc32
+
+from cacheguard.core.errors import RedisAway, Unserved
+from cacheguard.core.runtime import Runtime
+from cacheguard.core.threads import Loop
+from cacheguard.orm.internals.callers import caller
+from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.process import current
+from cacheguard.orm.profile import samples
+from cacheguard.orm.profile.samples import CALLS, MICROSECONDS, Select, Subject, Write
+from cacheguard.orm.profile.shadow import Footprint, changed_since_last_read
+
+REPORT_EVERY = 5.0
+# Between two reports: how many subjects are counted, and how many reads of each are all sampled.
+MAX_SUBJECTS = 500
+ALWAYS_SAMPLED = 4
+MAX_WAITING = 256
+MAX_SQL_EXAMINED = 20_000
+
+# The counts of sampled reads. Each stands for as many reads as were passed over for it.
+FOLLOWED, UNCHANGED = "followed", "unchanged"
+# These are followed by a line of code, a reason and its culprit, and a part of a table.
+CALLER, REFUSED, DROPPED = "at ", "refused ", "dropped "
+
+_without_values = lru_cache(maxsize=512)(samples.without_values)
+
+
+class Profiler:
+    """One process's measurements since its last report."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._counts: dict[Subject, Counter[str]] = defaultdict(Counter)
+        self._waiting: deque[tuple[Select, Footprint, int]] = deque(maxlen=MAX_WAITING)
+        self._reported = monotonic()
+        self._loop = Loop("profiler", self._step, REPORT_EVERY)
+
+    def count(self, subject: Subject, seconds: float) -> Counter[str] | None:
+        """Count one call, and return the subject's counts unless too many others are being counted."""
+        if subject not in self._counts:
+            if len(self._counts) >= MAX_SUBJECTS:
+                return None
+            self._loop.start()
+        counts = self._counts[subject]
+        counts[CALLS] += 1
+        counts[MICROSECONDS] += int(seconds * 1e6)
+        return counts
+
+    def follow(self, select: Select, footprint: Footprint, weight: int) -> None:
+        self._waiting.append((select, footprint, weight))
+        self._loop.wake()
+
+    def report(self) -> None:
+        """Send the measurements to Redis. They are only samples, so an outage loses them."""
+        self._follow_waiting()
+        counted, self._counts, self._reported = self._counts, defaultdict(Counter), monotonic()
+        if counted:
+            with suppress(RedisAway):  # copied, since a query may still be adding to them
+                samples.store(self.runtime, {each: Counter(dict(n)) for each, n in counted.copy().items()})
+
+    def stop(self) -> None:
+        self._loop.stop()
+
+    def _step(self) -> None:
+        if self.runtime.watchdog.stopped:
+            self.stop()
+        elif monotonic() - self._reported >= REPORT_EVERY:
+            self.report()
+        else:
+            self._follow_waiting()
+
+    def _follow_waiting(self) -> None:
+        with suppress(IndexError):
+            while True:
+                select, footprint, weight = self._waiting.popleft()
+                with suppress(RedisAway):
+                    changed = changed_since_last_read(self.runtime, footprint)
+                    counts = self._counts[select]
+                    counts[FOLLOWED] += weight
+                    if changed == []:
+                        counts[UNCHANGED] += weight
+
+
+_profilers: list[Profiler] = []
+
+
+def profiler() -> Profiler | None:
+    """Return this process's profiler, or None if it has no Redis or is running a project's tests."""
+    process = current()
+    if process.runtime is None or (process.under_tests and not tests.serving):
+        return None
+    if not _profilers or _profilers[0].runtime is not process.runtime:
+        _profilers[:] = [Profiler(process.runtime)]
+    return _profilers[0]
+
+
+def note_select(
+    model: str,
+    sql: str,
+    params: Sequence[object],
+    seconds: float,
+    reason: str,
+    culprit: str = "",
+    footprint: Callable[[], Footprint] | None = None,
+) -> None:
+    """Count a SELECT that the database has answered.
+
+    `footprint` is given for a miss, and for a read that only `serve=False` kept from the cache. It is called
+    for sampled reads alone, and raises `Unserved` if the read would not have been served anyway.
+    """
+    if (active := profiler()) is None:
+        return
+    select = Select(model, _without_values(sql[:MAX_SQL_EXAMINED]), str(reason), culprit)
+    if (counts := active.count(select, seconds)) is None:
+        return
+    # The more often a shape runs, the fewer of its parameters are sampled. Choosing by a checksum keeps every
+    # read of those, in every process, which is what a hit rate has to be measured on.
+    weight = 1 << ((counts[CALLS] - 1) // ALWAYS_SAMPLED).bit_length()
+    if weight > 1 and crc32(repr(params[:8]).encode(errors="replace")) % weight:
+        return
+    counts[CALLER + caller()] += weight
+    if footprint is not None:
+        try:
+            active.follow(select, footprint(), weight)
+        except Unserved as unserved:
+            counts[f"{REFUSED}{unserved.reason}\n{unserved.culprit}"] += weight
+
+
+def note_commit(models: Collection[str], slots: Collection[str], seconds: float) -> None:
+    """Count a commit that wrote these models and locked these slots. `seconds` is what that added to it."""
+    if (active := profiler()) is not None:
+        for model in models:
+            active.count(Write(model), seconds / len(models))

@@ -1,0 +1,101 @@
+"""What is measured, and how the fleet's measurements are kept in Redis."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from hashlib import blake2b
+from time import time
+
+from msgspec import DecodeError, Struct, msgpack
+
+from cacheguard.core.client.node import Command
+from cacheguard.core.runtime import Runtime
+
+BUCKET_SECONDS = 300
+HOUR = 3600
+# For each bucket. A subject takes three fields or a few more, so this is about a thousand of them.
+MAX_FIELDS = 5000
+MAX_SQL = 1500
+
+_LITERAL = re.compile(
+    r"""("[^"]*"|`[^`]*`)|'(?:[^'\\]|\\.|'')*'?|\$(\w*)\$.*?\$\2\$|/\*.*?\*/|\b\d[\w.]*""", re.DOTALL
+)
+_LIST = re.compile(r"%s(?:, %s)+|\(%s\)(?:, \(%s\))+")
+_COLUMNS = re.compile(r'(["`]\w+["`])\.["`]\w+["`](?:, \1\.["`]\w+["`]){3,}')
+
+
+class Select(Struct, frozen=True, tag=True, array_like=True):
+    """A shape of query that went to the database, and why it did."""
+
+    model: str
+    sql: str
+    reason: str
+    culprit: str
+
+
+class Write(Struct, frozen=True, tag=True, array_like=True):
+    """The commits that wrote one model."""
+
+    model: str
+
+
+Subject = Select | Write
+# For each subject, its counts: CALLS, MICROSECONDS, and those that `Profiler` describes.
+Samples = Mapping[Subject, Counter[str]]
+CALLS, MICROSECONDS = "calls", "microseconds"
+
+
+def without_values(sql: str) -> str:
+    """Return a short form of the SQL. Django keeps parameters apart, but LIMIT and raw SQL hold literals."""
+    sql = _LITERAL.sub(lambda match: match[1] or "%s", sql)
+    sql = _LIST.sub("%s", _LIST.sub("%s", sql))
+    sql = _COLUMNS.sub(r"\1.*", sql).replace("%s", "?")
+    return sql if len(sql) <= MAX_SQL else f"{sql[: MAX_SQL // 2]} ... {sql[-MAX_SQL // 2 :]}"
+
+
+def _bucket_key(runtime: Runtime, start: int) -> bytes:
+    return runtime.link.key(f"{runtime.fleet}:profile:{start}")
+
+
+def store(runtime: Runtime, samples: Samples) -> None:
+    """Add a process's samples to the fleet's. A full bucket takes no new subjects."""
+    key = _bucket_key(runtime, int(time()) // BUCKET_SECONDS * BUCKET_SECONDS)
+    packed = {subject: msgpack.encode(subject) for subject in samples}
+    ids = {subject: blake2b(text, digest_size=6).hexdigest() for subject, text in packed.items()}
+    size, known = runtime.link.pipeline(runtime.fleet, [("HLEN", key), ("HMGET", key, *ids.values())])
+    if not isinstance(size, int) or not isinstance(known, list):
+        return
+    commands: list[Command] = []
+    for (subject, counts), is_known in zip(samples.items(), known, strict=True):
+        if not is_known:
+            if size >= MAX_FIELDS:
+                continue
+            size += 1 + len(counts)
+            commands.append(("HSET", key, ids[subject], packed[subject]))
+        commands += (("HINCRBY", key, f"{ids[subject]} {name}", count) for name, count in counts.items())
+    runtime.link.pipeline(runtime.fleet, [*commands, ("EXPIRE", key, HOUR + BUCKET_SECONDS)])
+
+
+def load(runtime: Runtime, since: int) -> Samples:
+    """Return the fleet's samples from the bucket that holds the Unix time `since` until now."""
+    starts = range(since // BUCKET_SECONDS * BUCKET_SECONDS, int(time()) + 1, BUCKET_SECONDS)
+    replies = runtime.link.pipeline(runtime.fleet, [("HGETALL", _bucket_key(runtime, at)) for at in starts])
+    subjects: dict[str, bytes] = {}
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for reply in replies:
+        for field, value in zip(reply[::2], reply[1::2], strict=True) if isinstance(reply, list) else ():
+            subject_id, _, name = field.decode().partition(" ")
+            if name:
+                counts[subject_id][name] += int(value)
+            else:
+                subjects[subject_id] = value
+    samples = {}
+    for subject_id, packed in subjects.items():
+        try:
+            samples[_decoder.decode(packed)] = counts[subject_id]
+        except DecodeError:  # another release's
+            continue
+    return samples
+
+
+_decoder: msgpack.Decoder[Subject] = msgpack.Decoder(Subject)
