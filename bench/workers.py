@@ -1,73 +1,50 @@
-"""A contender's processes. Each contender has a database and a Redis server of its own.
+"""A process with Django set up, which runs the functions that it is asked to."""
 
-On a shared server, cachex's tracking would hear of the others' writes, and take a share of the CPU.
-"""
-
+import json
 import logging
 import multiprocessing
-from collections.abc import Callable
+import os
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack
-from importlib import import_module
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, Self
 
 import django
-from django.conf import settings
-
-from bench.contenders import GUARD_AWAY, settings_for
-from tools.servers import PostgreSQL, Redis
 
 
-def _set_up(options: dict[str, Any]) -> None:
-    logging.getLogger("cacheguard").setLevel(logging.ERROR)
-    settings.configure(DEFAULT_AUTO_FIELD="django.db.models.BigAutoField", TIME_ZONE="UTC", **options)
+def environment(settings: str, given: object) -> dict[str, str]:
+    """Return the variables that name a settings module, and hand it `given`."""
+    return {"DJANGO_SETTINGS_MODULE": settings, "BENCH_GIVEN": json.dumps(given)}
+
+
+def _set_up(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+    logging.getLogger("cacheguard").setLevel(os.environ.get("BENCH_LOG", "ERROR"))
     django.setup()
 
 
 def _run(name: str, *args: object) -> object:
-    function: Callable[..., object] = getattr(import_module("bench.workloads"), name)
-    return function(*args)
+    return resolve_name(name)(*args)
 
 
 class Worker:
-    """Runs the functions of bench.workloads, by name: importing them needs Django set up."""
+    """Functions are named as "module:function" inside `package`, since importing them needs Django set up."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (options,))
+    def __init__(self, package: str, variables: dict[str, str]) -> None:
+        self._package = package
+        os.environ["PYTHONHASHSEED"] = "0"  # so that sets have one order, and pages are equal, in all workers
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (variables,))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
 
     def start(self, name: str, *args: object) -> Future[Any]:
-        return self.pool.submit(_run, name, *args)
+        return self._pool.submit(_run, f"{self._package}.{name}", *args)
 
     def call(self, name: str, *args: object) -> Any:
         return self.start(name, *args).result()
 
-
-class Arena:
-    def __init__(self, postgres: PostgreSQL, cleanup: ExitStack, archived: int) -> None:
-        self.postgres = postgres
-        self._cleanup = cleanup
-        self._archived = archived
-        self._options: dict[str, dict[str, Any]] = {}
-        self._workers: dict[str, Worker] = {}
-        self._servers: dict[str, Redis] = {}
-
-    def worker(self, name: str) -> Worker:
-        """The contender's main process."""
-        if name not in self._workers:
-            redis = self.redis(name)
-            url = f"unix://{redis.directory}/no-such-socket" if name == GUARD_AWAY else redis.url
-            database = self.postgres.create(f"bench{len(self._workers)}")
-            self._options[name] = settings_for(name, url) | {"DATABASES": {"default": database}}
-            self._workers[name] = self.another(name, self._cleanup)
-            self._workers[name].call("seed", self._archived)
-        return self._workers[name]
-
-    def redis(self, name: str) -> Redis:
-        if name not in self._servers:
-            self._servers[name] = self._cleanup.enter_context(Redis())
-        return self._servers[name]
-
-    def another(self, name: str, cleanup: ExitStack) -> Worker:
-        worker = Worker(self._options[name])
-        cleanup.callback(worker.pool.shutdown, cancel_futures=True)
-        return worker
+    def stop(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

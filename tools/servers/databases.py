@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from tools.servers.process import Server, Service, find_program
+from tools.servers.process import Server, ServerError, Service, find_program, wait_until
 
 
 class SQLite(Service):
@@ -35,7 +35,8 @@ class PostgreSQL(Server):
     # PostgreSQL's own crash-like stop. SIGKILL would leave its shared memory behind.
     kill_signal = signal.SIGQUIT
 
-    def __init__(self, *, fsync: bool = False) -> None:
+    def __init__(self, *arguments: str, fsync: bool = False) -> None:
+        self.arguments = arguments
         self.fsync = fsync
 
     @staticmethod
@@ -55,8 +56,26 @@ class PostgreSQL(Server):
         }
 
     def create(self, name: str) -> dict[str, Any]:
-        self._run(self._createdb, *self._address(), name)
+        self._run(self._program("createdb"), *self._address(), name)
         return self.database(name)
+
+    def execute(self, name: str, sql: str) -> str:
+        """Run a script in the database `name` with psql, and return what it selects."""
+        return self._client("psql", "-XqAt", "--set=ON_ERROR_STOP=1", name, script=sql).strip()
+
+    def dump(self, name: str) -> str:
+        """Return a script that `execute()` restores the database from."""
+        return self._client("pg_dump", name)
+
+    def _client(self, program: str, *arguments: str, script: str = "") -> str:
+        command = [str(self._program(program)), *self._address(), *arguments]
+        done = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", check=False)
+        if done.returncode:
+            raise ServerError(f"{program} failed:\n{done.stderr}")
+        return done.stdout
+
+    def _program(self, name: str) -> Path:
+        return self.programs()[0].with_name(name)
 
     def _account(self) -> dict[str, Any]:
         if os.geteuid() != 0:
@@ -65,25 +84,50 @@ class PostgreSQL(Server):
         return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def _prepare(self) -> None:
-        initdb, self._postgres, self._createdb, self._pg_isready = self.programs()
         if account := self._account():
             os.chown(self.directory, account["user"], account["group"])
+        self._make_data()
+
+    def _make_data(self) -> None:
+        initdb = self._program("initdb")
         self._run(initdb, "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N")
 
     def _command(self) -> list[str | Path]:
         return [
-            self._postgres,
+            self._program("postgres"),
             *("-D", "data", "-h", self.host, "-p", str(self.port)),
             "--unix_socket_directories=",
             "--max_connections=300",
             f"--fsync={'on' if self.fsync else 'off'}",
+            *self.arguments,
         ]
 
     def _address(self) -> list[str]:
         return ["-h", self.host, "-p", str(self.port), "-U", "postgres"]
 
     def _is_ready(self) -> bool:
-        return subprocess.call([self._pg_isready, "--quiet", *self._address()]) == 0
+        return subprocess.call([self._program("pg_isready"), "--quiet", *self._address()]) == 0
+
+
+class PostgreSQLStandby(PostgreSQL):
+    """An asynchronous standby of a running server."""
+
+    def __init__(self, primary: PostgreSQL) -> None:
+        super().__init__(*primary.arguments, fsync=primary.fsync)
+        self.primary = primary
+
+    def fall_behind(self) -> None:
+        """Stop following the primary, whose later commits are then lost in a failover."""
+        self.execute("postgres", "ALTER SYSTEM SET primary_conninfo = ''; SELECT pg_reload_conf()")
+        receivers = "SELECT count(*) FROM pg_stat_wal_receiver"
+        wait_until(lambda: self.execute("postgres", receivers) == "0", "the standby to stop following")
+
+    def promote(self) -> None:
+        self.execute("postgres", "SELECT pg_promote()")
+
+    def _make_data(self) -> None:
+        backup = self._program("pg_basebackup")
+        self._run(backup, *self.primary._address(), "-D", "data", "-R", "--checkpoint=fast", "--no-sync")
 
 
 class MariaDB(Server):

@@ -26,7 +26,7 @@ REAPER = 'read _; kill -s "$1" "$2"; kill -s CONT "$2"; sleep 1; rm -rf "$3"'
 
 
 class ServerError(RuntimeError):
-    """A server is not installed or did not start."""
+    """A server is not installed, did not start, or refused a command."""
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = 30) -> None:

@@ -1,0 +1,91 @@
+"""Tells why reads reached the database, and whether a miss loaded the same answer as the time before."""
+
+import re
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+from unittest import mock
+
+import psycopg
+
+from bench.counting import is_select
+from cacheguard import explain
+
+FIRST, CHANGED, UNCHANGED, NOT_A_MISS = "first load", "changed", "unchanged", "not a miss"
+
+
+class MissLog:
+    def __init__(self) -> None:
+        self._answers: dict[str, int] = {}
+        self._is_counting = False
+        self._selects: Counter[tuple[str, str]] = Counter()
+        self._reads: Counter[tuple[str, str, str]] = Counter()
+
+    def selects(self) -> Counter[tuple[str, str]]:
+        """Return the SELECTs that requests waited for, by outcome and SQL."""
+        return self._selects
+
+    def reads(self) -> Counter[tuple[str, str, str]]:
+        """Return the reads that explain() says the database answered, by reason, model and SQL."""
+        return self._reads
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        execute = psycopg.Cursor.execute
+
+        def watched(cursor: psycopg.Cursor[Any], sql: Any, params: Any = None, **options: Any) -> object:
+            execute(cursor, sql, params, **options)
+            if is_select(sql):
+                self._note(str(sql), params, cursor)
+            return cursor
+
+        with mock.patch.object(psycopg.Cursor, "execute", watched):
+            yield
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        self._is_counting = True
+        with explain() as reads:
+            yield
+        self._is_counting = False
+        self._reads.update(
+            (read.reason, read.model, _shorten(getattr(read, "sql", "")))
+            for read in reads
+            if read.tier == "database"
+        )
+
+    def _note(self, sql: str, params: Any, cursor: psycopg.Cursor[Any]) -> None:
+        outcome = NOT_A_MISS
+        if _is_filling():
+            # A filter on the present moment is the same question each time.
+            question = repr([sql, *(each for each in params or () if not isinstance(each, datetime))])
+            answer, before = _digest(cursor), self._answers.get(question)
+            self._answers[question] = answer
+            outcome = FIRST if before is None else UNCHANGED if before == answer else CHANGED
+        if self._is_counting and threading.current_thread() is threading.main_thread():
+            self._selects[outcome, _shorten(sql)] += 1
+
+
+def _is_filling() -> bool:
+    modules = {frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(sys._getframe())}
+    return "cacheguard.core.read.fill" in modules
+
+
+def _digest(cursor: psycopg.Cursor[Any]) -> int:
+    result = cursor.pgresult
+    assert result is not None
+    cells = (
+        result.get_value(row, column) for row in range(result.ntuples) for column in range(result.nfields)
+    )
+    return hash(tuple(cells))
+
+
+def _shorten(sql: str) -> str:
+    """Leave out the plain columns that are selected, the quotes, and the values."""
+    sql = re.sub(r'(?:"\w+"\."\w+", ){3,}', "..., ", " ".join(sql.split())).replace('"', "")
+    return re.sub(r"\((?:%s, )+%s\)", "(%s, ...)", sql)
