@@ -47,6 +47,7 @@ class Runtime:
 
     def __init__(self, alias: str, params: Mapping[str, Any], timeouts: Mapping[str, float]) -> None:
         self.pid = os.getpid()
+        self.closed = False
         self.project = project = conf.project()
         self.watchdog = Loop("watchdog", self._watch, pause=0.2)
         self.breaker = Breaker(alias, on_open=self.watchdog.start)
@@ -105,6 +106,7 @@ class Runtime:
 
     def close(self) -> None:
         """Stop the threads and give back this process's leases."""
+        self.closed = True
         for loop in (self.listener.loop, self.heartbeat.loop, self.watchdog):
             loop.stop()
         self.listener.alive_until = 0.0

@@ -2,14 +2,18 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 
 from django.db import connections
 
 from cacheguard.core.errors import Unserved
 
 logger = logging.getLogger("cacheguard")
+
+# A waiter looks again this often, in case its wake-up was lost.
+POLL = 0.1
 
 
 class Loop:
@@ -98,3 +102,13 @@ class FillNotifier:
         """`rings` is the count from before the caller looked, so that no ring is missed."""
         with self._condition:
             self._condition.wait_for(lambda: self.rings != rings, timeout)
+
+    def turns(self, timeout: float) -> Iterator[None]:
+        """Yield at once, and again whenever a fill may have ended, for `timeout` seconds."""
+        deadline = monotonic() + timeout
+        while True:
+            rings = self.rings
+            yield
+            if (left := deadline - monotonic()) <= 0:
+                return
+            self.wait(rings, min(POLL, left))

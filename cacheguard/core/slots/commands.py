@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.msgpack import encode
 
+from cacheguard.conf import Policy
 from cacheguard.core.client.link import Link
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.rng import random
@@ -85,6 +86,15 @@ class Slots:
             if was_closed and mode != "peek":
                 self._unanswered.append((source, names, token))
             raise
+
+    def claim(self, name: str, token: str, wait: float) -> State:
+        """Ask for the fill token of a slot that holds no value. Its holder is given `wait` seconds."""
+        source = Source("", "", Policy(wait=wait), encode=lambda _: b"", decode=lambda _: ())
+        return State(self.read(source, [name], ["v"], token, "fill")[0])
+
+    def versions(self, names: Sequence[str]) -> list[bytes]:
+        """Return a token for each slot, which stays the same until a writer locks that slot."""
+        return self._link.each(scripts.VERSIONS, names, self.new_token())
 
     def give_up_unanswered(self) -> None:
         """A read that timed out may have run later, and been granted fill tokens that nobody holds."""
