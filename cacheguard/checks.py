@@ -1,7 +1,6 @@
 """System checks. They touch neither Redis nor a database."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -12,12 +11,12 @@ from cacheguard import conf
 from cacheguard.core.client.topology import topology_for
 from cacheguard.orm import process
 from cacheguard.orm.internals import test_runner
-from cacheguard.orm.reads.rows import model_refusal
 from cacheguard.orm.schema.tables import registry
+from cacheguard.orm.types import ModelClass
 
 
 @register(Tags.caches, Tags.models)
-def check(**_: Any) -> list[CheckMessage]:
+def check(**_: object) -> list[CheckMessage]:
     try:
         project = conf.project()
     except ImproperlyConfigured as error:
@@ -59,14 +58,16 @@ def _check_names(project: conf.Project) -> Iterator[CheckMessage]:
                 f"CACHEGUARD['DATABASES'] names {alias!r}, which is not in DATABASES.", id="cacheguard.E005"
             )
     for label in project.models:
-        try:
-            apps.get_model(label)
-        except (LookupError, ValueError):
+        if not any(_matches(label.lower(), model) for model in apps.get_models()):
             yield Error(
-                f"CACHEGUARD['MODELS'] names {label!r}, which is not an installed model.",
-                hint='Write it as "app_label.ModelName".',
+                f"CACHEGUARD['MODELS'] names {label!r}, which matches no installed model.",
+                hint='Write it as "app_label.ModelName", "app_label.*" or "*".',
                 id="cacheguard.E006",
             )
+
+
+def _matches(label: str, model: ModelClass) -> bool:
+    return label in ("*", f"{model._meta.app_label}.*".lower(), model._meta.label.lower())
 
 
 def _check_models() -> Iterator[CheckMessage]:
@@ -75,5 +76,5 @@ def _check_models() -> Iterator[CheckMessage]:
             conf.policy(options, "Its policy")
         except ImproperlyConfigured as error:
             yield Error(str(error), obj=model, id="cacheguard.E007")
-        if cause := model_refusal(model):
+        if cause := registry().refusals.get(model):
             yield Warning(f"It is not cached: {cause}.", obj=model, id="cacheguard.W001")

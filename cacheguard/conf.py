@@ -38,7 +38,7 @@ def _is_fallback(value: object) -> bool:
 
 def _is_models(value: object) -> bool:
     return isinstance(value, Mapping) and all(
-        isinstance(label, str) and isinstance(options, Mapping) for label, options in value.items()
+        isinstance(label, str) and isinstance(options, Mapping | None) for label, options in value.items()
     )
 
 
@@ -51,7 +51,7 @@ COPIES = Rule("a whole number from 1 to 16", lambda value: type(value) is int an
 RATE = Rule("a number above 0", lambda value: _is_number(value) and value > 0)
 ALIAS = Rule("an alias from CACHES", lambda value: isinstance(value, str))
 ALIASES = Rule("a list of aliases from DATABASES", _is_names)
-MODELS = Rule('a dict such as {"auth.User": {}}', _is_models)
+MODELS = Rule('a dict such as {"shop.*": {}, "shop.Order": None}', _is_models)
 FALLBACK = Rule('"last_known", a callable or an exception class', _is_fallback)
 
 
@@ -92,7 +92,7 @@ class Project:
     """The options that hold for a whole process."""
 
     cache: str = option("default", ALIAS)
-    models: Mapping[str, Mapping[str, Any]] = option({}, MODELS)
+    models: Mapping[str, Mapping[str, object] | None] = option({}, MODELS)
     databases: Collection[str] = option((), ALIASES)
     timeout: float = option(0.35, SECONDS)
     local_entries: int = option(20_000, COUNT)

@@ -9,7 +9,7 @@ from django.db.models.base import ModelBase
 from django.test.utils import isolate_apps
 
 from cacheguard import conf
-from cacheguard.orm.schema.tables import policy_options
+from cacheguard.orm.schema.selection import policy_options
 
 pytestmark = pytest.mark.once
 

@@ -21,7 +21,7 @@ from cacheguard.orm.internals.queryset import for_a_write, guard
 from cacheguard.orm.managers import serve_through_own_managers
 from cacheguard.orm.reads import staleness
 from cacheguard.orm.reads.routing import policy_of
-from cacheguard.orm.schema.tables import listed_models, registry
+from cacheguard.orm.schema.tables import registry
 
 
 @cache
@@ -87,7 +87,7 @@ def _validate(validate: Callable[..., None], /, *args: Any, **kwargs: Any) -> No
 
 
 def serve_listed_models() -> None:
-    listed = tuple(listed_models())
+    listed = tuple(registry().guarded)
     for model in apps.get_models():
         if issubclass(model, listed):
             serve_through_own_managers(model)

@@ -13,8 +13,8 @@ from django.db.models.sql import Query
 from django.db.models.sql.where import WhereNode
 
 from cacheguard.core.errors import Bypass
-from cacheguard.orm.reads.rows import is_djangos
 from cacheguard.orm.schema.keys import innermost
+from cacheguard.orm.schema.selection import is_djangos
 
 _STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
 _CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, timedelta})

@@ -12,7 +12,7 @@ from cacheguard.core.errors import Bypass
 from cacheguard.orm.admission import viewpoint
 from cacheguard.orm.memo import Memo
 from cacheguard.orm.process import Process, current
-from cacheguard.orm.reads.rows import CachedModel, model_refusal
+from cacheguard.orm.reads.rows import CachedModel
 from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.types import ModelClass
 
@@ -82,7 +82,7 @@ def _build(process: Process, model: ModelClass, alias: str, tenant: str) -> Cach
     policy = policy_of(model)
     if not policy.serve:
         raise Bypass("not serving")
-    if cause := model_refusal(model):
+    if cause := registry().refusals.get(model):
         process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
         raise Bypass("uncacheable model")
     # Getting to know the database takes a query, and these two are owed Django's own errors.

@@ -22,32 +22,14 @@ from cacheguard.orm.dependencies import ReadSet, TableRead
 from cacheguard.orm.memo import Memo
 from cacheguard.orm.process import Process
 from cacheguard.orm.schema import codec
-from cacheguard.orm.schema.keys import BIGINT, EXACT, IN, Key, innermost, is_integer
+from cacheguard.orm.schema.keys import BIGINT, Key, innermost, is_integer
+from cacheguard.orm.schema.selection import has_stock_lookups, is_djangos
 from cacheguard.orm.schema.tables import Table, family_of, registry, table_of
 from cacheguard.orm.types import Field, ModelClass
 
 # SQLite refuses a deeper expression than 1,000.
 MAX_COMPOSITE_KEYS = 500
 MAX_RESULT_SOURCES = 500
-
-
-def model_refusal(model: Any) -> str:
-    """Why the model can't be cached rightly, as far as its definition shows."""
-    for field in model._meta.concrete_fields:
-        for method in ("select_format", "get_col"):
-            if not (is_djangos(field, method) and is_djangos(getattr(field, "output_field", field), method)):
-                return f"the field {field.name} overrides {method}(), so a column may not decide it"
-    if not _has_stock_lookups(model._meta.pk_fields):
-        return "its primary key has lookups of its own"
-    return registry().refusals.get(model, "")
-
-
-def is_djangos(field: object, method: str) -> bool:
-    return bool(getattr(type(field), method).__module__.startswith("django."))
-
-
-def _has_stock_lookups(fields: Iterable[Any]) -> bool:
-    return all(each.get_lookup("exact") in EXACT and each.get_lookup("in") in IN for each in fields)
 
 
 class Index:
@@ -286,7 +268,7 @@ def _unique_keys(model: ModelClass, features: Any) -> list[list[Any]]:
         keys += [[each] for each in meta.local_concrete_fields if each.unique and each is not model._meta.pk]
         constraints = [each.fields for each in meta.total_unique_constraints if _is_enforced(each, features)]
         keys += [[meta.get_field(name) for name in names] for names in (*meta.unique_together, *constraints)]
-    return [fields for fields in keys if fields and _has_stock_lookups(fields)]
+    return [fields for fields in keys if fields and all(map(has_stock_lookups, fields))]
 
 
 def _is_enforced(constraint: Any, features: Any) -> bool:

@@ -17,6 +17,7 @@ from django.db.models.fields import related_lookups, tuple_lookups
 from django.db.models.sql.where import AND, WhereNode
 from msgspec import json
 
+from cacheguard.orm.schema.conditions import Column, Comparison, Condition
 from cacheguard.orm.types import Connection, Field
 
 MAX_KEY_LENGTH = 250
@@ -134,6 +135,27 @@ class Key:
                 for field, part in zip(self.fields, parts, strict=True)
             ]
         )
+
+    def named_in(
+        self,
+        conditions: Sequence[Condition],
+        own: Sequence[Hashable],
+        identify: Callable[[Column], Hashable],
+        limit: int,
+    ) -> tuple[list[str], list[Comparison]] | None:
+        """Return the keys that the conditions confine these columns to, and the comparisons that do so.
+
+        `own` is what `identify` calls these columns. There is no answer for more than `limit` keys.
+        """
+        equalities = [each for each in conditions if isinstance(each, Comparison) and each.operator == "in"]
+        by_columns = {tuple(map(identify, each.columns)): each for each in equalities}
+        whole = by_columns.get(tuple(own))
+        used = [whole] if whole else [by_columns[column,] for column in own if (column,) in by_columns]
+        if (not whole and len(used) < len(own)) or math.prod(len(each.values) for each in used) > limit:
+            return None
+        rows = whole.values if whole else [sum(row, ()) for row in product(*(each.values for each in used))]
+        keys = dict.fromkeys([self.spell(row) for row in rows if None not in row])
+        return None if None in keys else ([key for key in keys if key is not None], used)
 
     def named_by(
         self,

@@ -2,18 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 from django.apps import apps
-from django.conf import settings
 from django.db import models
 
 from cacheguard.orm.schema.keys import Key
-from cacheguard.orm.types import ModelClass
+from cacheguard.orm.schema.selection import Options, listed_models, policy_options, why_not_cacheable
+from cacheguard.orm.types import Field, ModelClass
 
 
 def table_name(db_table: str) -> str:
@@ -21,47 +19,21 @@ def table_name(db_table: str) -> str:
     return db_table.rpartition(".")[2].strip('"`').lower()
 
 
-def table_of(model: Any) -> str:
+def table_of(model: ModelClass) -> str:
     return table_name(model._meta.db_table)
 
 
-def root_of(model: Any) -> ModelClass:
+def root_of(model: ModelClass) -> ModelClass:
     """The topmost parent that shares the primary key. A child's row is a variant in its slot."""
     model = model._meta.concrete_model
     link = model._meta.pk.remote_field
     return root_of(link.model) if link and link.parent_link else model
 
 
-def family_of(model: Any) -> list[ModelClass]:
+def family_of(model: ModelClass) -> list[ModelClass]:
     """The concrete models whose tables hold the model's columns."""
     concrete = model._meta.concrete_model
     return [concrete, *concrete._meta.get_parent_list()]
-
-
-def listed_models() -> dict[ModelClass, Mapping[str, Any]]:
-    """`CACHEGUARD["MODELS"]`, less what the system checks complain of."""
-    listed = {}
-    with suppress(AttributeError):
-        options = {str(name).upper(): value for name, value in getattr(settings, "CACHEGUARD", {}).items()}
-        for label, policy in options.get("MODELS", {}).items():
-            with suppress(LookupError, ValueError):
-                listed[apps.get_model(label)] = policy
-    return listed
-
-
-def policy_options(model: Any, listed: Mapping[ModelClass, Mapping[str, Any]]) -> Mapping[str, Any] | None:
-    """The model's own policy options, or None if it is not guarded."""
-    for base in model.__mro__:
-        if base in listed:
-            return listed[base]
-    guarded = [
-        getattr(manager, "policy_options", {})
-        for manager in model._meta.managers
-        if hasattr(manager, "policy_options") or hasattr(manager._queryset_class, "uncached")
-    ]
-    return (
-        {name: value for options in reversed(guarded) for name, value in options.items()} if guarded else None
-    )
 
 
 @dataclass(eq=False)
@@ -85,7 +57,7 @@ class Table:
 
 @dataclass
 class Registry:
-    guarded: dict[ModelClass, Mapping[str, Any]] = field(default_factory=dict)
+    guarded: dict[ModelClass, Options] = field(default_factory=dict)
     tables: dict[str, Table] = field(default_factory=dict)
     # Why a guarded model is not cached.
     refusals: dict[ModelClass, str] = field(default_factory=dict)
@@ -95,7 +67,7 @@ class Registry:
     # Finds the names of all those tables in lower-case SQL.
     mentions: re.Pattern[str] = re.compile("(?!)")
 
-    def track(self, model: Any, owners: Iterable[ModelClass]) -> None:
+    def track(self, model: ModelClass, owners: Iterable[ModelClass]) -> None:
         meta, name = model._meta, table_of(model)
         table = Table(name, table_of(root_of(model)), Key(meta.pk_fields), meta.label, meta.db_table, set())
         known = self.tables.setdefault(name, table)
@@ -118,7 +90,7 @@ class Registry:
         tables = {self.tables[name] for name in names if name in self.tables}
         return tables.union(*(self.cascades.get(name, ()) for name in names))
 
-    def find_cascades(self, everything: list[Any]) -> None:
+    def find_cascades(self, everything: list[ModelClass]) -> None:
         children: dict[str, set[str]] = defaultdict(set)
         for model in everything:
             for each in model._meta.local_concrete_fields:
@@ -138,7 +110,7 @@ class Registry:
             self.mentions = re.compile(rf"(?<![a-z_$])(?:{'|'.join(map(re.escape, names))})(?![\w$])")
 
 
-def _database_may_cascade(field: Any) -> bool:
+def _database_may_cascade(field: Field) -> bool:
     """DO_NOTHING is how a cascade written in SQL is declared."""
     if not isinstance(field, models.ForeignKey) or isinstance(field.remote_field.model, str):
         return False
@@ -149,10 +121,12 @@ def _database_may_cascade(field: Any) -> bool:
 @cache
 def registry() -> Registry:
     found, listed = Registry(), listed_models()
-    everything: list[Any] = apps.get_models(include_auto_created=True)
+    everything: list[ModelClass] = apps.get_models(include_auto_created=True)
     for model in everything:
         if (options := policy_options(model, listed)) is not None:
             found.guarded[model] = options
+            if cause := why_not_cacheable(model):
+                found.refusals[model] = cause
             for member in family_of(model):
                 found.track(member, [model])
     for model in everything:

@@ -1,0 +1,86 @@
+"""The one walker over a query's expressions, and a WHERE clause as plain conditions."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from django.db.models import Lookup, lookups
+from django.db.models.expressions import Col, ColPairs
+from django.db.models.fields import related_lookups, tuple_lookups
+from django.db.models.sql import Query
+from django.db.models.sql.where import AND, OR, WhereNode
+
+from cacheguard.orm.schema.conditions import Column, Comparison, Condition, Junction
+from cacheguard.orm.types import Connection
+
+_MODULES = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
+_OPERATORS = {"exact": "in"} | {name: name for name in ("in", "gt", "gte", "lt", "lte", "isnull")}
+
+
+def children_of(node: object) -> list[object]:
+    """Return the expressions directly inside an expression, a WHERE tree or a subquery."""
+    if isinstance(node, Query):
+        return [node.where, *node.annotations.values(), *node.combined_queries]
+    found = [each for each in getattr(node, "get_source_expressions", list)() if each is not None]
+    if isinstance(node, Lookup) and type(node.rhs) in (list, tuple):
+        found += [each for each in node.rhs if hasattr(each, "resolve_expression")]
+    return found
+
+
+def walk(node: object) -> Iterator[object]:
+    """Yield an expression and all that is inside it, subqueries included."""
+    yield node
+    for child in children_of(node):
+        yield from walk(child)
+
+
+def conjuncts(node: object) -> Iterator[object]:
+    """Yield the nodes that all hold for every row that `node` selects."""
+    if type(node) is WhereNode and not node.negated and (node.connector == AND or len(node.children) == 1):
+        for child in node.children:
+            yield from conjuncts(child)
+    else:
+        yield node
+
+
+def operator_of(node: object) -> str | None:
+    """Return the `Comparison.operator` of one of Django's plain lookups on a column, or else None."""
+    if isinstance(node, Lookup) and type(node).__module__ in _MODULES and type(node.lhs) in (Col, ColPairs):
+        return _OPERATORS.get(node.lookup_name)
+    return None
+
+
+def conditions_of(query: Query, connection: Connection) -> list[Condition]:
+    """Return the conditions that all hold for every row that the query selects."""
+    return [_condition(node, connection) for node in conjuncts(query.where)]
+
+
+def _condition(node: object, connection: Connection) -> Condition:
+    if type(node) is WhereNode and node.children and node.connector in (AND, OR):
+        parts = tuple(_condition(child, connection) for child in node.children)
+        return Junction(parts, node.connector == OR, node.negated)
+    if isinstance(node, Lookup) and (operator := operator_of(node)):
+        with suppress(Exception):  # a field that rejects the value does so again when Django compiles it
+            return _comparison(node, operator, connection)
+    return None
+
+
+def _comparison(node: Lookup[object], operator: str, connection: Connection) -> Comparison | None:
+    is_composite = type(node.lhs) is ColPairs
+    cols: list[Col] = node.lhs.get_cols() if is_composite else [node.lhs]
+    columns = tuple([Column(col.alias, col.target) for col in cols])
+    if operator == "isnull":
+        return Comparison(columns, operator, ((node.rhs,),)) if type(node.rhs) is bool else None
+    given = node.rhs if node.lookup_name == "in" else [node.rhs]
+    if not isinstance(given, list | tuple) or (
+        is_composite and type(node).__module__ != tuple_lookups.__name__
+    ):
+        return None
+    rows = given if is_composite else [(value,) for value in given]
+    if any(hasattr(part, "resolve_expression") or hasattr(part, "_meta") for row in rows for part in row):
+        return None
+    prepare = [col.output_field.get_db_prep_value for col in cols]
+    values = [
+        tuple([each(part, connection, not is_composite) for each, part in zip(prepare, row, strict=True)])
+        for row in rows
+    ]
+    return Comparison(columns, operator, tuple(values))
