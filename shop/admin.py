@@ -6,7 +6,7 @@ from django.contrib import admin
 from django.db import models
 from django.http import HttpRequest
 
-from shop.models import Category, Order, Product
+from shop.models import Category, Offer, Order, Product, Review
 
 
 @admin.register(Category)
@@ -27,6 +27,18 @@ class ProductAdmin(admin.ModelAdmin):
     def save_model(self, request: HttpRequest, obj: Product, form: forms.ModelForm, change: bool) -> None:
         # Saving every field would write that old stock back over the sale.
         obj.save(update_fields=form.changed_data if change else None)
+
+
+@admin.register(Offer)
+class OfferAdmin(admin.ModelAdmin):
+    list_display = ["__str__", "product", "ends_at"]
+    autocomplete_fields = ["product"]
+
+
+@admin.register(Review)
+class ReviewAdmin(admin.ModelAdmin):
+    list_display = ["__str__", "product", "rating", "text"]
+    autocomplete_fields = ["product"]
 
 
 @admin.register(Order)

@@ -1,12 +1,25 @@
-from django.core.validators import MinValueValidator
+from decimal import Decimal
+from uuid import UUID
+
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models, transaction
 from django.db.models import F
 from django.urls import reverse
+from django.utils import timezone
+from django.utils.functional import cached_property
 
 from cacheguard import GuardedManager
 
 
-class SoldOut(Exception):
+class NotSold(Exception):
+    """The message is for the customer."""
+
+
+class SoldOut(NotSold):
+    pass
+
+
+class PriceChanged(NotSold):
     pass
 
 
@@ -49,13 +62,59 @@ class Product(models.Model):
     def get_absolute_url(self) -> str:
         return reverse("product-by-slug", args=[self.slug])
 
+    @cached_property
+    def running_offers(self) -> "list[Offer]":
+        """Return the offers that have not ended, the best first. The listing prefetches them."""
+        return list(self.offers.filter(ends_at__gt=timezone.now()))
+
+    @property
+    def current_price(self) -> Decimal:
+        percent_off = self.running_offers[0].percent_off if self.running_offers else 0
+        return round(self.price * (100 - percent_off) / 100, 2)
+
     @transaction.atomic
-    def sell(self) -> "Order":
+    def sell(self, shown_price: Decimal | None = None, token: UUID | None = None) -> "Order":
+        """Sell one at the price that the customer saw. A `token` that has been used returns its order."""
         # The database checks and decrements in one statement. Any stock that was read before, cached or
-        # not, may have been sold since.
-        if not Product.objects.filter(pk=self.pk, stock__gt=0).update(stock=F("stock") - 1):
-            raise SoldOut
-        return Order.objects.create(product=self, price=self.price)
+        # not, may have been sold since. The row's lock also makes a double click wait for the first click.
+        rows = Product.objects.filter(pk=self.pk)
+        in_stock = rows.filter(stock__gt=0).update(stock=F("stock") - 1)
+        if token and (order := Order.objects.filter(token=token).first()):
+            transaction.set_rollback(True)
+            return order
+        if not in_stock:
+            raise SoldOut(f"Sorry, {self} is sold out.")
+        price = rows.get().current_price
+        if shown_price not in (None, price):
+            raise PriceChanged(f"The price has changed from ${shown_price} to ${price}. Nothing was ordered.")
+        return Order.objects.create(product=self, price=price, token=token)
+
+
+class Offer(models.Model):
+    """Nothing is written when an offer ends, and its cached price still ends at that instant."""
+
+    product = models.ForeignKey(Product, models.CASCADE, related_name="offers")
+    percent_off = models.PositiveSmallIntegerField(validators=[MinValueValidator(1), MaxValueValidator(99)])
+    ends_at = models.DateTimeField()
+
+    objects = GuardedManager(queries=True)
+
+    class Meta:
+        ordering = ["-percent_off", "id"]
+
+    def __str__(self) -> str:
+        return f"{self.percent_off}% off"
+
+
+class Review(models.Model):
+    product = models.ForeignKey(Product, models.CASCADE, related_name="reviews")
+    rating = models.PositiveSmallIntegerField(choices=[(stars, "★" * stars) for stars in range(1, 6)])
+    text = models.CharField(max_length=200, blank=True)
+
+    objects = GuardedManager(queries=True)
+
+    def __str__(self) -> str:
+        return f"Review {self.pk}"
 
 
 class Order(models.Model):
@@ -64,6 +123,7 @@ class Order(models.Model):
     product = models.ForeignKey(Product, models.PROTECT, related_name="orders")
     price = models.DecimalField(max_digits=8, decimal_places=2)
     placed_at = models.DateTimeField(auto_now_add=True)
+    token = models.UUIDField(null=True, unique=True, editable=False)
 
     def __str__(self) -> str:
         return f"Order {self.pk}"

@@ -1,17 +1,16 @@
-"""The demo's settings, for 127.0.0.1 only. See settings_local.py.example for other servers."""
+"""Settings for 127.0.0.1 only. `make demo` replaces the key and the servers with its own."""
 
-from importlib.util import find_spec
+import os
+from pathlib import Path
 
-from tools import demo_state
-
-SECRET_KEY = demo_state.secret_key()
+SECRET_KEY = os.environ.get("SECRET_KEY", "")
 DEBUG = True
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
-        "NAME": demo_state.path("shop.sqlite3"),
+        "NAME": Path(__file__).resolve().parent.parent / "shop.sqlite3",
         "CONN_MAX_AGE": 60,
         # Readers don't wait for writers, and writers queue instead of failing.
         "OPTIONS": {
@@ -22,7 +21,7 @@ DATABASES = {
     },
 }
 
-CACHES = {"default": {"BACKEND": "cacheguard.backend.GuardedCache", "LOCATION": demo_state.redis_url()}}
+CACHES = {"default": {"BACKEND": "cacheguard.backend.GuardedCache", "LOCATION": "redis://127.0.0.1:6379/0"}}
 
 INSTALLED_APPS = [
     "cacheguard",
@@ -63,6 +62,3 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 ROOT_URLCONF = "shop.urls"
 STATIC_URL = "static/"
 TIME_ZONE = "UTC"
-
-if find_spec("settings_local"):
-    from settings_local import *  # noqa: F403

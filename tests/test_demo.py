@@ -69,6 +69,7 @@ def test_an_admin_edit_and_a_purchase_in_a_browser(demo):
         page.get_by_label("Username").fill("admin")
         page.get_by_label("Password:").fill(demo.password)
         page.get_by_role("button", name="Log in").click()
+        page.get_by_label("Name").fill("A" * 100)
         page.get_by_label("Price").fill("12.34")
         page.get_by_label("Stock").fill("1")
         page.get_by_role("button", name="Save", exact=True).click()
@@ -78,6 +79,13 @@ def test_an_admin_edit_and_a_purchase_in_a_browser(demo):
         expect(page.locator(".price")).to_have_text("$12.34")
         page.get_by_role("button", name="Buy one").click()
         expect(page.get_by_role("button", name="Sold out")).to_be_disabled()
+
+        page.set_viewport_size({"width": 360, "height": 800})
+        for url in (product_url, demo.url):
+            page.goto(url)
+            name = page.get_by_text("A" * 100)
+            assert name.evaluate("name => name.scrollWidth <= name.clientWidth")
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert [url for url in requests if not url.startswith(demo.url)] == []
 
 
@@ -105,3 +113,12 @@ def test_the_demo_is_shared_outlives_its_redis_and_stops_everything(capfd, pytho
     assert demo_state.running() is None
     with pytest.raises(ProcessLookupError):
         os.kill(redis_pid, 0)
+
+
+def test_manage_py_finds_the_virtual_environment_that_make_demo_made(python, tmp_path):
+    bare = ("-S", "manage.py", "cacheguard", "--help")  # -S hides every installed package
+    assert "Run: make demo" in python(*bare).stderr
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"')
+    (tmp_path / ".venv/bin/python").chmod(0o700)
+    assert "status" in python(*bare).stdout

@@ -1,11 +1,14 @@
 import re
+from datetime import timedelta
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 from django.core.management import call_command
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 from pytest_django.asserts import assertContains, assertNotContains, assertRedirects
 
 from shop.models import Category, Order, Product, SoldOut
@@ -54,11 +57,19 @@ def open_admin_form(admin_client, product):
     return submit
 
 
-def buy_repeatedly(pk, times):
+def order_form(price="19.99"):
+    return {"shown_price": price, "token": uuid4()}
+
+
+def form_on_the_page(client):
+    return dict(re.findall(r'name="(shown_price|token)" value="(.*?)"', client.get("/p/lamp/").text))
+
+
+def buy_repeatedly(pk, times, form=None):
     be_patient()
     client = Client()
     pause("ready")
-    return [client.post(f"/products/{pk}/buy/").status_code for _ in range(times)]
+    return [client.post(f"/products/{pk}/buy/", form or order_form()).status_code for _ in range(times)]
 
 
 @pytest.mark.parametrize("url", PAGES)
@@ -87,8 +98,9 @@ def test_an_order_for_another_product_leaves_a_page_warm(client, lamp, url):
 
 
 @pytest.mark.parametrize("url", ["/products/0/", f"/products/{10**30}/", "/p/nothing/", "/categories/none/"])
-def test_what_does_not_exist_is_not_found(client, url):
-    assert client.get(url).status_code == 404
+def test_what_does_not_exist_gets_the_shops_own_page_also_under_debug(client, settings, url):
+    settings.DEBUG = True
+    assertContains(client.get(url), "See all products", status_code=404)
 
 
 def test_pages_list_each_product_once_even_when_names_are_equal(client, lighting):
@@ -103,7 +115,7 @@ def test_pages_list_each_product_once_even_when_names_are_equal(client, lighting
 
 def test_buying_takes_one_from_the_stock_on_a_warm_page(client, lamp):
     assertContains(client.get("/p/lamp/"), "10 in stock")
-    response = client.post(f"/products/{lamp.pk}/buy/", follow=True)
+    response = client.post(f"/products/{lamp.pk}/buy/", form_on_the_page(client), follow=True)
     assertRedirects(response, "/p/lamp/")
     assertContains(response, "Thank you")
     assertContains(response, "9 in stock")
@@ -114,9 +126,76 @@ def test_a_sold_out_product_is_listed_but_not_sold(client, lamp):
     Product.objects.update(stock=0)
     with pytest.raises(SoldOut):
         lamp.sell()
-    assertContains(client.post(f"/products/{lamp.pk}/buy/", follow=True), "Lamp is sold out")
+    assertContains(
+        client.post(f"/products/{lamp.pk}/buy/", form_on_the_page(client), follow=True), "Lamp is sold out"
+    )
     assertContains(client.get("/"), "Sold out")
     assert not Order.objects.exists()
+
+
+@pytest.mark.parametrize("stock", [1, 10])
+def test_a_double_click_places_one_order(client, lamp, stock):
+    Product.objects.update(stock=stock)
+    form = form_on_the_page(client)
+    pages = [client.post(f"/products/{lamp.pk}/buy/", form, follow=True) for _ in range(2)]
+    for page in pages:
+        assertContains(page, f"Your order number is {Order.objects.get().pk}.")
+    assert stock_of(lamp) == stock - 1
+    assert form_on_the_page(client)["token"] != form["token"]
+
+
+@pytest.mark.databases("postgresql")
+def test_clicks_that_reach_two_workers_at_once_place_one_order(lamp, spawn):
+    buyers, form = [spawn(), spawn()], order_form()
+    for buyer in buyers:
+        buyer.start(buy_repeatedly, lamp.pk, 3, form)
+    for buyer in buyers:
+        buyer.wait_at("ready")
+    for buyer in buyers:
+        buyer.resume()
+    assert [buyer.result() for buyer in buyers] == [[302] * 3] * 2
+    assert (Order.objects.count(), stock_of(lamp)) == (1, 9)
+
+
+def test_a_price_that_changed_after_the_page_was_shown_is_not_charged(client, lamp):
+    form = form_on_the_page(client)
+    Product.objects.update(price=25)
+    response = client.post(f"/products/{lamp.pk}/buy/", form, follow=True)
+    assertContains(response, "The price has changed from $19.99 to $25.00. Nothing was ordered.")
+    assert (Order.objects.count(), stock_of(lamp)) == (0, 10)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("form", [{}, order_form("NaN"), order_form() | {"token": "x"}])
+def test_an_incomplete_form_orders_nothing(client, lamp, form):
+    assertContains(client.post(f"/products/{lamp.pk}/buy/", form, follow=True), "Nothing was ordered.")
+    assert not Order.objects.exists()
+
+
+@pytest.mark.parametrize("url", ["/", "/p/lamp/"])
+def test_an_offer_is_served_warm_and_ends_on_time_without_a_write(client, lamp, monkeypatch, url):
+    ends_at = timezone.now() + timedelta(hours=1)
+    lamp.offers.create(percent_off=10, ends_at=ends_at + timedelta(hours=1))
+    lamp.offers.create(percent_off=50, ends_at=ends_at)
+    client.get(url)
+    monkeypatch.setattr(timezone, "now", lambda: ends_at - timedelta(microseconds=1))
+    assertContains(last := client.get(url), "$10.00")
+    assert queries_shown(last) == 0
+    monkeypatch.setattr(timezone, "now", lambda: ends_at)
+    assertContains(client.get(url), "$17.99")
+    assert lamp.sell().price == Decimal("17.99")
+
+
+def test_a_review_changes_the_average_at_once_on_warm_pages(client, lamp):
+    lamp.reviews.create(rating=5)
+    for url in ("/", "/p/lamp/"):
+        assertContains(client.get(url), "★ 5.0")
+    client.post(f"/products/{lamp.pk}/review/", {"rating": 2, "text": "<b>Dim"})
+    assertContains(client.post(f"/products/{lamp.pk}/review/", {"rating": 6}, follow=True), "one to five")
+    for url in ("/", "/p/lamp/"):
+        assertContains(client.get(url), "★ 3.5")
+        assert queries_shown(client.get(url)) == 0
+    assertContains(client.get("/p/lamp/"), "&lt;b&gt;Dim")
 
 
 def test_following_a_link_buys_nothing(client, lamp):
@@ -151,7 +230,7 @@ def test_a_product_that_is_switched_off_leaves_the_shop_at_once(client, admin_cl
     assertContains(client.get("/p/lamp/"), "Lamp")
     open_admin_form(admin_client, lamp)(active=False)
     assertNotContains(client.get("/"), "Lamp")
-    assert client.get("/p/lamp/").status_code == 404
+    assertContains(client.get("/p/lamp/"), "See all products", status_code=404)
     assert client.post(f"/products/{lamp.pk}/buy/").status_code == 404
 
 
@@ -171,10 +250,13 @@ def test_a_product_added_in_the_admin_ends_a_cached_miss(client, admin_client, l
 
 
 @pytest.mark.parametrize(
-    ("model", "text"), [("category", "Lighting"), ("product", "Lamp"), ("order", "Lamp")]
+    ("model", "text"),
+    [("category", "Lighting"), *((model, "Lamp") for model in ("product", "order", "offer", "review"))],
 )
 def test_the_admin_lists_each_model(admin_client, lamp, model, text):
     lamp.sell()
+    lamp.reviews.create(rating=4)
+    lamp.offers.create(percent_off=5, ends_at=timezone.now())
     assertContains(admin_client.get(f"/admin/shop/{model}/"), text)
 
 

@@ -52,7 +52,7 @@ def serve(port: int) -> None:
     with demo_state.claim(), listen(port) as server, Redis() as redis:
         url = f"http://127.0.0.1:{server.server_port}/"
         share_redis(redis, url)
-        os.environ["DJANGO_SETTINGS_MODULE"] = "shop.settings"
+        os.environ["DJANGO_SETTINGS_MODULE"] = "tools.demo_settings"
         django.setup()
         call_command("migrate", verbosity=0, skip_checks=False)
         call_command("seed")

@@ -42,6 +42,7 @@ def switch_redis(on, switch=switch_redis):
         print("Price in the outage:", Product.objects.uncached().get(pk=1).price)
         signal.raise_signal(signal.SIGINT)
 """
+QUERIES_OF_A_PAGE = 4
 SALE = ["-m", "tools.flash_sale", "--seconds=0.5", "--rate=96"]
 
 
@@ -111,11 +112,12 @@ def test_a_sale_compares_like_with_like_and_leaves_no_trace_even_when_interrupte
     output = sale.stdout
     assert sale.returncode == 0, output + sale.stderr
     lines = {
-        line[:26].strip(): line[26:].replace("|", "").split() for line in output.splitlines() if "|" in line
+        line[:28].strip(): line[28:].replace("|", "").split() for line in output.splitlines() if "|" in line
     }
     for act in ACTS:
         pages, *_, uncached_queries, _, _, uncached_stale = lines[act.title]
-        assert (pages, uncached_queries, uncached_stale) == (str(48 + act.edits), pages, "0")
+        assert (int(pages), uncached_stale) == (48 + act.edits, "0")
+        assert act.scanning or int(uncached_queries) == QUERIES_OF_A_PAGE * int(pages)
     assert 0 < int(lines["In all"][1]) < int(lines["In all"][5])
     assert (shop_data(), bool(demo_state.running().redis_pid)) == (before, True)
 
@@ -157,10 +159,10 @@ def test_a_price_is_stale_only_if_its_successor_was_committed_before_the_request
     ("page", "kept"),
     [
         (Page(0, stale_for=0.01), False),
-        (Page(0, stale_for=1.9, in_outage=True), True),
-        (Page(0, stale_for=2.1, in_outage=True), False),
-        (Page(0, failed=True, in_outage=True), False),
+        (Page(0, stale_for=1.9, may_lag=True), True),
+        (Page(0, stale_for=2.1, may_lag=True), False),
+        (Page(0, failed=True, may_lag=True), False),
     ],
 )
-def test_staleness_is_excused_only_while_redis_fails_and_within_the_bound(page, kept):
+def test_staleness_is_excused_only_for_outside_writes_or_a_redis_fault_and_within_the_bound(page, kept):
     assert results.verdict({ACTS[3]: [page]}, {})[0] is kept

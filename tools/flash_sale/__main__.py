@@ -28,7 +28,7 @@ def find_demo() -> demo_state.Demo:
     demo = demo_state.running()
     if demo is None:
         raise SystemExit("The demo is not running. Start it in another terminal: make demo")
-    os.environ["DJANGO_SETTINGS_MODULE"] = "shop.settings"
+    os.environ["DJANGO_SETTINGS_MODULE"] = "tools.demo_settings"
     servers = (settings.DATABASES["default"]["NAME"], settings.CACHES["default"].get("LOCATION"))
     if servers != (demo_state.path("shop.sqlite3"), demo.redis_url):
         raise SystemExit(
@@ -72,7 +72,7 @@ def hold_sale(demo: demo_state.Demo, seconds: float, rate: float, stop: Event) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make flash-sale", description=__doc__)
-    parser.add_argument("--seconds", type=between(0.5, 60), default=10, help="for each of the five acts")
+    parser.add_argument("--seconds", type=between(0.5, 60), default=10, help="for each of the six acts")
     parser.add_argument("--rate", type=between(1, 1000), default=100, help="pages a second")
     options = parser.parse_args()
     demo = find_demo()

@@ -28,8 +28,8 @@ class Page(NamedTuple):
     failed: bool = False
     # How long before the request its price had been replaced, if it had.
     stale_for: float | None = None
-    # Whether the editor of the price had lost Redis about then.
-    in_outage: bool = False
+    # Whether the price was edited from outside Django, or by an editor who had lost Redis about then.
+    may_lag: bool = False
 
 
 @dataclass

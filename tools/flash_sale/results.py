@@ -7,7 +7,7 @@ from tools.flash_sale.sale import Act
 
 Run = Mapping[Act, Sequence[Page]]
 
-# While Redis fails, a read may be stale for this many seconds. At any other time, never.
+# After a write from outside Django, and while Redis fails, a read may be stale for this many seconds.
 BOUND = 2.0
 _COLUMNS = f"{'Queries':>9}{'p50 ms':>8}{'p99 ms':>8}{'Stale':>7}"
 
@@ -29,9 +29,9 @@ def table(cached: Run, uncached: Run) -> str:
     width = len(_COLUMNS)
     return "\n".join(
         [
-            f"{'':<32}{'With cacheguard':>{width}}  |{'Without':>{width}}",
-            f"{'':<26}{'Pages':>6}{_COLUMNS}  |{_COLUMNS}",
-            *(f"{title:<26}{len(ours):>6,}{_cells(ours)}  |{_cells(plain)}" for title, ours, plain in lines),
+            f"{'':<34}{'With cacheguard':>{width}}  |{'Without':>{width}}",
+            f"{'':<28}{'Pages':>6}{_COLUMNS}  |{_COLUMNS}",
+            *(f"{title:<28}{len(ours):>6,}{_cells(ours)}  |{_cells(plain)}" for title, ours, plain in lines),
         ]
     )
 
@@ -45,10 +45,8 @@ def verdict(cached: Run, uncached: Run) -> tuple[bool, list[str]]:
                 kept = False
                 notes.append(f"FAILED: {act.title}, {name}: {failed:,} pages were wrong or did not come.")
             if stale := _staleness(pages):
-                excused = run is cached and pages[0].in_outage and max(stale) <= BOUND
+                excused = run is cached and pages[0].may_lag and max(stale) <= BOUND
                 kept &= excused
                 what = f"{act.title}, {name}: a price was shown up to {max(stale):.2f} s after its edit."
-                notes.append(
-                    f"{what} While Redis fails, the bound is {BOUND:g} s." if excused else f"FAILED: {what}"
-                )
+                notes.append(f"{what} The bound here is {BOUND:g} s." if excused else f"FAILED: {what}")
     return kept, notes or ["Every page had the latest price."]

@@ -1,7 +1,9 @@
 """The acts of the sale, and how one is played."""
 
 import random
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
 from threading import Event
@@ -32,6 +34,8 @@ class Act:
     browsing: float = 0.2
     scanning: float = 0
     edits: bool = False
+    # Whether the edits go straight to the database, as psql's or another service's would.
+    outside: bool = False
     # Whether the demo's Redis is started or stopped as the act begins.
     redis: bool | None = None
 
@@ -40,6 +44,7 @@ ACTS = [
     Act("A cold product turns hot", browsing=0),
     Act("Missing ids are scanned", scanning=0.5),
     Act("The price is edited", edits=True),
+    Act("It is edited outside Django", edits=True, outside=True),
     Act("Redis is stopped", edits=True, redis=False),
     Act("Redis is started", edits=True, redis=True),
 ]
@@ -61,9 +66,9 @@ class Sale:
         self._visits_each = max(1, round(seconds * rate / VISITORS))
         self._stop = stop
         products = Product.objects.uncached()
-        self._stocked = list(products.filter(active=True).order_by("pk")[: OTHER_PRODUCTS + 2])
+        self._stocked = list(products.filter(active=True, offers=None).order_by("pk")[: OTHER_PRODUCTS + 2])
         if len(self._stocked) < 3:
-            raise Stopped("The shop needs at least three active products.")
+            raise Stopped("The shop needs at least three active products that have no offer.")
         self.product, self._spare, *self._others = self._stocked
         self._usual_price = self.product.price
         beyond = products.latest("pk").pk + 1_000_000
@@ -84,9 +89,15 @@ class Sale:
         if self.product.price != self._usual_price:
             self._set_price(self._usual_price)
 
-    def _set_price(self, price: Decimal) -> None:
+    def _set_price(self, price: Decimal, outside: bool = False) -> None:
         self.product.price = price
-        self.product.save(update_fields=["price"])  # as the shop's admin does
+        if outside:
+            with closing(sqlite3.connect(demo_state.path("shop.sqlite3"), timeout=20)) as database, database:
+                database.execute(
+                    "UPDATE shop_product SET price = ? WHERE id = ?", (str(price), self.product.pk)
+                )
+        else:
+            self.product.save(update_fields=["price"])  # as the shop's admin does
 
     def _plan(self, act: Act, visitor: int) -> list[Visit]:
         """The same on every run. Everyone's first visit is at the same moment."""
@@ -111,7 +122,7 @@ class Sale:
                 ]
                 if has_redis and act.redis is not None:
                     switch_redis(act.redis)
-                pages = self._edit(port, began) if act.edits else []
+                pages = self._edit(act, port, began) if act.edits else []
                 while wait(crowd, timeout=0.1).not_done:
                     self._check(began)
             finally:
@@ -119,15 +130,16 @@ class Sale:
         self._check(began)
         pages += [page for visitor in crowd for page in visitor.result()]
         breaker = runtime().breaker
-        return [page._replace(in_outage=breaker.is_open or breaker.changed > began - 1) for page in pages]
+        may_lag = act.outside or breaker.is_open or breaker.changed > began - 1
+        return [page._replace(may_lag=may_lag) for page in pages]
 
-    def _edit(self, port: int, began: float) -> list[Page]:
+    def _edit(self, act: Act, port: int, began: float) -> list[Page]:
         """The editor looks at the page straight after each edit, which is when it would be stale."""
         pages = []
         for turn in range(max(1, int(self._seconds / EDIT_EVERY))):
             self._stop.wait(max(0, began + (turn + 0.5) * EDIT_EVERY - monotonic()))
             self._check(began)
-            self._set_price(self.product.price + Decimal("0.01"))
+            self._set_price(self.product.price + Decimal("0.01"), act.outside)
             self._prices.note(self.product.pk, self.product.price)
             pages += browse(port, [Visit(0, self.product.pk)], began, self._prices, self._stop)
         return pages

@@ -13,7 +13,7 @@ from tools.demo_web import application, listen
 
 @contextmanager
 def uncached_shop() -> Iterator[int]:
-    """Yields its port. Nothing may write through it, since it would not tell the demo's Redis."""
+    """Yields its port."""
     command = [sys.executable, "-m", __name__]
     # In a session of its own, so that Ctrl-C reaches only us.
     with subprocess.Popen(

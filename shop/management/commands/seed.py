@@ -1,13 +1,15 @@
 import random
 from collections.abc import Iterator
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 from django.db import transaction
+from django.utils import timezone
 from django.utils.text import slugify
 
-from shop.models import Category, Product
+from shop.models import Category, Offer, Product, Review
 
 GOODS = {
     "Desk": ["Notebook", "Pen Tray", "Bookend", "Letter Rack", "Clipboard"],
@@ -19,10 +21,11 @@ GOODS = {
 }
 STYLES = ["Alpine", "Atlas", "Birch", "Coastal", "Dune", "Ember", "Fjord", "Harbor", "Meadow", "Summit"]
 FINISHES = ["Amber", "Brass", "Chalk", "Copper", "Indigo", "Moss", "Oak", "Slate", "Steel", "Walnut"]
+OPINIONS = {2: "Smaller than it looks.", 3: "It does the job.", 4: "Well made.", 5: "I use it every day."}
 
 
 class Command(BaseCommand):
-    help = "Fill an empty shop with made-up products."
+    help = "Fill an empty shop with made-up products, reviews and offers."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--products", type=int, default=10_000)
@@ -33,6 +36,8 @@ class Command(BaseCommand):
             self.stdout.write("The shop has products already.")
             return
         created = Product.objects.bulk_create(make_products(products), batch_size=1000)
+        Review.objects.bulk_create(make_reviews(created), batch_size=1000)
+        Offer.objects.bulk_create(make_offers(created), batch_size=1000)
         self.stdout.write(f"Seeded {len(created):,} products.")
 
 
@@ -53,3 +58,17 @@ def make_products(count: int) -> Iterator[Product]:
             price=dice.randrange(5, 200) - Decimal("0.01"),
             stock=dice.randrange(1, 100),
         )
+
+
+def make_reviews(products: list[Product]) -> Iterator[Review]:
+    dice = random.Random(0)
+    for product in products:
+        for rating in dice.choices(list(OPINIONS), weights=[1, 2, 4, 4], k=dice.randrange(4)):
+            yield Review(product=product, rating=rating, text=OPINIONS[rating])
+
+
+def make_offers(products: list[Product]) -> Iterator[Offer]:
+    dice, now = random.Random(0), timezone.now().replace(second=0, microsecond=0)
+    for product in products[20::7]:
+        ends_at = now + timedelta(minutes=dice.randrange(5, 30 * 24 * 60))
+        yield Offer(product=product, percent_off=dice.choice([10, 20, 30]), ends_at=ends_at)
