@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.exceptions import Unavailable
-from cacheguard.operations import fleet, printing, server
+from cacheguard.operations import console, fleet, server
 from cacheguard.operations.actions import ACTIONS, act, outcome
 from cacheguard.operations.health import health, why_not_served
-from cacheguard.operations.inspecting import inspect
+from cacheguard.operations.inspection import inspect
 from cacheguard.operations.targets import Refused, find_model, guarded_models, runtime, select
-from cacheguard.operations.verifying import Report, Verification
+from cacheguard.operations.verification import Report, Verification
 from cacheguard.orm.maintenance import reaching
 
 # As with diff: 1 is a finding, and 2 is trouble.
@@ -118,14 +118,14 @@ class Command(BaseCommand):
         models = {label: fleet.figures(fleet.total(history.get(label, []))) for label in labels}
         data = {name: value for name, value in asdict(now).items() if name != "rows"}
         data |= {"models": models, "not_served": unserved, "slow_log": slow_log, "largest": largest}
-        self._print(data, printing.status(now, models, unserved, slow_log, largest))
+        self._print(data, console.status(now, models, unserved, slow_log, largest))
         if now.problems:
             raise CommandError(" ".join(now.problems), returncode=FOUND)
 
     def _hot(self, model: str | None, limit: int, **_: Any) -> None:
         label = find_model(model)._meta.label if model else None
         rows = [row for row in fleet.Fleet(runtime()).rows() if label in (None, row.model)][:limit]
-        self._print(rows, printing.rows(rows))
+        self._print(rows, console.rows(rows))
 
     def _act(self, command: str, model: str, pks: list[str], database: str | None, **_: Any) -> None:
         rows = select(find_model(model), pks, database)
@@ -138,7 +138,7 @@ class Command(BaseCommand):
 
     def _inspect(self, model: str, pk: str, database: str | None, **_: Any) -> None:
         found = inspect(find_model(model), pk, database)
-        self._print(found, printing.inspection(found))
+        self._print(found, console.inspection(found))
 
     def _verify(self, models: list[str], repair: bool, database: str | None, **_: Any) -> None:
         chosen, skipped = [], {}
@@ -155,6 +155,6 @@ class Command(BaseCommand):
             report: Report = Verification(chosen, repair).run(bar.update)
         differences = [each._asdict() for each in report.differences]
         data = vars(report) | {"compared": dict(report.compared), "differences": differences}
-        self._print(data | {"not_served": skipped}, printing.report(report, skipped))
+        self._print(data | {"not_served": skipped}, console.report(report, skipped))
         if report.differing and not repair:
             raise CommandError("The cache differs from the database. --repair mends it.", returncode=FOUND)

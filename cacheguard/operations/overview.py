@@ -18,8 +18,8 @@ from django.urls import NoReverseMatch, reverse
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.stats import BUCKET_SECONDS
 from cacheguard.operations import charts, fleet, server
+from cacheguard.operations.console import duration, percent
 from cacheguard.operations.health import health, why_not_served
-from cacheguard.operations.printing import duration, percent
 from cacheguard.operations.targets import Refused, guarded_models, parse_pk, runtime
 
 # The minutes that can be charted, and the seconds in each of their bars.

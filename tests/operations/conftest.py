@@ -7,7 +7,7 @@ from django.contrib.auth.models import Permission
 from django.core.management import CommandError, call_command
 from django.test import Client
 
-from cacheguard.operations import overview, verifying
+from cacheguard.operations import overview, verification
 from tests.helpers import PATIENT, runtime
 from tests.test_demo import demo, python  # noqa: F401
 from tools.servers import wait_until
@@ -27,7 +27,7 @@ def spawn(spawn):
 def cacheguard(serving, monkeypatch):
     """Runs `manage.py cacheguard`, and returns its output, with `.status`, `.error` and `.json`."""
     # Only a test with a writer that misses Redis needs the real wait.
-    monkeypatch.setattr(verifying, "HEALED_WITHIN", 0)
+    monkeypatch.setattr(verification, "HEALED_WITHIN", 0)
 
     def run(*arguments):
         stdout, status, error = io.StringIO(), 0, ""

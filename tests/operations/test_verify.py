@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 from django.db import connection
 
-from cacheguard.operations import verifying
+from cacheguard.operations import verification
 from cacheguard.orm.reads.routing import locate
 from cacheguard.orm.writes import records
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
@@ -145,7 +145,7 @@ def test_a_writer_that_commits_before_every_select_raises_no_alarm(cacheguard, s
 
 @pytest.mark.once
 def test_a_write_that_missed_redis_and_awaits_its_audit_raises_no_alarm(cacheguard, monkeypatch):
-    monkeypatch.setattr(verifying, "HEALED_WITHIN", 1.1)  # just past the audit's trust
+    monkeypatch.setattr(verification, "HEALED_WITHIN", 1.1)  # just past the audit's trust
     Item.objects.create(pk=1)
     Item.objects.warm()
     rows = locate(Item, None, {})[0].rows

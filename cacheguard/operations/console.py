@@ -6,9 +6,9 @@ from django.template.defaultfilters import filesizeformat
 
 from cacheguard.operations.fleet import Figures, Row
 from cacheguard.operations.health import Health
-from cacheguard.operations.inspecting import Inspection
+from cacheguard.operations.inspection import Inspection
 from cacheguard.operations.server import Largest, SlowCommand
-from cacheguard.operations.verifying import Report
+from cacheguard.operations.verification import Report
 
 _COLUMNS = {
     "Reads": "reads",
