@@ -6,8 +6,9 @@ DB ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
+BENCH := $(VENV)-bench
 
-.PHONY: bench help chaos demo flash-sale test lint redis
+.PHONY: bench bench-check help chaos demo flash-sale test lint redis
 
 help:
 	@echo "make demo        serve the shop on 127.0.0.1 (PORT=$(PORT))"
@@ -15,6 +16,7 @@ help:
 	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
 	@echo "make chaos       check every read while processes and Redis fail (ARGS=--help)"
 	@echo "make bench       measure it beside the plain ORM and other caches, on PostgreSQL (ARGS=--help)"
+	@echo "make bench-check compare a django-oscar shop's pages with plain Django's, and count their SELECTs"
 	@echo "make lint        run ruff and mypy"
 
 demo: redis $(VENV)/requirements.installed
@@ -35,10 +37,16 @@ lint: $(VENV)/requirements-dev.installed
 	$(BIN)/mypy
 
 # In an environment of its own, with the peers. django-cachex takes part on Python 3.14 and later.
-bench: redis
-	$(PYTHON) -m venv --clear $(VENV)-bench
-	$(VENV)-bench/bin/python -m pip install --quiet --disable-pip-version-check -r bench/requirements.txt
-	$(VENV)-bench/bin/python -m bench $(ARGS)
+bench: redis $(BENCH)/installed
+	@$(BENCH)/bin/python -m bench $(ARGS)
+
+bench-check: redis $(BENCH)/installed
+	@$(BENCH)/bin/python -m bench.oscar --check --requests 100
+
+$(BENCH)/installed: bench/requirements.txt requirements.txt
+	$(PYTHON) -m venv --clear $(BENCH)
+	$(BENCH)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
 
 redis:
 	@tools/ensure-redis

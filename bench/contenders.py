@@ -1,12 +1,11 @@
 """Each cache, set up as its own documentation recommends."""
 
 from importlib.util import find_spec
-from typing import Any
 
-PLAIN, GUARD, CACHEOPS, CACHALOT = "plain ORM", "cacheguard", "cacheops", "cachalot"
+PLAIN, GUARD, CACHEOPS, CACHALOT = "plain", "cacheguard", "cacheops", "cachalot"
 CACHEX, CACHEX_LOCAL = "cachex", "cachex, local tier"
-# cacheguard with queries=True, and with no Redis to reach.
-GUARD_QUERIES, GUARD_AWAY = "cacheguard, queries=True", "cacheguard, Redis away"
+# These two are backends of the cache API, and leave the ORM alone.
+DJANGO_REDIS, BUILT_IN = "django-redis", "Django's RedisCache"
 
 DAY = 86400
 
@@ -15,16 +14,15 @@ def peers() -> list[str]:
     return [CACHEOPS, CACHALOT, *([CACHEX, CACHEX_LOCAL] if find_spec("django_cachex") else [])]
 
 
-def settings_for(name: str, redis_url: str) -> dict[str, Any]:
-    def cache(backend: str, **options: object) -> dict[str, Any]:
+def settings_for(name: str, redis_url: str) -> dict[str, object]:
+    def cache(backend: str, **options: object) -> dict[str, object]:
         return {"default": {"BACKEND": backend, "LOCATION": redis_url, "TIMEOUT": DAY, "OPTIONS": options}}
 
-    if name.startswith(GUARD):
-        policy = {"queries": True} if name == GUARD_QUERIES else {}
+    if name == GUARD:
         return {
             "INSTALLED_APPS": ["cacheguard", "bench"],
             "CACHES": cache("cacheguard.backend.GuardedCache"),
-            "BENCH_POLICY": policy,
+            "CACHEGUARD": {"MODELS": {"bench.*": {"queries": True}}},
         }
     if name == CACHEOPS:
         return {
@@ -37,4 +35,8 @@ def settings_for(name: str, redis_url: str) -> dict[str, Any]:
     if name in (CACHEX, CACHEX_LOCAL):
         backend = cache("django_cachex.cache.RedisCache", tracking=name == CACHEX_LOCAL)
         return {"INSTALLED_APPS": ["django_cachex.orm", "bench"], "CACHES": backend}
-    return {"INSTALLED_APPS": ["bench"]}
+    if name == DJANGO_REDIS:
+        return {"CACHES": cache("django_redis.cache.RedisCache")}
+    if name == BUILT_IN:
+        return {"CACHES": cache("django.core.cache.backends.redis.RedisCache")}
+    return {}

@@ -1,20 +1,8 @@
-from typing import Any
-
-from django.conf import settings
 from django.db import models
-
-from cacheguard import GuardedManager
-
-
-def manager() -> "models.Manager[Any]":
-    policy = getattr(settings, "BENCH_POLICY", None)
-    return models.Manager() if policy is None else GuardedManager(**policy)
 
 
 class Category(models.Model):
     name = models.CharField(max_length=100)
-
-    objects = manager()
 
     def __str__(self) -> str:
         return self.name
@@ -35,8 +23,6 @@ class Goods(models.Model):
     created = models.DateTimeField()
     updated = models.DateTimeField()
 
-    objects = manager()
-
     class Meta:
         abstract = True
 
@@ -51,3 +37,15 @@ class Product(Goods):
 
 class Archived(Goods):
     """A large table, whose rows nobody has read yet."""
+
+
+class Specified(Goods):
+    specification = models.JSONField(db_default={"colour": "teal", "sizes": [38, 40, 42], "washable": True})
+
+
+class Document(models.Model):
+    title = models.CharField(max_length=100)
+    body = models.TextField()
+
+    def __str__(self) -> str:
+        return self.title

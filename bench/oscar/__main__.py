@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from bench.contenders import GUARD, PLAIN
 from bench.counting import SELECTS
 from bench.network import Network
 from bench.oscar import tables
 from bench.oscar.results import Result
-from bench.oscar.shop import GUARD, PLAIN, SYSTEMS, open_shop, travel
+from bench.oscar.shop import SYSTEMS, open_shop, travel
 from bench.report import table
 from bench.workers import Worker
 

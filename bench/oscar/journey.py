@@ -19,7 +19,7 @@ ADDRESS = {
 }
 
 # A name, and a callable that makes one request and returns the page.
-Step = tuple[str, Callable[[], str]]
+Step = tuple[str, partial[str]]
 
 
 def request(client: Client, path: str, data: Mapping[str, object] | None = None, status: int = 200) -> str:
@@ -39,8 +39,8 @@ def edit(pk: int, n: int) -> str:
 
 
 class Journey:
-    def __init__(self) -> None:
-        self.guests, self.members = [Client() for _ in range(4)], [Client() for _ in range(4)]
+    def __init__(self, browser: Callable[[], Client] = Client) -> None:
+        self.guests, self.members = [browser() for _ in range(4)], [browser() for _ in range(4)]
         for client, user in zip(self.members, User.objects.order_by("pk"), strict=False):
             client.force_login(user)
         popular = list(Product.objects.filter(parent=None).order_by("pk")[:40])

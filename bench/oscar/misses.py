@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
 from unittest import mock
@@ -47,15 +47,18 @@ class MissLog:
         with mock.patch.object(psycopg.Cursor, "execute", watched):
             yield
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        """Count what one request does."""
+        self._request = ExitStack()
+        self._told = self._request.enter_context(explain())
         self._is_counting = True
-        with explain() as reads:
-            yield
+
+    def __exit__(self, *exc_info: object) -> None:
         self._is_counting = False
+        self._request.close()
         self._reads.update(
             (read.reason, read.model, _shorten(getattr(read, "sql", "")))
-            for read in reads
+            for read in self._told
             if read.tier == "database"
         )
 

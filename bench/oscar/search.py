@@ -36,7 +36,10 @@ class Backend(simple.SimpleSearchBackend):  # type: ignore[misc]
 
 class Query(simple.SimpleSearchQuery):  # type: ignore[misc]
     def build_query(self) -> object:
-        return dict(child for child in self.query_filter.children if type(child) is tuple).get("category__in")
+        filters: list[tuple[str, object]] = [
+            each for each in self.query_filter.children if type(each) is tuple
+        ]
+        return dict(filters).get("category__in")
 
 
 class Engine(simple.SimpleEngine):  # type: ignore[misc]

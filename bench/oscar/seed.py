@@ -7,6 +7,7 @@ from typing import Any
 from django.apps import apps
 from django.core.management import call_command
 from django.db import transaction
+from oscar.core.loading import get_model
 
 
 def make(label: str, **fields: object) -> Any:
@@ -19,7 +20,7 @@ def migrate() -> None:
 
 @transaction.atomic
 def seed() -> None:
-    rng, categories = random.Random(1), apps.get_model("catalogue.Category").objects
+    rng, categories = random.Random(1), get_model("catalogue", "Category").objects
     make("address.Country", iso_3166_1_a2="GB", printable_name="UK", name="UK", is_shipping_country=True)
     users = [
         make("auth.User", username=f"user{n}", email=f"user{n}@example.com", is_staff=n == 4)

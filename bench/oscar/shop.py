@@ -8,23 +8,22 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
+from bench.contenders import CACHALOT, CACHEOPS, GUARD, PLAIN
 from bench.network import LOOPBACK, Network
 from bench.oscar.results import Result
 from bench.workers import Worker, environment
 from tools.servers import PostgreSQL, Redis
 
-PLAIN, GUARD, CACHALOT, CACHEOPS = SYSTEMS = "plain", "cacheguard", "cachalot", "cacheops"
+SYSTEMS = PLAIN, GUARD, CACHEOPS, CACHALOT
 
 
 class Shop:
-    def __init__(self, postgres: PostgreSQL, media: Path, options: Mapping[str, object]) -> None:
+    def __init__(self, postgres: PostgreSQL, options: Mapping[str, object]) -> None:
         self._postgres = postgres
-        self._media = media
         self._options = options
         self._copies = count()
 
     def seed(self, kept: Path | None) -> None:
-        Image.new("RGB", (300, 300), "teal").save(self._media / "photo.jpg")
         self._postgres.create("seed")
         if kept and kept.exists():
             self._postgres.execute("seed", kept.read_text())
@@ -51,8 +50,10 @@ class Shop:
         }
 
     def _variables(self, system: str, name: str, network: Network, cleanup: ExitStack) -> dict[str, str]:
+        media = cleanup.enter_context(TemporaryDirectory())
+        Image.new("RGB", (300, 300), "teal").save(Path(media, "photo.jpg"))
         given = network.addresses(self._postgres, name, cleanup.enter_context(Redis()), cleanup)
-        given |= {"system": system, "media": str(self._media), "options": self._options}
+        given |= {"system": system, "media": media, "options": self._options}
         return environment("bench.oscar.settings", given)
 
     def _migrated(self, variables: dict[str, str], cleanup: ExitStack) -> Worker:
@@ -65,8 +66,8 @@ class Shop:
 def open_shop(kept: Path | None = None, options: Mapping[str, object] | None = None) -> Iterator[Shop]:
     """`kept` is a file for the seeded database's dump, and `options` are added to the CACHEGUARD setting."""
     # Without autovacuum, every copy keeps the same query plans, and so the same order of unordered rows.
-    with PostgreSQL("--autovacuum=off") as postgres, TemporaryDirectory() as media:
-        shop = Shop(postgres, Path(media), options or {})
+    with PostgreSQL("--autovacuum=off") as postgres:
+        shop = Shop(postgres, options or {})
         shop.seed(kept)
         yield shop
 
@@ -75,16 +76,18 @@ def travel(
     workers: Mapping[str, Worker],
     requests: int,
     *,
+    warm_pages: bool = True,
     together: bool = False,
     profile: Path | None = None,
     list_misses: bool = False,
 ) -> dict[str, Result]:
     """Run the journey on each system. They take turns, so that noise falls on all alike."""
     results = {system: Result() for system in workers}
-    for worker in workers.values():
-        worker.start("visits:begin", requests, profile, list_misses)
+    options = requests, warm_pages, profile, list_misses
+    for warmed_up in [worker.start("visits:visits.begin", *options) for worker in workers.values()]:
+        warmed_up.result()
     while True:
-        turns = (worker.start("visits:next_block") for worker in workers.values())
+        turns = (worker.start("visits:visits.next_block") for worker in workers.values())
         blocks = [turn.result() for turn in (list(turns) if together else turns)]
         if None in blocks:
             return results

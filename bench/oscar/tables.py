@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from bench.contenders import PLAIN
 from bench.counting import OTHER_SQL, REDIS, SELECTS
 from bench.oscar.misses import CHANGED, FIRST, NOT_A_MISS, UNCHANGED
 from bench.oscar.results import CPU, WALL, Result
-from bench.oscar.shop import PLAIN
 from bench.report import figure, table
 
 

@@ -1,0 +1,72 @@
+"""Whole pages of a real application."""
+
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from bench.contenders import CACHALOT, CACHEOPS, GUARD, PLAIN
+from bench.counting import REDIS, SELECTS
+from bench.network import LOOPBACK, ONE_MILLISECOND
+from bench.oscar import gunicorn, tables
+from bench.oscar.results import Result
+from bench.oscar.shop import SYSTEMS, travel
+from bench.report import table
+from bench.run import Run
+
+
+def on_loopback(run: Run) -> None:
+    with ExitStack() as cleanup:
+        results = travel(run.shop.workers(SYSTEMS, LOOPBACK, cleanup), run.requests)
+    tables.show_mixed("a page, on loopback", results)
+    tables.show_warm(results)
+    _judge(run, "Oscar", results)
+    ours, verdicts = results[GUARD], run.verdicts
+    share = ours.with_background(SELECTS) / results[CACHEOPS].with_background(SELECTS)
+    verdicts.at_most("Oscar: SELECTs, as a share of cacheops's", share, 0.5)
+    added = ours.with_background(REDIS) - results[PLAIN].with_background(REDIS)
+    verdicts.at_most("Oscar: Redis calls for a page, beyond the site's own", added, 10)
+
+    def most_selects(system: str, who: str) -> float:
+        return max(results[system].per_page(SELECTS, page) for page in ours.warm_pages if who in page)
+
+    verdicts.at_most("Oscar: SELECTs for a guest's warm page", most_selects(GUARD, "guest"), 0)
+    allowed = most_selects(CACHALOT, "member")
+    verdicts.at_most("Oscar: SELECTs for a member's warm page", most_selects(GUARD, "member"), allowed)
+
+
+def over_a_network(run: Run) -> None:
+    with ExitStack() as cleanup:
+        workers = run.shop.workers(SYSTEMS, ONE_MILLISECOND, cleanup)
+        results = travel(workers, math.ceil(run.requests / 3), warm_pages=False)
+    tables.show_mixed("a page, with 1 ms to each server", results)
+    _judge(run, "Oscar with 1 ms", results)
+
+
+def _judge(run: Run, name: str, results: Mapping[str, Result]) -> None:
+    ours, verdicts = results[GUARD], run.verdicts
+    verdicts.at_most(f"{name}: wrong pages", len(list(ours.differences(results[PLAIN]))), 0)
+    verdicts.at_least(f"{name}: times as fast as plain", tables.speed_up(ours, results[PLAIN]), 2.5)
+    lead = min(tables.speed_up(ours, results[peer]) for peer in (CACHALOT, CACHEOPS))
+    verdicts.at_least(f"{name}: times as fast as the fastest peer", lead, 2)
+
+
+def under_gunicorn(run: Run) -> None:
+    loads = {}
+    for system in (PLAIN, GUARD, CACHEOPS):
+        with ExitStack() as cleanup:
+            loads[system] = gunicorn.load(
+                run.shop.copy(system, LOOPBACK, cleanup), math.ceil(run.requests / 3)
+            )
+    names = "pages a second", "median, ms", "95th percentile, ms"
+    rows = ([name, *figures] for name, *figures in zip(names, *loads.values(), strict=True))
+    table([f"{gunicorn.WORKERS} gunicorn workers", *loads], rows)
+    ratio = loads[GUARD].rate / loads[PLAIN].rate
+    run.verdicts.at_least("Oscar under gunicorn: times as fast as plain", ratio, 2.5)
+
+
+def misses(run: Run) -> None:
+    with ExitStack() as cleanup:
+        workers = run.shop.workers([GUARD], LOOPBACK, cleanup)
+        travel(workers, run.requests, warm_pages=False, list_misses=True)
+        unchanged = tables.show_outcomes(workers[GUARD].call("visits:misses.selects"))
+    run.verdicts.at_most("Oscar: reloads that found an unchanged answer, %", unchanged, 25)

@@ -1,0 +1,1 @@
+"""What the workers run. Nothing here depends on which cache is installed, unless it says so."""
