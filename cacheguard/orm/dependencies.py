@@ -8,6 +8,7 @@ each column, and "any column". A read that is confined to a scope, such as `bask
 scope's own generations of those parts, so writes under other baskets leave it alone.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +22,7 @@ SCOPE_BUCKETS = 4096
 MAX_SCOPE_VALUES = 32
 
 _ROWS, _ANY_COLUMN, _ANY_VALUE = "rows", "columns", "any"
+_GENERATION = re.compile(r".*?:([^:]+):(generation|rows|columns|column:[^:@]+)(?:@[^:]+=\w+)?")
 
 
 class Scope(NamedTuple):
@@ -113,6 +115,17 @@ class SlotNames:
 
     def _parts(self, table: Table, parts: Iterable[str], suffixes: Collection[str]) -> Iterator[str]:
         return (f"{self._database}:{table.name}:{part}{suffix}" for part in parts for suffix in suffixes)
+
+
+def part_of(slot: str) -> tuple[str, str] | None:
+    """Return the table and the part that a generation stands for, whatever its scope. None for other slots.
+
+    The part is "table", "rows", "columns" or "column:<name>".
+    """
+    found = _GENERATION.fullmatch(slot)
+    if found is None or ":row:" in slot[: found.start(2)]:
+        return None
+    return found[1], "table" if found[2] == "generation" else found[2]
 
 
 def _changed(change: Change) -> list[str]:

@@ -1,5 +1,7 @@
 """Filling and dropping slots on purpose: warm, pin, invalidate, and the read-back after a save."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,30 +12,34 @@ from django.apps import apps
 from django.db import Error, connections, router
 from django.db.models import Model, QuerySet
 
-from cacheguard.core.errors import Unserved
+from cacheguard.core.errors import Reason, Unserved
 from cacheguard.core.hotkeys.pins import MAX_PINS, Pin, Pinnable
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.exceptions import Unavailable
 from cacheguard.orm.admission import admit
 from cacheguard.orm.dependencies import Change
-from cacheguard.orm.internals.filters import Filter
+from cacheguard.orm.internals.filters import can_be_filtered, keys_named_by, routing_of
 from cacheguard.orm.process import current
 from cacheguard.orm.reads.routing import cached_model, locate, policy_of
 from cacheguard.orm.reads.rows import CachedModel
 from cacheguard.orm.schema.tables import family_of, registry, table_of
 from cacheguard.orm.writes.tracker import tracker_of
-from cacheguard.orm.writes.write_set import WriteSet
 
 BATCH = 500
 
 
+class MaintenanceReason(Reason):
+    WRITTEN = "this transaction has written"
+    TENANTS = "pinned rows are refreshed in the background, where there is no tenant"
+
+
 @contextmanager
-def reaching(queryset: Any) -> Iterator[CachedModel]:
-    """The queryset's slots. Whatever keeps the cache from them becomes an error for the user."""
+def reaching(queryset: QuerySet[Model]) -> Iterator[CachedModel]:
+    """Yield the queryset's cached model. Whatever keeps the cache from it is raised as `Unavailable`."""
     try:
-        cached, alias = locate(queryset.model, queryset._db, queryset._hints)
+        cached, alias = locate(queryset.model, *routing_of(queryset))
         if admit(cached.database, cached.tables, alias)[1] is not None:
-            raise Unserved("this transaction has written")
+            raise Unserved(MaintenanceReason.WRITTEN)
         yield cached
     except Unserved as unserved:
         raise Unavailable(
@@ -41,10 +47,10 @@ def reaching(queryset: Any) -> Iterator[CachedModel]:
         ) from None
 
 
-def primary_keys(queryset: Any, batch: int = BATCH) -> Iterator[list[Any]]:
-    """In batches, with no cursor held open in between. As iterators, they count as no bypassed reads."""
+def primary_keys(queryset: QuerySet[Model], batch: int = BATCH) -> Iterator[list[object]]:
+    """Yield the primary keys in batches, with no cursor held open in between."""
     keys = queryset.values_list("pk", flat=True)
-    if keys.query.is_sliced or keys.query.combinator:
+    if not can_be_filtered(queryset):
         everything = list(keys.iterator())
         yield from (everything[start : start + batch] for start in range(0, len(everything), batch))
         return
@@ -55,7 +61,7 @@ def primary_keys(queryset: Any, batch: int = BATCH) -> Iterator[list[Any]]:
         found = list(keys.filter(pk__gt=found[-1])[:batch].iterator()) if len(found) == batch else []
 
 
-def keys_of(cached: CachedModel, keys: Sequence[Any]) -> list[str]:
+def keys_of(cached: CachedModel, keys: Sequence[object]) -> list[str]:
     connection = connections[cached.alias]
     row_keys = (cached.primary.key.key_of(key, connection) for key in keys)
     return list(dict.fromkeys(row_key for row_key in row_keys if row_key is not None))
@@ -66,7 +72,7 @@ def fill(cached: CachedModel, keys: Sequence[str]) -> int:
     return reading.fill(cached.rows, keys, cached.primary.load) if keys else 0
 
 
-def warm(queryset: Any, progress: Callable[[int], object] | None) -> int:
+def warm(queryset: QuerySet[Model], progress: Callable[[int], object] | None = None) -> int:
     warmed = 0
     with reaching(queryset) as cached:
         for keys in primary_keys(queryset):
@@ -76,33 +82,37 @@ def warm(queryset: Any, progress: Callable[[int], object] | None) -> int:
     return warmed
 
 
-def invalidate(queryset: Any) -> None:
-    """Goes the way of a write, so it also works in a transaction and while Redis is away."""
-    model = queryset.model
-    connection = connections[queryset._db or router.db_for_write(model, **queryset._hints)]
+def database_of(queryset: QuerySet[Model]) -> str:
+    """Return the alias that a write through the queryset would go to."""
+    using, hints = routing_of(queryset)
+    return using or router.db_for_write(queryset.model, **hints)
+
+
+def invalidate(queryset: QuerySet[Model]) -> bool:
+    """Drop the rows as a write would, so that it also works in a transaction and while Redis is away.
+
+    Return True if only the rows that the queryset names were dropped, and False if the whole table was.
+    """
+    model, connection = queryset.model, connections[database_of(queryset)]
     if model not in registry().guarded or not current().tracks(connection):
-        return
-    names = current().database(connection).slots
+        return False
     tables = [registry().tables[table_of(member)] for member in family_of(model)]
     # Only a filter on primary keys also names the rows that no longer exist, or no longer match.
-    keys = Filter(queryset.query, tables[0], connection).named_keys()
-
-    def note(write_set: WriteSet) -> None:
-        for table in tables:
-            write_set.add(names, Change(table, keys if table.root == tables[0].root else None))
-
-    connection.ensure_connection()
-    tracker_of(connection).invalidate(note)
+    keys = keys_named_by(queryset, tables[0], connection)
+    tracker_of(connection).invalidate(
+        [Change(table, keys if table.root == tables[0].root else None) for table in tables]
+    )
+    return keys is not None
 
 
-def _pins(cached: CachedModel, queryset: Any) -> list[Pin]:
+def _pins(cached: CachedModel, queryset: QuerySet[Model]) -> list[Pin]:
     if cached.process.has_tenants:
-        raise Unserved("pinned rows are refreshed in the background, where there is no tenant")
+        raise Unserved(MaintenanceReason.TENANTS)
     keys = next(primary_keys(queryset, MAX_PINS + 1), [])
     return [Pin("hand", cached.alias, cached.label, key) for key in keys_of(cached, keys)]
 
 
-def pin(queryset: Any) -> int:
+def pin(queryset: QuerySet[Model]) -> int:
     with reaching(queryset) as cached:
         pins = _pins(cached, queryset)
         cached.runtime.pins.add(pins)
@@ -110,7 +120,7 @@ def pin(queryset: Any) -> int:
     return len(pins)
 
 
-def unpin(queryset: Any) -> int:
+def unpin(queryset: QuerySet[Model]) -> int:
     with reaching(queryset) as cached:
         mine = [
             each for each in cached.runtime.pins.all() if each[:3] == ("hand", cached.alias, cached.label)
@@ -121,11 +131,11 @@ def unpin(queryset: Any) -> int:
     return len(mine)
 
 
-def _passed_over(cached: CachedModel, queryset: Any, row_keys: list[str]) -> set[str]:
-    """Those that exist and that the queryset leaves out. No filter could choose a deleted row."""
+def _passed_over(cached: CachedModel, queryset: QuerySet[Model], row_keys: list[str]) -> set[str]:
+    """Return the keys of existing rows that the queryset leaves out. No filter chooses a deleted row."""
     among = {"pk__in": [cached.pk_from(key) for key in row_keys]}
-    existing: Any = QuerySet(queryset.model, using=cached.alias).filter(**among)
-    chosen = queryset if queryset.query.is_sliced or queryset.query.combinator else queryset.filter(**among)
+    existing: QuerySet[Model] = QuerySet(queryset.model, using=cached.alias).filter(**among)
+    chosen = queryset.filter(**among) if can_be_filtered(queryset) else queryset
     found = {key for keys in primary_keys(existing) for key in keys_of(cached, keys)}
     for keys in primary_keys(chosen):
         found.difference_update(keys_of(cached, keys))
@@ -145,7 +155,7 @@ def _refresh(cached: CachedModel, keys: list[str]) -> None:
 
 
 def pinnable(alias: str, label: str) -> Pinnable | None:
-    """Another process named these, and may run other code."""
+    """Return how to refresh a pin that another process made, or None if this process can't."""
     process = current()
     if process.refusal or process.has_tenants or process.under_tests or alias not in connections:
         return None

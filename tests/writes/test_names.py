@@ -1,6 +1,8 @@
+from collections import Counter
+
 import pytest
 
-from cacheguard.orm.dependencies import ReadSet, SlotNames, TableRead
+from cacheguard.orm.dependencies import Change, ReadSet, SlotNames, TableRead, part_of
 from cacheguard.orm.schema.tables import registry
 
 pytestmark = pytest.mark.once
@@ -22,3 +24,15 @@ def test_slots_keep_their_names_so_that_releases_invalidate_each_other():
         "shop:app_place:by:a,b:",
         "shop:app_place:result:",
     ]
+
+
+def test_a_generations_name_tells_its_table_and_part():
+    names, book = SlotNames("a:b"), registry().tables["app_book"]
+    change = Change(book, ["7", "rows", "x:column:y"], ["stock"], scopes={"shelf_id": ["1"]})
+    parts = Counter(map(part_of, names.locked_by(change) | names.locked_by(Change(book))))
+    assert parts == {
+        None: 3,
+        ("app_book", "rows"): 5,
+        ("app_book", "column:stock"): 5,
+        ("app_book", "table"): 1,
+    }

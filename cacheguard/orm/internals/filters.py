@@ -1,10 +1,12 @@
 """The filter of an UPDATE or a DELETE, and what can be asked about its rows before it runs."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from django.core.exceptions import EmptyResultSet
-from django.db.models import Func, Value
+from django.db.models import Func, Model, QuerySet, Value
 from django.db.models.expressions import Col, ColPairs, RawSQL
 from django.db.models.sql import Query
 from django.db.models.sql.where import ExtraWhere, WhereNode
@@ -12,6 +14,7 @@ from django.db.models.sql.where import ExtraWhere, WhereNode
 from cacheguard.orm.schema.keys import conjuncts, equality
 from cacheguard.orm.schema.tables import Table
 from cacheguard.orm.schema.vendors import execute_untracked
+from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.write_set import MAX_ROWS
 
 
@@ -115,3 +118,24 @@ class Filter:
         rows = execute_untracked(self._connection, f"{sql} FOR UPDATE" if lock else sql, params)
         keys = (tuple(row) if len(row) > 1 else row[0] for row in compiler.results_iter([rows]))
         return list(zip(keys, map(self._table.key.spell, rows), strict=True))
+
+
+def keys_named_by(queryset: QuerySet[Model], table: Table, connection: Connection) -> list[str] | None:
+    """Return the primary keys that a queryset names, in all the parts of a union too, or else None."""
+
+    def named(query: Query) -> list[str] | None:
+        if not query.combinator:
+            return Filter(query, table, connection).named_keys() if query.model is queryset.model else None
+        parts = [named(each) for each in query.combined_queries]
+        return None if None in parts else [key for part in parts for key in part or ()]
+
+    return named(queryset.query)
+
+
+def can_be_filtered(queryset: QuerySet[Model]) -> bool:
+    return not (queryset.query.is_sliced or queryset.query.combinator)
+
+
+def routing_of(queryset: QuerySet[Model]) -> tuple[str | None, Mapping[str, Model]]:
+    """Return the alias that was given to `using()`, if any, and the hints for database routers."""
+    return queryset._db, queryset._hints  # type: ignore[attr-defined]

@@ -173,6 +173,10 @@ class Tracker(Transactions):
             return 0
         return sum(block._from_testcase for block in self.connection.atomic_blocks)
 
+    @property
+    def in_transaction(self) -> bool:
+        return self.is_open and not 0 < self.test_depth == len(self.connection.atomic_blocks)
+
     def _pretend_commit(self) -> bool:
         if not 0 < self.test_depth == len(self.connection.atomic_blocks):
             return False

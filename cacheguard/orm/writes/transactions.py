@@ -1,6 +1,6 @@
 """One connection's transactions: what they have written, and the write locks around each COMMIT."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from weakref import ref
 from django.db import Error
 
 from cacheguard.orm import process
+from cacheguard.orm.dependencies import Change
 from cacheguard.orm.schema.vendors import execute_untracked, vendor_of
 from cacheguard.orm.writes.commits import Commit
 from cacheguard.orm.writes.write_set import WriteSet
@@ -41,9 +42,14 @@ class Transactions:
         for name in ("commit", "rollback", "close", "set_autocommit"):
             setattr(connection, name, partial(getattr(self, f"_{name}"), getattr(connection, name)))
 
-    def invalidate(self, note: Callable[[WriteSet], None]) -> None:
-        """Treat what `note` adds as written: now, or with the open transaction."""
-        note(self.write_set)
+    def invalidate(self, changes: Iterable[Change] | Callable[[WriteSet], None]) -> None:
+        """Treat these changes as written: now, or with the open transaction."""
+        self.connection.ensure_connection()
+        if callable(changes):
+            changes(self.write_set)
+        else:
+            for change in changes:
+                self.write_set.add(process.current().database(self.connection).slots, change)
         self._wrote = True
         if not self.is_open:
             try:
