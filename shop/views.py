@@ -41,7 +41,7 @@ def listing(request: HttpRequest, slug: str | None = None) -> HttpResponse:
         Product.objects.filter(active=True)
         .select_related("category")
         .annotate(rating=Subquery(reviews.annotate(average=Avg("rating")).values("average")))
-        .prefetch_related(Prefetch("offers", offers, to_attr="running_offers"))
+        .prefetch_related(Prefetch("offers", offers, to_attr="running_offers"))  # type: ignore[no-redef]
     )
     category = get_object_or_404(Category, slug=slug) if slug else None
     if category:

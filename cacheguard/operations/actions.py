@@ -1,16 +1,13 @@
 """Warm, pin, unpin and invalidate, as the command, the dashboard and the admin's lists all do them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations.targets import Refused, runtime
-from cacheguard.orm.internals.filters import Filter
-from cacheguard.orm.internals.queryset import GuardedQuerySet, guard
-from cacheguard.orm.schema.tables import registry, table_of
+from cacheguard.orm import maintenance
 
 ACTIONS = {
     "warm": "Put rows into Redis.",
@@ -18,28 +15,37 @@ ACTIONS = {
     "unpin": "Let pinned rows expire again.",
     "invalidate": "Drop rows from every tier, after a write that Django did not see.",
 }
-_DONE = {"warm": "Warmed", "pin": "Pinned", "unpin": "Unpinned"}
 
 
-def act(action: str, rows: QuerySet[Any], progress: Callable[[int], object] | None = None) -> int | None:
-    """Returns how many rows it was done to. An invalidation doesn't count them."""
-    runtime()
-    # Through the class, since a project's queryset may have a warm() or a pin() of its own.
-    method, rows = getattr(GuardedQuerySet, action), guard(rows.all())
+class Outcome(NamedTuple):
+    # How many rows it was done to. An invalidation doesn't count them.
+    rows: int | None
+    message: str
+
+
+def act(
+    action: str, rows: QuerySet[Model], typed_keys: int = 0, progress: Callable[[int], object] | None = None
+) -> Outcome:
+    """`typed_keys` is how many keys the operator typed to choose the rows. Any of them may be a mistake."""
+    label, breaker = rows.model._meta.label, runtime().breaker
     try:
-        count: int | None = method(rows, progress) if action == "warm" else method(rows)
+        if action == "invalidate":
+            dropped = "the chosen rows" if maintenance.invalidate(rows) else "every row"
+            done = f"Invalidated {dropped} of {label}."
+            later = " Redis is away, so this is recorded in the database until it is back."
+            return Outcome(None, done + later if breaker.is_open else done)
+        if action == "warm":
+            verb, count = "Warmed", maintenance.warm(rows, progress)
+        elif action == "pin":
+            verb, count = "Pinned", maintenance.pin(rows)
+        else:
+            verb, count = "Unpinned", maintenance.unpin(rows)
     except (Unavailable, ValueError) as error:  # the latter: too many pins
         raise Refused(str(error)) from error
-    return count
-
-
-def outcome(action: str, rows: QuerySet[Any], count: int | None) -> str:
-    label = rows.model._meta.label
-    if action in _DONE:
-        return f"{_DONE[action]} {count:,} row{'' if count == 1 else 's'} of {label}."
-    table = registry().tables[table_of(rows.model._meta.concrete_model)]
-    named = Filter(rows.query, table, connections[rows.db]).named_keys()
-    done = f"Invalidated {'every row' if named is None else 'the chosen rows'} of {label}."
-    if runtime().breaker.is_open:
-        return f"{done} Redis is away, so this is recorded in the database until it is back."
-    return done
+    wanted = "pinned row" if action == "unpin" else "row that can be cached"
+    if typed_keys and not count:
+        raise Refused(f"{label} has no {wanted} with {'that key' if typed_keys == 1 else 'those keys'}.")
+    done = f"{verb} {count:,} row{'' if count == 1 else 's'} of {label}."
+    if count < typed_keys:
+        done += f" There is no {wanted} for {typed_keys - count:,} of the keys."
+    return Outcome(count, done)

@@ -4,7 +4,8 @@ import argparse
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser, SystemCheckError
 from django.db import Error
@@ -14,8 +15,8 @@ from tqdm import tqdm
 
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.exceptions import Unavailable
-from cacheguard.operations import console, fleet, server
-from cacheguard.operations.actions import ACTIONS, act, outcome
+from cacheguard.operations import advice, console, fleet, server
+from cacheguard.operations.actions import ACTIONS, act
 from cacheguard.operations.health import health, why_not_served
 from cacheguard.operations.inspection import inspect
 from cacheguard.operations.targets import Refused, find_model, guarded_models, runtime, select
@@ -34,12 +35,12 @@ def positive(text: str) -> int:
 
 def _accept_djangos_options(command: argparse.ArgumentParser) -> None:
     """By itself, argparse takes them only before the subcommand."""
-    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    command.add_argument("-v", "--verbosity", type=int, **hidden)
+    add = partial(command.add_argument, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    add("-v", "--verbosity", type=int)
     for name in ("--settings", "--pythonpath"):
-        command.add_argument(name, **hidden)
+        add(name)
     for name in ("--traceback", "--no-color", "--force-color", "--skip-checks"):
-        command.add_argument(name, action="store_true", **hidden)
+        add(name, action="store_true")
 
 
 class Command(BaseCommand):
@@ -53,7 +54,7 @@ class Command(BaseCommand):
                 name, help=description, description=description
             )
             command.add_argument("--json", action="store_true", help="print JSON, for scripts")
-            if name not in ("status", "hot"):
+            if name not in ("status", "advise", "hot"):
                 command.add_argument("--database", help="an alias (default: the one that is written to)")
             _accept_djangos_options(command)
             return command
@@ -61,9 +62,12 @@ class Command(BaseCommand):
         add("status", "Show the fleet's figures for the last hour, and its health.").add_argument(
             "--sample", type=positive, default=server.SAMPLE, help="keys to search for the largest values"
         )
+        add("advise", "Say what costs the database most, and what to do about it.").add_argument(
+            "--limit", type=positive, default=advice.LIMIT, help="how many queries and writes to list"
+        )
         hot = add("hot", "List the most read rows of the last minute, and the pinned ones.")
         hot.add_argument("model", nargs="?", help="such as shop.Product (default: all)")
-        hot.add_argument("--limit", type=positive, default=20)
+        hot.add_argument("--limit", type=positive, default=20, help="pinned rows are listed beyond it")
         for name, description in ACTIONS.items():
             action = add(name, description)
             action.add_argument("model", help="such as shop.Product")
@@ -84,7 +88,7 @@ class Command(BaseCommand):
             error.returncode = FAILED
             raise
 
-    def handle(self, *args: Any, command: str, **options: Any) -> None:
+    def handle(self, *args: object, command: str, **options: object) -> None:
         self._options = options
         try:
             runtime()
@@ -100,12 +104,12 @@ class Command(BaseCommand):
     def _print(self, data: object, text: str) -> None:
         self.stdout.write(json.format(json.encode(data)).decode() if self._options["json"] else text)
 
-    def _progress(self, total: int, unit: str) -> "tqdm[Any]":
+    def _progress(self, total: int, unit: str) -> "tqdm[NoReturn]":
         """On a terminal only, and only once the work has taken a moment."""
         hidden = True if self._options["verbosity"] == 0 else None
         return tqdm(total=total, unit=unit, unit_scale=True, delay=0.5, leave=False, disable=hidden)
 
-    def _status(self, sample: int, **_: Any) -> None:
+    def _status(self, sample: int, **_: object) -> None:
         link = runtime().link
         history: fleet.History = {}
         slow_log = largest = None
@@ -122,25 +126,30 @@ class Command(BaseCommand):
         if now.problems:
             raise CommandError(" ".join(now.problems), returncode=FOUND)
 
-    def _hot(self, model: str | None, limit: int, **_: Any) -> None:
+    def _advise(self, limit: int, **_: object) -> None:
+        found = advice.advise(runtime(), limit)
+        self._print(found, console.advice(found))
+
+    def _hot(self, model: str | None, limit: int, **_: object) -> None:
         label = find_model(model)._meta.label if model else None
-        rows = [row for row in fleet.Fleet(runtime()).rows() if label in (None, row.model)][:limit]
+        rows = [row for row in fleet.Fleet(runtime()).rows() if label in (None, row.model)]
+        rows = rows[:limit] + [row for row in rows[limit:] if row.pinned_by]
         self._print(rows, console.rows(rows))
 
-    def _act(self, command: str, model: str, pks: list[str], database: str | None, **_: Any) -> None:
+    def _act(self, command: str, model: str, pks: list[str], database: str | None, **_: object) -> None:
         rows = select(find_model(model), pks, database)
         # Unlike count(), an aggregate does not show in the figures as a read.
         total = rows.aggregate(total=Count("*"))["total"] if command == "warm" else 0
         with self._progress(total, " rows") as bar:
-            count = act(command, rows, bar.update)
-        data = {"action": command, "model": rows.model._meta.label, "rows": count}
-        self._print(data, outcome(command, rows, count))
+            outcome = act(command, rows, len(set(pks)), bar.update)
+        data = {"action": command, "model": rows.model._meta.label, "rows": outcome.rows}
+        self._print(data, outcome.message)
 
-    def _inspect(self, model: str, pk: str, database: str | None, **_: Any) -> None:
+    def _inspect(self, model: str, pk: str, database: str | None, **_: object) -> None:
         found = inspect(find_model(model), pk, database)
         self._print(found, console.inspection(found))
 
-    def _verify(self, models: list[str], repair: bool, database: str | None, **_: Any) -> None:
+    def _verify(self, models: list[str], repair: bool, database: str | None, **_: object) -> None:
         chosen, skipped = [], {}
         for model in map(find_model, models) if models else guarded_models().values():
             if not models and (why := why_not_served(model)):

@@ -2,24 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from django.template.defaultfilters import filesizeformat
-
+from cacheguard.operations.advice import Advice
 from cacheguard.operations.fleet import Figures, Row
 from cacheguard.operations.health import Health
 from cacheguard.operations.inspection import Inspection
 from cacheguard.operations.server import Largest, SlowCommand
+from cacheguard.operations.units import duration, percent, size
 from cacheguard.operations.verification import Report
 
 _COLUMNS = {
     "Reads": "reads",
-    "Memory": "memory",
-    "Redis": "redis",
     "Misses": "misses",
     "Bypasses": "bypasses",
     "Sentinels": "sentinel_hits",
     "Saved": "queries_saved",
     "Waits": "lock_waits",
     "Invalidated": "invalidations",
+    "Outside": "outside_writes",
 }
 _HOLDS = {
     "row": "the row",
@@ -48,21 +47,6 @@ def table(lines: Iterable[Sequence[object]], text_columns: int = 1) -> str:
     )
 
 
-def percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all."""
-    return "-" if share is None else f"{int(share * 1000 + 1e-9) / 10:g}%"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def _size(count: int) -> str:
-    return filesizeformat(count).replace("\xa0", " ")
-
-
 def status(
     health: Health,
     models: Mapping[str, Figures],
@@ -73,10 +57,15 @@ def status(
     parts = [table(_health(health), 2)]
     if models:
         lines = (
-            [label, percent(each.hit_rate), *(getattr(each, name) for name in _COLUMNS.values())]
+            [
+                label,
+                percent(each.hit_rate),
+                percent(each.memory_share),
+                *(getattr(each, name) for name in _COLUMNS.values()),
+            ]
             for label, each in models.items()
         )
-        parts.append(table([["Last hour", "Hits", *_COLUMNS], *lines]))
+        parts.append(table([["Last hour", "Hits", "From memory", *_COLUMNS], *lines]))
     if reasons := [(label, *pair) for label, m in models.items() for pair in m.bypasses_by_reason.items()]:
         parts.append(table([("Bypasses", "Reason", "Reads"), *reasons], 2))
     if unserved:
@@ -86,15 +75,15 @@ def status(
         parts.append(table([("Slow log", "", ""), *slow], 2))
     if largest and largest.values:
         title = "Largest values" + ("" if largest.complete else f" among {largest.examined:,} keys")
-        parts.append(table([(title, ""), *((each.name, _size(each.size)) for each in largest.values)]))
+        parts.append(table([(title, ""), *((each.name, size(each.size)) for each in largest.values)]))
     return "\n\n".join(parts)
 
 
 def _health(health: Health) -> Iterator[tuple[str, str]]:
     yield "Breaker", f"open: {health.breaker_cause}" if health.breaker_open else "closed"
     for server in health.servers:
-        limit = f"of {_size(server.max_memory)}" if server.max_memory else "with no limit"
-        memory = f"{_size(server.used_memory)} {limit}, {server.eviction_policy}"
+        limit = f"of {size(server.max_memory)}" if server.max_memory else "with no limit"
+        memory = f"{size(server.used_memory)} {limit}, {server.eviction_policy}"
         yield f"Redis {server.version}", f"{memory}, {server.keys:,} keys, {server.evicted_keys:,} evicted"
     for each in health.databases:
         audit = "no audit known" if each.audit_age is None else f"audited {duration(each.audit_age)} ago"
@@ -120,7 +109,7 @@ def inspection(found: Inspection) -> str:
         ("Row", f"{found.model} {found.pk}"),
         ("Redis key", found.key),
         ("Tier", found.tier),
-        ("Holds", _HOLDS[found.holds] + (f" ({_size(found.size)})" if found.size else "")),
+        ("Holds", _HOLDS[found.holds] + (f" ({size(found.size)})" if found.size else "")),
     ]
     if found.refresh_in is not None:
         lines.append(("Refresh", f"in {duration(found.refresh_in)}" if found.refresh_in > 0 else "due"))
@@ -150,3 +139,36 @@ def report(found: Report, skipped: Mapping[str, str]) -> str:
         fate = "All were dropped." if found.repaired else "They may be wrong even so; --repair drops them."
         lines.append(f"Not compared: the cached listings, counts and exists() of {labels}. {fate}")
     return "\n".join(lines)
+
+
+def advice(found: Advice) -> str:
+    parts = [found.summary]
+    if found.queries:
+        parts.append("Queries that cost the database most")
+    for each in found.queries:
+        lines = [
+            f"{duration(each.seconds)}  {each.model}, {each.calls:,} times: {each.reason}",
+            each.sql,
+            *(f"Called from {line}" for line in each.callers),
+            each.fix,
+        ]
+        parts.append("\n    ".join(map(_plain, lines)))
+    if found.models:
+        worth = (
+            (
+                each.model + " (forecast)" * each.is_forecast,
+                *(
+                    duration(each.saved_seconds),
+                    each.saved_queries,
+                    duration(each.added_seconds),
+                    each.commits,
+                ),
+                "costs more than it saves" * each.costs_more,
+            )
+            for each in found.models
+        )
+        parts.append(table([("Model", "Time saved", "Queries", "Added to writes", "Commits", ""), *worth]))
+    if found.writes:
+        drops = ((w.write, ", ".join(w.callers), w.results, duration(w.seconds)) for w in found.writes)
+        parts.append(table([("Writes that drop the most results", "From", "Reloads", "Time"), *drops], 2))
+    return "\n\n".join(parts)

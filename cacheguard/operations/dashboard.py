@@ -1,7 +1,7 @@
 # mypy: disable-error-code="type-arg"
 """The dashboard's pages in the admin."""
 
-from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
@@ -11,11 +11,13 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.views.decorators.http import require_POST, require_safe
 
+from cacheguard.core.errors import RedisAway
 from cacheguard.models import Dashboard
 from cacheguard.operations.actions import ACTIONS
 from cacheguard.operations.admin_actions import act_for, add_actions
+from cacheguard.operations.advice import advise
 from cacheguard.operations.overview import WINDOWS, overview
-from cacheguard.operations.targets import OPERATE, VIEW, Refused, find_model, guarded_models, select
+from cacheguard.operations.targets import OPERATE, VIEW, Refused, find_model, guarded_models, runtime, select
 
 
 def install(site: admin.AdminSite) -> None:
@@ -34,16 +36,20 @@ class DashboardAdmin(admin.ModelAdmin):
         return [
             path("", admit(require_safe(self.page)), name="cacheguard_dashboard_changelist"),
             path("live/", admit(require_safe(self.live)), name="cacheguard_dashboard_live"),
+            path("advice/", admit(require_safe(self.advice)), name="cacheguard_dashboard_advice"),
             path("act/", admit(require_POST(self.act)), name="cacheguard_dashboard_act"),
         ]
 
     def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
         return {"view": request.user.has_perm(VIEW)}
 
-    def _figures(self, request: HttpRequest) -> dict[str, Any]:
+    def _admit_viewer(self, request: HttpRequest) -> None:
         if not request.user.has_perm(VIEW):
             raise PermissionDenied
         request.current_app = self.admin_site.name
+
+    def _figures(self, request: HttpRequest) -> dict[str, object]:
+        self._admit_viewer(request)
         minutes = _minutes(request)
         shown = {"minutes": minutes, "may_operate": request.user.has_perm(OPERATE)}
         return overview(request, self.admin_site, minutes) | shown
@@ -51,7 +57,19 @@ class DashboardAdmin(admin.ModelAdmin):
     def page(self, request: HttpRequest) -> HttpResponse:
         context = self._figures(request) | self.admin_site.each_context(request)
         context |= {"title": "Cache dashboard", "windows": WINDOWS, "labels": guarded_models()}
-        return TemplateResponse(request, "cacheguard/dashboard.html", context | {"actions": ACTIONS})
+        context |= {"actions": ACTIONS, "chosen": request.GET.get("chosen")}
+        return TemplateResponse(request, "cacheguard/dashboard.html", context)
+
+    def advice(self, request: HttpRequest) -> HttpResponse:
+        self._admit_viewer(request)
+        context = self.admin_site.each_context(request) | {"title": "Cache advice"}
+        try:
+            context["advice"] = advise(runtime())
+        except Refused as refused:
+            context["problem"] = str(refused)
+        except RedisAway:
+            context["problem"] = "Redis is away, and the measurements are kept there."
+        return TemplateResponse(request, "cacheguard/advice.html", context)
 
     def live(self, request: HttpRequest) -> HttpResponse:
         return TemplateResponse(request, "cacheguard/live.html", self._figures(request))
@@ -64,9 +82,11 @@ class DashboardAdmin(admin.ModelAdmin):
         try:
             if (action := request.POST.get("action", "")) not in ACTIONS:
                 raise Refused(f"There is no action {action!r}.")
-            model = find_model(target.get("model", ""))
-            act_for(request, action, select(model, target.getlist("pk"), target.get("database")))
+            model, pks = find_model(target.get("model", "")), target.getlist("pk")
+            act_for(request, action, select(model, pks, target.get("database")), len(set(pks)))
         except Refused as refused:
             messages.error(request, str(refused))
         page = reverse("admin:cacheguard_dashboard_changelist", current_app=self.admin_site.name)
-        return redirect(f"{page}?minutes={_minutes(request)}")
+        return redirect(
+            f"{page}?{urlencode({'minutes': _minutes(request), 'chosen': target.get('model', '')})}"
+        )

@@ -30,7 +30,11 @@ class Figures:
     bypasses_by_reason: dict[str, int]
     reads: int
     hit_rate: float | None
+    # The share of the hits that needed no trip to Redis.
+    memory_share: float | None
     queries_saved: int
+    # Rows that were read from their own slots, also for a join or a listing. Hot rows are ranked by these.
+    row_reads: int
     sentinel_hits: int
     fill_waits: int
     lease_waits: int
@@ -38,6 +42,7 @@ class Figures:
     invalidated_rows: int
     invalidated_tables: int
     invalidations: int
+    outside_writes: int
 
 
 def figures(counts: Counter[str]) -> Figures:
@@ -58,7 +63,9 @@ def figures(counts: Counter[str]) -> Figures:
         bypasses_by_reason=reasons,
         reads=reads,
         hit_rate=hits / reads if reads else None,
+        memory_share=counts["memory"] / hits if hits else None,
         queries_saved=hits + counts["shared"],
+        row_reads=counts["row_reads"],
         sentinel_hits=counts["sentinel"],
         fill_waits=counts["fill_wait"],
         lease_waits=counts["lease_wait"],
@@ -66,6 +73,7 @@ def figures(counts: Counter[str]) -> Figures:
         invalidated_rows=counts["invalidated:row"],
         invalidated_tables=counts["invalidated:table"],
         invalidations=counts["invalidated:row"] + counts["invalidated:table"],
+        outside_writes=counts["outside_write"],
     )
 
 

@@ -1,7 +1,6 @@
 """One row's slot, described without changing it and without its value."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE
 from cacheguard.operations import snapshots
@@ -33,7 +32,7 @@ class Inspection:
 
 
 def inspect(model: ModelClass, pk: str, database: str | None = None) -> Inspection:
-    value: Any = parse_pk(model, pk)
+    value = parse_pk(model, pk)
     with reaching(select(model, database=database)) as cached:
         if not (keys := keys_of(cached, [value])):
             raise Refused(f"A row of {cached.label} with such a primary key is never cached.")

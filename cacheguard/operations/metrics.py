@@ -5,14 +5,13 @@ a model's label, a database's alias or a word from cacheguard's own source.
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections, transaction
 from django.dispatch import receiver
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.crypto import constant_time_compare
 from django.utils.decorators import classonlymethod
 from django.views import View
@@ -48,9 +47,10 @@ SENTINELS = _counter("sentinel_hits", "Rows that the cache knew not to exist.", 
 WAITS = _counter("waits", "Readers' waits for a fill, and writers' for leases.", "model", "kind")
 INVALIDATIONS = _counter("invalidations", "Rows and whole tables invalidated.", "model", "scope")
 RECORDED = _counter("recorded_writes", "Commits that could not lock in Redis.", "model")
+OUTSIDE = _counter("outside_writes", "Writes that the database's triggers reported.", "model")
 BREAKER = _counter("breaker_changes", "Times that a process's breaker opened or closed.", "to")
 
-_EVENTS = {
+_EVENTS: dict[str, tuple[Counter, *tuple[str, ...]]] = {
     **{each: (READS, each) for each in ("memory", "redis", "miss", "shared", "fallback", "bypass")},
     "sentinel": (SENTINELS,),
     "fill_wait": (WAITS, "fill"),
@@ -58,22 +58,23 @@ _EVENTS = {
     "invalidated:row": (INVALIDATIONS, "row"),
     "invalidated:table": (INVALIDATIONS, "table"),
     "recorded": (RECORDED,),
+    "outside_write": (OUTSIDE,),
 }
 
 
 @receiver(signals.counted)
-def _count(counts: Mapping[tuple[str, str], int], **_: Any) -> None:
+def _count(counts: Mapping[tuple[str, str], int], **_: object) -> None:
     for (model, event), count in counts.items():
         name, _colon, reason = event.partition(":")
         if name == "bypass":
             BYPASSES.labels(model, reason).inc(count)
         if known := _EVENTS.get("bypass" if name == "bypass" else event):
-            counter: Any = known[0]
-            counter.labels(model, *known[1:]).inc(count)
+            counter, *labels = known
+            counter.labels(model, *labels).inc(count)
 
 
 @receiver([signals.breaker_opened, signals.breaker_closed])
-def _count_breaker(signal: object, **_: Any) -> None:
+def _count_breaker(signal: object, **_: object) -> None:
     BREAKER.labels("open" if signal is signals.breaker_opened else "closed").inc()
 
 
@@ -138,9 +139,9 @@ class MetricsView(View):
     token: str | None = None
 
     @classonlymethod
-    def as_view(cls, **options: Any) -> Any:  # noqa: N805
-        view: Any = never_cache(super().as_view(**options))
-        view.login_required = False  # for LoginRequiredMiddleware
+    def as_view(cls, **options: object) -> Callable[..., HttpResponseBase]:  # noqa: N805
+        view = never_cache(super().as_view(**options))
+        view.login_required = False  # type: ignore[attr-defined]  # login_not_required() needs the auth app
         for alias in connections:  # a scrape has to work while a database is down
             view = transaction.non_atomic_requests(alias)(view)
         return view
@@ -159,5 +160,5 @@ class MetricsView(View):
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if self.token and scheme.lower() == "bearer" and constant_time_compare(token, self.token):
             return True
-        user: Any = getattr(request, "user", None)
-        return bool(getattr(user, "is_staff", False) and user.has_perm(VIEW))
+        is_staff = getattr(getattr(request, "user", None), "is_staff", False)
+        return bool(is_staff and request.user.has_perm(VIEW))

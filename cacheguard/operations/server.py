@@ -3,9 +3,8 @@
 import heapq
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
 
 from django.db import Error
 
@@ -39,10 +38,17 @@ class SlowCommand:
     command: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class LargeValue:
     size: int
-    name: str
+    # For a row, its model's label. Other slots are only described: their names hold column values.
+    what: str
+    database: str = ""
+    pk: str = ""
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name = f"{self.what} {self.pk}" if self.pk else self.what
 
 
 @dataclass(frozen=True)
@@ -110,14 +116,13 @@ def largest(link: Link, sample: int = SAMPLE) -> Largest:
                 sized = [(size, key) for size, key in zip(sizes, ours, strict=True) if isinstance(size, int)]
                 top, examined = heapq.nlargest(SHOWN, {*top, *sized}), examined + len(keys)
             complete &= ended
-    names = (key.decode(errors="replace").removeprefix(link.prefix) for _, key in top)
-    values = [LargeValue(size, _describe(name)) for (size, _), name in zip(top, names, strict=True)]
+    values = [_describe(size, key.decode(errors="replace").removeprefix(link.prefix)) for size, key in top]
     return Largest(values, examined, complete)
 
 
 def _scan(node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
     """With no MATCH, so that the work is bounded however few of the keys are ours."""
-    cursor: Any = 0
+    cursor = b"0"
     for _ in range(0, sample, _SCAN_STEP):
         (reply,) = node.pipeline([("SCAN", cursor, "COUNT", _SCAN_STEP)])
         if not isinstance(reply, list):
@@ -128,18 +133,17 @@ def _scan(node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
             return
 
 
-def _describe(name: str) -> str:
-    """Only a row is named by its key. Other slots' names hold column values or a project's cache keys."""
+def _describe(size: int, name: str) -> LargeValue:
     if name.startswith("cached:"):
-        return f"{name.split(':')[1]}(), a result"
+        return LargeValue(size, f"{name.split(':')[1]}(), a result")
     models = sorted(guarded_models().values(), key=lambda each: (each._meta.proxy, len(each._meta.parents)))
     for model in models:
         with suppress(Unserved, Error):
             cached, _ = locate(model, None, {})
             if name.startswith(cached.rows.prefix):
-                return f"{cached.label} {name.removeprefix(cached.rows.prefix)}"
+                return LargeValue(size, cached.label, cached.alias, name.removeprefix(cached.rows.prefix))
             if name.startswith(cached.database.slots.result_prefix(cached.tables[0])):
-                return f"{cached.label}, a query's result"
+                return LargeValue(size, f"{cached.label}, a query's result")
             if any(name.startswith(index.source.prefix) for index in cached.uniques):
-                return f"{cached.label}, a unique key"
-    return "another slot"
+                return LargeValue(size, f"{cached.label}, a unique key")
+    return LargeValue(size, "another slot")

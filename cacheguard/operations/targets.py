@@ -2,11 +2,11 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import connections
+from django.db.models import Model
 
 from cacheguard.core.runtime import Runtime
 from cacheguard.orm.internals.queryset import GuardedQuerySet
@@ -59,20 +59,19 @@ def _suggestion(name: str) -> str:
     return f"The guarded models are: {', '.join(labels) or 'none'}."
 
 
-def parse_pk(model: ModelClass, text: str) -> Any:
-    """A composite key is a JSON list, as Django serializes it."""
-    meta: Any = model._meta
+def parse_pk(model: ModelClass, text: str) -> object:
+    """Read a typed primary key. A composite one is a JSON list, as Django serializes it."""
+    meta = model._meta
+    is_composite = len(meta.pk_fields) > 1
     try:
         text.encode()
         pk = meta.pk.to_python(text)
-        parts = pk if meta.is_composite_pk else [pk]
+        parts = pk if is_composite else [pk]
         if len(parts) == len(meta.pk_fields) and all(map(_fits_a_column, parts)):
-            return tuple(parts) if meta.is_composite_pk else pk
+            return tuple(parts) if is_composite else pk
     except (ValidationError, ValueError, TypeError):
         pass
-    hint = (
-        f" Write it as [{', '.join(each.name for each in meta.pk_fields)}]." if meta.is_composite_pk else ""
-    )
+    hint = f" Write it as [{', '.join(each.name for each in meta.pk_fields)}]." if is_composite else ""
     raise Refused(f"{text!r} is not a primary key of {meta.label}.{hint}")
 
 
@@ -82,9 +81,9 @@ def _fits_a_column(part: object) -> bool:
     return part is not None and "\0" not in str(part)
 
 
-def select(model: ModelClass, pks: Sequence[str] = (), database: str | None = None) -> GuardedQuerySet[Any]:
+def select(model: ModelClass, pks: Sequence[str] = (), database: str | None = None) -> GuardedQuerySet[Model]:
     """These rows, or all. No manager's own filter hides any."""
     if database and database not in connections:
         raise Refused(f"There is no database {database!r}. The aliases are: {', '.join(connections)}.")
-    rows: GuardedQuerySet[Any] = GuardedQuerySet(model, using=database or None)
+    rows: GuardedQuerySet[Model] = GuardedQuerySet(model, using=database or None)
     return rows.filter(pk__in=[parse_pk(model, pk) for pk in pks]) if pks else rows

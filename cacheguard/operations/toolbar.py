@@ -3,11 +3,16 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 from debug_toolbar.panels import Panel
+from debug_toolbar.toolbar import DebugToolbar
+from django.http import HttpRequest, HttpResponse
 
 from cacheguard.orm.reads.explain import MAX_READS, Read, explain
+
+if TYPE_CHECKING:
+    from debug_toolbar._stubs import GetResponse
 
 
 class CacheguardPanel(Panel):
@@ -15,7 +20,7 @@ class CacheguardPanel(Panel):
     template = "cacheguard/panel.html"
     is_async = True
 
-    def __init__(self, toolbar: Any, get_response: Any) -> None:
+    def __init__(self, toolbar: DebugToolbar, get_response: "GetResponse") -> None:
         super().__init__(toolbar, get_response)
         self._explaining = ExitStack()
         self._reads: list[Read] = []
@@ -32,7 +37,7 @@ class CacheguardPanel(Panel):
     def disable_instrumentation(self) -> None:
         self._explaining.close()
 
-    def generate_stats(self, request: Any, response: Any) -> None:
+    def generate_stats(self, request: HttpRequest, response: HttpResponse) -> None:
         tiers = Counter(read.tier for read in self._reads)
         self.record_stats(
             {

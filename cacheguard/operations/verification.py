@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic, sleep
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cacheguard.core.slots.source import SENTINEL, CodecError, Source, Value, Verdict
 from cacheguard.core.write_lock import WriteLock
@@ -154,7 +154,7 @@ class Verification:
         self._suspects: deque[tuple[float, Check, dict[str, bytes]]] = deque()
         self._report = Report(repaired=repair)
 
-    def run(self, progress: Callable[[int], Any]) -> Report:
+    def run(self, progress: Callable[[int], object]) -> Report:
         results = {each.label: each.database.slots.result_prefix(each.tables[0]) for each in self._models}
         with_results: set[str] = set()
         for names in self._runtime.link.scan():

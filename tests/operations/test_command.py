@@ -1,6 +1,7 @@
 import pytest
 from django.core.management import CommandError, call_command
 
+from cacheguard.core import audit as audit_module
 from cacheguard.core.write_lock import WriteLock
 from cacheguard.operations import fleet, health
 from cacheguard.orm.reads.routing import locate
@@ -10,6 +11,11 @@ from tests.operations.unseen import behind_djangos_back
 from tools.servers import RedisCluster, wait_until
 
 once = pytest.mark.once
+
+
+def trust_audits_for_long():
+    """On a loaded machine an audit can come late, and reads then go to the database."""
+    audit_module.TRUST = 600
 
 
 def read_item(pk, times):
@@ -173,12 +179,14 @@ def test_looking_changes_no_slot(cacheguard, redis_server):
 def test_status_and_hot_add_up_every_process(cacheguard, spawn):
     Item.objects.create(pk=7)
     for child in [spawn(), spawn()]:
+        child.call(trust_audits_for_long)
         child.call(read_item, 7, 500)
         child.exit()
     status = cacheguard("status", "--json").json
     item = status["models"]["app.Item"]
     assert item["reads"] == 1000
-    assert item["queries_saved"] == 1000 - item["misses"] - item["bypasses"] > 0
+    assert item["queries_saved"] == 1000 - item["misses"] - item["bypasses"] >= 900
+    assert item["memory_share"] == item["memory"] / (item["memory"] + item["redis"]) > 0.5
     assert (status["breaker_open"], status["databases"][0]["backlog"]) == (False, 0)
     assert status["databases"][0]["audit_age"] < 60
     assert "1,000" in cacheguard("status")
@@ -208,6 +216,22 @@ def test_a_ranking_that_nobody_renews_cools_and_goes(cacheguard, spawn, redis_se
 
     wait_until(lambda: rates_after(40) < rates_after(0), "the rate to fall")
     wait_until(lambda: rates_after(fleet.RANKING_LIFE + 1) == [], "the ranking to go")
+
+
+@once
+def test_the_limit_leaves_out_no_pinned_row(cacheguard):
+    Item.objects.bulk_create(Item(pk=pk) for pk in range(1, 31))
+    Item.objects.pin()
+    assert len(cacheguard("hot", "--json").json) == 30
+
+
+@once
+@pytest.mark.parametrize("action", ["warm", "pin"])
+def test_keys_that_name_no_row_are_reported(cacheguard, action):
+    Item.objects.create(pk=1)
+    nothing = cacheguard(action, "app.item", 2)
+    assert (nothing.status, nothing.error) == (2, "app.Item has no row that can be cached with that key.")
+    assert "There is no row that can be cached for 2 of the keys." in cacheguard(action, "app.item", 1, 2, 3)
 
 
 @once

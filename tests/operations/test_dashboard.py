@@ -9,10 +9,11 @@ from django.db import connection
 from django.test import Client
 from pytest_django.asserts import assertContains, assertNotContains
 
-from cacheguard.operations import admin_actions, charts, fleet
+from cacheguard.operations import admin_actions, charts, fleet, overview
+from cacheguard.orm import maintenance
 from shop.admin import ProductAdmin
 from shop.models import Category, Product
-from tests.app.models import Book, Tag
+from tests.app.models import Book, Tag, Ticket
 from tests.helpers import cached, runtime, tier_of
 from tests.operations.unseen import behind_djangos_back
 from tools.servers import wait_until
@@ -86,6 +87,7 @@ def test_counts_are_summed_and_charted_for_the_chosen_period(staff, redis_server
     now = int(time()) // 10 * 10
     monkeypatch.setattr(fleet, "time", lambda: now)  # or a new minute would shift the bars
     reported = {
+        now - 3000: {"outside_write": 6},
         now - 4000: {"memory": 5000},
         now - 1800: {"memory": 600, "redis": 300, "miss": 40, "shared": 10, "sentinel": 7, "fill_wait": 2},
         now - 60: {"bypass:write lock": 50, "lease_wait": 1, "invalidated:row": 4, "invalidated:table": 1},
@@ -96,15 +98,17 @@ def test_counts_are_summed_and_charted_for_the_chosen_period(staff, redis_server
     client = staff("view_dashboard")
     response = client.get(PAGE)
     (model,) = response.context["busy"]
-    assert {title: count for title, count, _ in model["measures"]} == {
+    assert {title: count for title, count, _ in model.measures} == {
         "Queries saved": 910,
         "Misses": 40,
         "Sentinel hits": 7,
         "Bypasses": 50,
         "Lock waits": 3,
         "Invalidations": 5,
+        "Outside writes": 6,
     }
     assertContains(response, "<strong>90%</strong> hits in 1,000 reads")
+    assert re.search(r"Hits from memory</dt>\s*<dd>66.6%", response.text)
     assertContains(response, "write lock <strong>50</strong>")
     assert 48 < float(re.search(r'class="cg-memory" d="M([\d.]+)', response.text)[1]) < 51
     assertContains(client.get(f"{LIVE}?minutes=5"), "<strong>0%</strong> hits in 50 reads")
@@ -138,7 +142,7 @@ def test_a_rows_name_stays_text_and_its_buttons_find_it(staff):
     name = '"><script>&pk=1 #?'
     Tag.objects.create(name=name)
     Tag.objects.pin()
-    client = staff("view_dashboard", "operate_cache")
+    client = staff("view_dashboard", "operate_cache", "view_tag")
     response = client.get(LIVE)
     assertNotContains(response, "<script>")
     assert f"app.Tag {name}" in unescape(response.text)
@@ -221,12 +225,84 @@ def test_the_admins_actions_warm_pin_and_invalidate(staff, lamp, monkeypatch, at
 
 
 @once
-def test_more_rows_than_a_request_can_warm_are_left_to_the_command(staff, lamp, monkeypatch):
-    monkeypatch.setattr(admin_actions, "MAX_WARMED", 1)
-    client = staff("operate_cache", "view_product")
-    assert "Warmed 1 row" in said(run_action(client, "warm", select_across=1))
-    Product.objects.create(category=lamp.category, name="Other", slug="other", price=1)
-    assert "manage.py cacheguard warm shop.Product" in said(run_action(client, "warm", select_across=1))
+def test_the_admin_warms_any_number_of_rows_until_its_time_is_up(staff, lamp, monkeypatch):
+    rows = maintenance.BATCH + 1
+    Product.objects.bulk_create(
+        Product(pk=pk, category=lamp.category, slug=pk, price=1) for pk in range(8, 7 + rows)
+    )
+    client, warm = staff("view_dashboard", "operate_cache"), {"action": "warm", "model": "shop.Product"}
+    assert said(client.post(ACT, warm, follow=True)) == f"Warmed {rows} rows of shop.Product."
+    monkeypatch.setattr(admin_actions, "MAX_WARMING_SECONDS", 0)
+    assert said(client.post(ACT, warm, follow=True)) == (
+        f"Warming ran out of time after {maintenance.BATCH} rows. "
+        "To warm them all, run: manage.py cacheguard warm shop.Product"
+    )
+
+
+@pytest.mark.parametrize("action", ["warm", "pin"])
+def test_a_warmed_or_pinned_row_is_a_hit_by_its_unique_key(staff, lamp, action):
+    run_action(staff("operate_cache", "view_product"), action)
+    assert cached(lambda: Product.objects.get(slug="s3cret")) == lamp
+
+
+@once
+@pytest.mark.parametrize("action", ["warm", "pin", "unpin"])
+def test_a_key_that_names_no_row_is_an_error_and_the_form_keeps_its_model(staff, action):
+    fields = {"action": action, "model": "shop.Product", "pk": 404}
+    response = staff("view_dashboard", "operate_cache").post(ACT, fields, follow=True)
+    (message,) = response.context["messages"]
+    assert (message.level_tag, str(message).startswith("shop.Product has no ")) == ("error", True)
+    assertContains(response, "<option selected>shop.Product</option>")
+
+
+@once
+def test_pins_that_are_left_out_are_counted(staff):
+    Book.objects.bulk_create(Book() for _ in range(overview.MAX_READ_ROWS + overview.MAX_PINNED_ROWS + 3))
+    Book.objects.pin()
+    assertContains(staff("view_dashboard").get(LIVE), "3 more pinned rows are listed by")
+
+
+@once
+@pytest.mark.parametrize("model", [Tag, Ticket])
+def test_a_key_that_may_be_a_secret_is_shown_only_to_those_who_may_view_its_model(staff, model):
+    key = str(model.objects.create(**({"name": "t0ken"} if model is Tag else {})).pk)
+    model.objects.pin()
+    response = staff("view_dashboard", "operate_cache").get(PAGE)
+    assert response.text.count("key hidden") == 2  # among the hot rows, and the largest values
+    assert key[:8] not in response.text
+    shown = staff("view_dashboard", f"view_{model._meta.model_name}").get(PAGE)
+    assert shown.text.count(f"{model._meta.label} {key[:8]}") == 2
+
+
+@once
+def test_a_text_key_is_hidden_where_the_admin_hides_its_row(rf, staff, django_user_model):
+    class OwnTags(admin.ModelAdmin):
+        def get_queryset(self, request):
+            return Tag.objects.filter(name="mine")
+
+    site = admin.AdminSite()
+    site.register(Tag, OwnTags)
+    Tag.objects.bulk_create([Tag(name="mine"), Tag(name="theirs")])
+    Tag.objects.pin()
+    staff("view_tag")
+    request = rf.get("/")
+    request.user = django_user_model.objects.get()
+    assert [shown.pk for _, shown in overview.overview(request, site, 5)["rows"]] == ["mine", ""]
+
+
+@once
+def test_rows_that_a_join_reads_are_charted_with_their_own_model(staff, lamp):
+    client = staff("view_dashboard")
+    for _ in range(20):
+        Product.objects.select_related("category").get(pk=7)
+
+    def category():
+        cards = client.get(LIVE).context["busy"]
+        return next((card.figures for card in cards if card.label == "shop.Category"), None)
+
+    wait_until(lambda: (figures := category()) and figures.row_reads >= 19, "the rows' reads")
+    assert category().reads == 0
+    assertContains(client.get(LIVE), "Rows read, also in joins and listings")
 
 
 @once

@@ -2,9 +2,6 @@ import logging
 import os
 import re
 import signal
-import socket
-import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -14,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cacheguard import Unavailable, signals
 from tests.app.models import Item
+from tests.operations.web_server import gunicorn
 from tests.processes import ROOT
 from tools.servers import wait_until
 
@@ -46,26 +44,15 @@ def scrape(client):
 
 
 @contextmanager
-def gunicorn(*options, **environment):
+def three_workers(*options, **environment):
     """Yields a function that fetches a path from three workers."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        command = [sys.executable, "-m", "gunicorn", "tests.operations.web", "--no-control-socket", *options]
-        with subprocess.Popen(
-            [*command, "--workers=3", f"--bind=fd://{listener.fileno()}"],
-            cwd=ROOT,
-            env=os.environ | {"DJANGO_SETTINGS_MODULE": "tests.operations.settings"} | environment,
-            pass_fds=[listener.fileno()],
-        ) as server:
+    with gunicorn("tests.operations.web", "--workers=3", *options, **environment) as url:
 
-            def fetch(path):
-                with urlopen(Request(url + path, headers=BEARER), timeout=60) as response:
-                    return response.read().decode()
+        def fetch(path):
+            with urlopen(Request(url + path, headers=BEARER), timeout=60) as response:
+                return response.read().decode()
 
-            try:
-                yield fetch
-            finally:
-                server.terminate()
+        yield fetch
 
 
 @contextmanager
@@ -116,7 +103,7 @@ def test_every_event_is_counted_and_no_key_becomes_a_label(scrape):
 @pytest.mark.parametrize("options", [[], ["--preload"]])
 def test_any_worker_reports_the_reads_of_all_even_of_one_that_has_gone(tmp_path, options):
     Item.objects.create(pk=1)
-    with gunicorn(*options, PROMETHEUS_MULTIPROC_DIR=str(tmp_path)) as fetch:
+    with three_workers(*options, PROMETHEUS_MULTIPROC_DIR=str(tmp_path)) as fetch:
         pids = []
         with ExitStack() as thaw:
             for _ in range(3):  # one that has answered stands still, so that the next request gets another
@@ -133,7 +120,7 @@ def test_any_worker_reports_the_reads_of_all_even_of_one_that_has_gone(tmp_path,
 
 
 def test_several_workers_with_nowhere_to_add_up_refuse_to_report():
-    with gunicorn("--preload") as fetch, pytest.raises(HTTPError) as refused:
+    with three_workers("--preload") as fetch, pytest.raises(HTTPError) as refused:
         fetch("/metrics")
     assert b"set PROMETHEUS_MULTIPROC_DIR" in refused.value.read()
 

@@ -1,12 +1,13 @@
-"""A project's URLs, and its WSGI application, for the tests of the metrics and the toolbar."""
+"""A project's URLs, and its WSGI application, for the tests that start a web server."""
 
 import os
 
+from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
-from django.urls import path
+from django.urls import include, path
 
-application = get_wsgi_application()
+application = StaticFilesHandler(get_wsgi_application())
 
 from cacheguard.operations.metrics import MetricsView  # noqa: E402
 from tests.app.models import Item  # noqa: E402
@@ -21,4 +22,5 @@ urlpatterns = [
     path("items/<int:pk>", item),
     path("metrics", MetricsView.as_view(token="t0ken")),
     path("tokenless", MetricsView.as_view()),
+    path("", include("shop.urls")),
 ]

@@ -14,11 +14,23 @@ from zlib import crc32
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.threads import Loop
+from cacheguard.orm.dependencies import part_of
 from cacheguard.orm.internals.callers import caller
 from cacheguard.orm.internals.test_runner import tests
 from cacheguard.orm.process import current
 from cacheguard.orm.profile import samples
-from cacheguard.orm.profile.samples import CALLS, MICROSECONDS, Select, Subject, Write
+from cacheguard.orm.profile.samples import (
+    CALLER,
+    CALLS,
+    DROPPED,
+    FOLLOWED,
+    MICROSECONDS,
+    REFUSED,
+    UNCHANGED,
+    Select,
+    Subject,
+    Write,
+)
 from cacheguard.orm.profile.shadow import Footprint, changed_since_last_read
 
 REPORT_EVERY = 5.0
@@ -27,11 +39,6 @@ MAX_SUBJECTS = 500
 ALWAYS_SAMPLED = 4
 MAX_WAITING = 256
 MAX_SQL_EXAMINED = 20_000
-
-# The counts of sampled reads. Each stands for as many reads as were passed over for it.
-FOLLOWED, UNCHANGED = "followed", "unchanged"
-# These are followed by a line of code, a reason and its culprit, and a part of a table.
-CALLER, REFUSED, DROPPED = "at ", "refused ", "dropped "
 
 _without_values = lru_cache(maxsize=512)(samples.without_values)
 
@@ -73,7 +80,7 @@ class Profiler:
         self._loop.stop()
 
     def _step(self) -> None:
-        if self.runtime.watchdog.stopped:
+        if self.runtime.closed:
             self.stop()
         elif monotonic() - self._reported >= REPORT_EVERY:
             self.report()
@@ -90,6 +97,17 @@ class Profiler:
                     counts[FOLLOWED] += weight
                     if changed == []:
                         counts[UNCHANGED] += weight
+                    for part in _parts(changed or ()):
+                        counts[DROPPED + part] += weight
+
+
+def _parts(slots: Collection[str]) -> set[str]:
+    return {"\n".join(part) for part in map(part_of, slots) if part}
+
+
+def _weight(calls: int) -> int:
+    """Return how many calls a sample stands for: 1 at first, and doubling as the calls do."""
+    return 1 << ((calls - 1) // ALWAYS_SAMPLED).bit_length()
 
 
 _profilers: list[Profiler] = []
@@ -126,7 +144,7 @@ def note_select(
         return
     # The more often a shape runs, the fewer of its parameters are sampled. Choosing by a checksum keeps every
     # read of those, in every process, which is what a hit rate has to be measured on.
-    weight = 1 << ((counts[CALLS] - 1) // ALWAYS_SAMPLED).bit_length()
+    weight = _weight(counts[CALLS])
     if weight > 1 and crc32(repr(params[:8]).encode(errors="replace")) % weight:
         return
     counts[CALLER + caller()] += weight
@@ -139,6 +157,12 @@ def note_select(
 
 def note_commit(models: Collection[str], slots: Collection[str], seconds: float) -> None:
     """Count a commit that wrote these models and locked these slots. `seconds` is what that added to it."""
-    if (active := profiler()) is not None:
-        for model in models:
-            active.count(Write(model), seconds / len(models))
+    if (active := profiler()) is None:
+        return
+    for model in models:
+        counts = active.count(Write(model), seconds / len(models))
+        if counts is not None and counts[CALLS] % (weight := _weight(counts[CALLS])) == 0:
+            line = caller()
+            for part in _parts(slots):
+                counts[f"{CALLER}{part}\n{line}"] += weight
+            slots = ()  # they are those of all the models

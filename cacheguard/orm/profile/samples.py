@@ -40,9 +40,15 @@ class Write(Struct, frozen=True, tag=True, array_like=True):
 
 
 Subject = Select | Write
-# For each subject, its counts: CALLS, MICROSECONDS, and those that `Profiler` describes.
 Samples = Mapping[Subject, Counter[str]]
+
+# The names of a subject's counts. These two are exact.
 CALLS, MICROSECONDS = "calls", "microseconds"
+# The others count samples, each of which stands for the calls that were passed over for it: the reads whose
+# answer was followed, and those that found it unchanged since the read before.
+FOLLOWED, UNCHANGED = "followed", "unchanged"
+# These start a name that goes on with a line of code, a reason for a bypass, or the written part of a table.
+CALLER, REFUSED, DROPPED = "at ", "refused ", "dropped "
 
 
 def without_values(sql: str) -> str:

@@ -9,15 +9,11 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
-from cacheguard.conf import Policy
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.source import Source
 
 # Answers that are followed at once. A newcomer takes the place of the one that it collides with.
 PLACES = 2**16
 LIFE = 3600
-
-_GENERATIONS = Source("", "", Policy(expiry=LIFE, expiry_jitter=0), lambda value: b"", lambda payload: ())
 
 
 class Footprint(NamedTuple):
@@ -33,7 +29,7 @@ def changed_since_last_read(runtime: Runtime, footprint: Footprint) -> list[str]
     """Return the slots that were written since the answer was last read, or None for its first read."""
     names = footprint.depends_on
     identity = blake2b(footprint.name.encode(errors="replace"), digest_size=8).digest()
-    marks = [blake2b(version, digest_size=3).digest() for version in _versions(runtime, names)]
+    marks = [blake2b(version, digest_size=3).digest() for version in runtime.slots.versions(names)]
     key, place = runtime.link.key(f"{runtime.fleet}:shadow"), int.from_bytes(identity) % PLACES
     commands = [("HGET", key, place), ("HSET", key, place, identity + b"".join(marks)), ("EXPIRE", key, LIFE)]
     before = runtime.link.pipeline(runtime.fleet, commands)[0]
@@ -41,9 +37,3 @@ def changed_since_last_read(runtime: Runtime, footprint: Footprint) -> list[str]
         return None
     before = before.removeprefix(identity)
     return [name for at, name in enumerate(names) if before[3 * at : 3 * at + 3] != marks[at]]
-
-
-def _versions(runtime: Runtime, names: Sequence[str]) -> list[bytes]:
-    token = runtime.slots.new_token()
-    replies = runtime.slots.read(_GENERATIONS, names, ["g"] * len(names), token, "peek")
-    return [value if isinstance(value, bytes) else token.encode() for value in replies[1::3]]

@@ -1,0 +1,3 @@
+from cacheguard.operations.units import register
+
+__all__ = ["register"]
