@@ -41,10 +41,10 @@ def canonical(value: object) -> str:
     return f"{kind.__name__}[{','.join(_parts(value))}]"
 
 
-def _parts(value: Any) -> list[str]:
-    if type(value) in (list, tuple):
+def _parts(value: object) -> list[str]:
+    if type(value) is list or type(value) is tuple:
         return [canonical(each) for each in value]
-    if type(value) in (set, frozenset):
+    if type(value) is set or type(value) is frozenset:
         return sorted(canonical(each) for each in value)
     if type(value) is dict:
         return sorted(canonical(each) for each in value.items())

@@ -1,6 +1,7 @@
 """django-redis's backend, with the core's guards."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -8,28 +9,39 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.cache.backends.base import DEFAULT_TIMEOUT
-from django.core.exceptions import ImproperlyConfigured
 from django_redis.cache import RedisCache
-from django_redis.client import ShardClient
-from django_redis.exceptions import ConnectionInterrupted
+from django_redis.client import DefaultClient, ShardClient
 from django_redis.util import CacheKey
-from redis import RedisError
+from redis import Redis
 
-from cacheguard.backend import transport
-from cacheguard.backend.clients import guarded_client, raw_client
-from cacheguard.backend.commands import Commands
+from cacheguard.backend.clients import GuardedClient, Number, guarded_client, raw_client
 from cacheguard.backend.computing import MISSING, Computation, lookup
-from cacheguard.backend.keyspace import Keyspace, keyspace_of
-from cacheguard.backend.locks import MARK, Lock
-from cacheguard.backend.transport import RedisUnavailable
+from cacheguard.backend.failures import ERRORS, LOST_WRITE, LostWrites, cause_of, is_copy
+from cacheguard.backend.keyspace import Keyspace, keyspace_matching, keyspace_of
+from cacheguard.backend.locks import Lock
+from cacheguard.backend.rows import clear_rows
+from cacheguard.backend.store import RedisUnavailable
+from cacheguard.core.client.options import (
+    BadOption,
+    Options,
+    has_own_classes,
+    normalize,
+    read_flag,
+    unknown_options,
+)
 from cacheguard.core.rng import random
 
 DEFAULT_JITTER = 0.1
-# Seconds between two warnings of writes that were ignored.
-WARN_EVERY = 60
+
+# Those of django-redis's further methods that write, and the names that they give to the keys they change.
+_WRITES = frozenset(
+    "persist expire expire_at pexpire pexpire_at sadd srem spop smove sdiffstore sinterstore sunionstore "
+    "hset hdel zadd zrem zincrby zpopmax zpopmin zremrangebyscore".split()
+)
+_WRITTEN_KEYS = ("key", "name", "dest", "source", "destination")
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
+def _given(**arguments: object) -> dict[str, object]:
     """django-redis's ShardClient objects even to `client=None`."""
     return {name: value for name, value in arguments.items() if value is not None}
 
@@ -37,49 +49,58 @@ def _given(**arguments: Any) -> dict[str, Any]:
 class GuardedCache(RedisCache):  # type: ignore[misc]
     """docs/cache-api.md says what it promises."""
 
-    def __init__(self, server: str | list[str], params: Mapping[str, Any]) -> None:
-        super().__init__(server, {**params, "LOCATION": server})
+    def __init__(self, server: str | list[str], params: Options) -> None:
+        """Bad settings raise at first use, not here, where they would keep Django's checks from running."""
+        options = params.get("OPTIONS", {})
+        super().__init__(server, {**params, "OPTIONS": options if isinstance(options, Mapping) else {}})
+        self._entry = {**params, "LOCATION": server}
         self._default_scan_itersize = getattr(settings, "DJANGO_REDIS_SCAN_ITERSIZE", None)
-        self._jitter = params.get("OPTIONS", {}).get("JITTER", DEFAULT_JITTER)
-        if not isinstance(self._jitter, int | float) or not 0 <= self._jitter < 1:
-            raise ImproperlyConfigured(f"JITTER must be at least 0 and below 1, not {self._jitter!r}.")
 
     @cached_property
-    def client(self) -> Any:
+    def _settings(self) -> Options:
+        params = normalize(self._entry)
+        if not has_own_classes(params) and (unknown := sorted(unknown_options(params))):
+            raise BadOption(" ".join(unknown))
+        self._ignore_exceptions: bool = read_flag("IGNORE_EXCEPTIONS", self._ignore_exceptions)
+        return params
+
+    @cached_property
+    def client(self) -> DefaultClient:
         """django-redis's client on redis-py's connections. `get_redis_connection` uses it."""
-        Commands(self._params)  # refuses a bad URL without quoting it
-        return raw_client(self._client_cls, self._params, self)
+        return raw_client(self._client_cls, self._settings, self)
 
     @cached_property
-    def _guarded(self) -> Any:
-        client = guarded_client(self._client_cls, self._params, self)
-        client.servers()  # bad settings must not pass for a miss
-        return client
+    def _guarded(self) -> GuardedClient:
+        return guarded_client(self._client_cls, self._settings, self)
 
-    def close(self, **kwargs: Any) -> None:
+    def close(self, **kwargs: object) -> None:
         if "client" in vars(self):
             self.client.close()
 
-    def get(self, key: str, default: Any = None, version: int | None = None, client: Any = None) -> Any:
+    def get(
+        self, key: str, default: object = None, version: int | None = None, client: Redis | None = None
+    ) -> Any:
         self._check(key, version)
         with self._reading():
             return self._guarded.get(key, default=default, version=version, **_given(client=client))
         return default
 
-    def get_many(self, keys: Iterable[str], version: int | None = None, client: Any = None) -> Any:
+    def get_many(
+        self, keys: Iterable[str], version: int | None = None, client: Redis | None = None
+    ) -> dict[str, Any]:
         keys = self._check_all(keys, version)
         with self._reading():
-            return self._guarded.get_many(keys, version=version, **_given(client=client))
+            return dict(self._guarded.get_many(keys, version=version, **_given(client=client)))
         return {}
 
-    def has_key(self, key: str, version: int | None = None, client: Any = None) -> bool:
+    def has_key(self, key: str, version: int | None = None, client: Redis | None = None) -> bool:
         self._check(key, version)
         with self._reading():
             return bool(self._guarded.has_key(key, version=version, **_given(client=client)))
         return False
 
     def get_or_set(
-        self, key: str, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+        self, key: str, default: object, timeout: float | None = DEFAULT_TIMEOUT, version: int | None = None
     ) -> Any:
         value, computation = self._look(key, timeout, version)
         return computation.run(default) if computation else value
@@ -87,15 +108,17 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
     async def aget_or_set(
         self,
         key: str,
-        default: Any,
-        timeout: Any = DEFAULT_TIMEOUT,  # noqa: ASYNC109
+        default: object,
+        timeout: float | None = DEFAULT_TIMEOUT,  # noqa: ASYNC109
         version: int | None = None,
     ) -> Any:
         """`default` may be a coroutine function."""
         value, computation = await sync_to_async(self._look)(key, timeout, version)
         return await computation.arun(default) if computation else value
 
-    def _look(self, key: str, timeout: Any, version: int | None) -> tuple[Any, Computation | None]:
+    def _look(
+        self, key: str, timeout: float | None, version: int | None
+    ) -> tuple[object, Computation | None]:
         self._check(key, version)
         with self._reading():
             if (value := lookup(self._guarded, key, version)) is not MISSING:
@@ -106,53 +129,79 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
     def set(
         self,
         key: str,
-        value: Any,
-        timeout: Any = DEFAULT_TIMEOUT,
+        value: object,
+        timeout: float | None = DEFAULT_TIMEOUT,
         version: int | None = None,
-        client: Any = None,
+        client: Redis | None = None,
         nx: bool = False,
         xx: bool = False,
-    ) -> Any:
+    ) -> bool | None:
+        self._check(key, version)
         options = _given(client=client, nx=nx or None, xx=xx or None)
-        return self._write("set", key, version, value, self._exact(timeout), **options)
+        with self._writing([] if nx else [key], version):
+            return bool(self._guarded.set(key, value, self._exact(timeout), version=version, **options))
+        return None
 
     def add(
         self,
         key: str,
-        value: Any,
-        timeout: Any = DEFAULT_TIMEOUT,
+        value: object,
+        timeout: float | None = DEFAULT_TIMEOUT,
         version: int | None = None,
-        client: Any = None,
-    ) -> Any:
-        return self._write("add", key, version, value, self._exact(timeout), **_given(client=client))
+        client: Redis | None = None,
+    ) -> bool | None:
+        """A failed `add` leaves nothing outdated, and its key may be another caller's lock, so that stays."""
+        self._check(key, version)
+        with self._writing():
+            return bool(self._guarded.add(key, value, self._exact(timeout), version, **_given(client=client)))
+        return None
 
     def touch(
-        self, key: str, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None, client: Any = None
-    ) -> Any:
-        return self._write("touch", key, version, self._exact(timeout), **_given(client=client))
-
-    def incr(self, key: str, delta: Any = 1, version: int | None = None, *more: Any, **options: Any) -> Any:
+        self,
+        key: str,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        version: int | None = None,
+        client: Redis | None = None,
+    ) -> bool | None:
         self._check(key, version)
-        return self._call("incr", key, delta, version, *more, **options)
+        with self._writing([key], version):
+            return bool(self._guarded.touch(key, self._exact(timeout), version, **_given(client=client)))
+        return None
 
-    def decr(self, key: str, delta: Any = 1, version: int | None = None, client: Any = None) -> Any:
-        return self._write("decr", key, version, delta, **_given(client=client))
+    def incr(
+        self, key: str, delta: Number = 1, version: int | None = None, *more: object, **options: object
+    ) -> Any:
+        self._check(key, version)
+        with self._writing([key], version):
+            return self._guarded.incr(key, delta, version, *more, **options)
+        return None
+
+    def decr(
+        self, key: str, delta: Number = 1, version: int | None = None, client: Redis | None = None
+    ) -> Any:
+        self._check(key, version)
+        with self._writing([key], version):
+            return self._guarded.decr(key, delta, version, **_given(client=client))
+        return None
 
     def delete(
-        self, key: str, version: int | None = None, prefix: str | None = None, client: Any = None
+        self, key: str, version: int | None = None, prefix: str | None = None, client: Redis | None = None
     ) -> bool:
-        return bool(self._write("delete", key, version, **_given(prefix=prefix, client=client)))
+        self._check(key, version)
+        with self._writing([key], version, prefix):
+            return bool(self._guarded.delete(key, version=version, **_given(prefix=prefix, client=client)))
+        return False
 
     def set_many(
         self,
-        data: Mapping[str, Any],
-        timeout: Any = DEFAULT_TIMEOUT,
+        data: Mapping[str, object],
+        timeout: float | None = DEFAULT_TIMEOUT,
         version: int | None = None,
-        client: Any = None,
+        client: Redis | None = None,
     ) -> list[str]:
         """Each key draws its own expiry. Returns the keys that may not have been stored."""
         keys = self._check_all(data, version)
-        with self._writing():
+        with self._writing(keys, version):
             sharded = isinstance(self._guarded, ShardClient)
             batch = None if sharded else (client or self._guarded.get_client()).pipeline()
             for key, value in data.items():
@@ -164,32 +213,40 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
             return []
         return keys
 
-    def delete_many(self, keys: Iterable[str], version: int | None = None, client: Any = None) -> Any:
-        keys = self._check_all(keys, version)
-        return self._call("delete_many", keys, version=version, **_given(client=client)) if keys else None
+    def delete_many(
+        self, keys: Iterable[str], version: int | None = None, client: Redis | None = None
+    ) -> int | None:
+        if keys := self._check_all(keys, version):
+            with self._writing(keys, version):
+                return int(self._guarded.delete_many(keys, version=version, **_given(client=client)) or 0)
+        return None
 
     def delete_pattern(
         self,
         pattern: str,
         version: int | None = None,
         prefix: str | None = None,
-        client: Any = None,
+        client: Redis | None = None,
         itersize: int | None = None,
-    ) -> Any:
+    ) -> int | None:
         options = _given(prefix=prefix, client=client, itersize=itersize or self._default_scan_itersize)
-        with self._writing():
+        glob = self._guarded.make_pattern(pattern, version=version, prefix=prefix)
+        with self._writing(keyspace=keyspace_matching(glob)):
             for server in self._guarded.servers():
-                server.revoke_fills(self._guarded.make_pattern(pattern, version=version, prefix=prefix))
-            return self._guarded.delete_pattern(pattern, version=version, **options)
+                with server.store.raising():
+                    server.store.revoke_fills(glob)
+            return int(self._guarded.delete_pattern(pattern, version=version, **options))
         return None
 
-    def incr_version(self, key: str, delta: int = 1, version: int | None = None, client: Any = None) -> Any:
-        """Moves the stored bytes with their expiry, so it works for None too."""
+    def incr_version(
+        self, key: str, delta: int = 1, version: int | None = None, client: Redis | None = None
+    ) -> int | None:
+        """Move the stored bytes with their expiry, so that it works for None too."""
         version = self.version if version is None else version
         plain = key.original_key() if isinstance(key, CacheKey) else key
         old, new = self._guarded.make_key(key, version), self._guarded.make_key(plain, version + delta)
         source, target = (client or self._guarded.server_for(name) for name in (old, new))
-        with self._writing():
+        with self._writing([old, new]):
             payload, left = source.pipeline().get(old).pttl(old).execute()
             if payload is None or left in (0, -2):
                 raise ValueError(f"Key {key!r} not found")
@@ -200,14 +257,13 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         return None
 
     def clear(self) -> None:
-        """Slots come first: once their fill tokens are revoked, no older result can be stored."""
+        """Delete this alias's values in all versions, and its cached rows."""
         keyspace = keyspace_of(self._guarded.make_key, self.version)
-        with self._writing():
+        with self._writing(keyspace=keyspace):
             for server in self._guarded.servers():
-                transport.survey(server.runtime.link)
-                with transport.guarded(server.runtime.link):
-                    server.runtime.clear()
-                _delete_values(server, keyspace)
+                with server.store.raising():
+                    server.store.delete_keyspace(keyspace)
+                clear_rows(server.params)
 
     def lock(
         self,
@@ -217,7 +273,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         sleep: float = 0.1,
         blocking: bool = True,
         blocking_timeout: float | None = None,
-        client: Any = None,
+        client: Redis | None = None,
         thread_local: bool = True,
         *,
         expire: float | None = None,
@@ -236,7 +292,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
             auto_renewal=auto_renewal,
         )
 
-    def iter_keys(self, *args: Any, **options: Any) -> Iterator[str]:
+    def iter_keys(self, *args: object, **options: object) -> Iterator[str]:
         with self._writing():
             yield from self._guarded.iter_keys(*args, **options)
 
@@ -249,74 +305,72 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
             self._check(key, version)
         return keys
 
-    def _exact(self, timeout: Any) -> Any:
+    def _exact(self, timeout: float | None) -> float | None:
         return self._shortened(timeout) if timeout is DEFAULT_TIMEOUT else timeout
 
-    def _shortened(self, timeout: Any) -> Any:
+    def _shortened(self, timeout: float | None) -> float | None:
         timeout = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
-        return None if timeout is None else float(timeout) * (1 - self._jitter * random())
-
-    def _write(self, name: str, key: str, version: int | None, *args: Any, **options: Any) -> Any:
-        self._check(key, version)
-        return self._call(name, key, *args, version=version, **options)
-
-    def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
-        with self._writing():
-            return getattr(self._guarded, method)(*args, **options)
-        return None
+        jitter: float = self._settings["OPTIONS"].get("JITTER", DEFAULT_JITTER)
+        return None if timeout is None else float(timeout) * (1 - jitter * random())
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (ConnectionInterrupted, RedisError) as error:
-            if not isinstance(cause := _cause(error), RedisUnavailable):
-                self._raise_unless_ignored(cause)
+        except ERRORS as error:
+            if not isinstance(cause := cause_of(error), RedisUnavailable):
+                if not self._ignore_exceptions:
+                    raise cause from None
+                self._log_ignored(cause)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(
+        self,
+        keys: Sequence[str] = (),
+        version: int | None = None,
+        prefix: str | None = None,
+        keyspace: Keyspace | None = None,
+    ) -> Iterator[None]:
+        """Hide a failure only if what the call was to change will be deleted when Redis returns."""
         try:
             yield
-        except (ConnectionInterrupted, RedisError) as error:
-            self._raise_unless_ignored(_cause(error))
-            self._guarded.servers()[0].runtime.warn(
-                "IGNORE_EXCEPTIONS hid a failed cache call. A value that was to be replaced or deleted "
-                "may be served again.",
-                WARN_EVERY,
+        except ERRORS as error:
+            cause, ignores = cause_of(error), self._ignore_exceptions
+            is_lost = isinstance(cause, LOST_WRITE)
+            if not (ignores or (is_lost and keys and all(map(is_copy, keys)))):
+                raise cause from None
+            lost = LostWrites(self._guarded, self.version, may_clear=ignores)
+            if is_lost and not (
+                lost.forget_keyspace(keyspace) if keyspace else lost.forget_keys(keys, version, prefix)
+            ):
+                raise cause from None
+            self._log_ignored(cause)
+            self._guarded.servers()[0].store.warn(
+                f"{'IGNORE_EXCEPTIONS hid a failed cache call' if ignores else 'A copy could not be cached'} "
+                f"({type(cause).__name__}). Keys that missed a write are deleted as soon as Redis allows."
             )
 
-    def _raise_unless_ignored(self, error: BaseException) -> None:
-        if not self._ignore_exceptions:
-            raise error from None
+    def _log_ignored(self, error: BaseException) -> None:
         if self._log_ignored_exceptions:
             self.logger.error("Exception ignored", exc_info=error)
 
 
-def _cause(error: BaseException) -> BaseException:
-    while isinstance(error, ConnectionInterrupted) and error.__cause__:
-        error = error.__cause__
-    return error
+def _passed_on(name: str) -> Callable[..., object]:
+    signature = inspect.signature(getattr(DefaultClient, name)) if name in _WRITES else None
 
-
-def _delete_values(server: Commands, keyspace: Keyspace) -> None:
-    """Locks that are held stay."""
-    mark, ours = MARK.encode(), server.runtime.link.key("")
-    for batch in server.scan_batches(keyspace.pattern):
-        keys = [key for key in batch if keyspace.shape.fullmatch(key) and not key.startswith(ours)]
-        starts = server.execute_all([(("GETRANGE", key, 0, len(mark) - 1), {}) for key in keys], False)
-        server.delete(*(key for key, start in zip(keys, starts, strict=True) if start != mark))
-
-
-def _passed_on(name: str) -> Callable[..., Any]:
-    def method(self: GuardedCache, *args: Any, **options: Any) -> Any:
-        return self._call(name, *args, **options)
+    def method(self: GuardedCache, *args: object, **options: object) -> object:
+        given = signature.bind_partial(self, *args, **options).arguments if signature else {}
+        keys = [given[each] for each in _WRITTEN_KEYS if each in given]
+        with self._writing(keys, given.get("version_dest", given.get("version"))):
+            return getattr(self._guarded, name)(*args, **options)
+        return None
 
     method.__name__ = name
     return method
 
 
-def _in_one_step(name: str) -> Callable[..., Any]:
-    async def method(self: GuardedCache, *args: Any, **options: Any) -> Any:
+def _in_one_step(name: str) -> Callable[..., Awaitable[object]]:
+    async def method(self: GuardedCache, *args: object, **options: object) -> object:
         return await sync_to_async(getattr(self, name))(*args, **options)
 
     method.__name__ = f"a{name}"

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import redis
-from django.core.exceptions import ImproperlyConfigured
 from django_redis.util import CacheKey
 from redis.commands.core import CoreCommands
-from redis.connection import Encoder, parse_url  # type: ignore[attr-defined]
+from redis.connection import Encoder  # type: ignore[attr-defined]
 from redis.exceptions import ResponseError
+from redis.typing import EncodableT
 
-from cacheguard.backend import transport
-from cacheguard.backend.keyspace import FILL_PREFIX, companion, companion_pattern
-from cacheguard.backend.transport import BATCH, Routed
-from cacheguard.core.client.link import Link
-from cacheguard.core.runtime import Runtime, runtime_for
+from cacheguard.backend.store import Store, store_for, store_name
+from cacheguard.core.client.exchange import Request
+from cacheguard.core.client.options import Options
+from cacheguard.core.client.transport import BATCH
+from cacheguard.core.errors import RedisAway
 
 # Each of these is preceded by the revocation of its key's fill token. In the other order, a result that
 # was computed before a delete could be stored between the two.
@@ -23,13 +23,19 @@ _REVOKING = frozenset(
     "SET SETEX PSETEX SETNX GETSET GETDEL DEL UNLINK INCRBY DECRBY INCRBYFLOAT EVAL "
     "EXPIRE PEXPIRE EXPIREAT PEXPIREAT".split()
 )
-_READS = frozenset(("GET", "MGET", "EXISTS"))
+# These may be sent again when their connection breaks, unless they are conditional.
+_REPEATABLE = frozenset("GET MGET EXISTS TTL PTTL SET DEL EXPIRE PEXPIRE PERSIST".split())
 _ENCODER = Encoder("utf-8", "strict", decode_responses=False)  # type: ignore[no-untyped-call]
 
 # A method for each of Redis's commands. Its annotations allow only redis-py's own clients as `self`.
 _CommandSet: Any = CoreCommands
-# The arguments of a command, and the options for parsing its reply.
-Call = tuple[Sequence[Any], dict[str, Any]]
+
+
+class Call(NamedTuple):
+    verb: str
+    arguments: Sequence[EncodableT]
+    # For parsing its reply.
+    options: Mapping[str, object] = {}
 
 
 class FillKey(CacheKey):  # type: ignore[misc]
@@ -39,63 +45,42 @@ class FillKey(CacheKey):  # type: ignore[misc]
 
 
 @cache
-def _parsers() -> Mapping[str, Callable[..., Any]]:
+def _parsers() -> Mapping[str, Callable[..., object]]:
     return redis.Redis(protocol=2).response_callbacks
-
-
-def _timeouts(params: Mapping[str, Any]) -> dict[str, float]:
-    """The timeouts that an alias sets for itself, with django-redis's precedence."""
-    location, options = params.get("LOCATION", ""), params.get("OPTIONS", {})
-    try:
-        urls = location.split(",") if isinstance(location, str) else location
-        first, *_ = [parse_url(url.strip()) for url in urls]  # type: ignore[no-untyped-call]
-    except (ValueError, TypeError, AttributeError):
-        first = None
-    if first is None:  # raised out here, because the parser's own error may quote the password
-        raise ImproperlyConfigured(
-            "A cache's LOCATION must be a URL that starts with redis://, rediss:// or unix://, "
-            "with any special characters in its password percent-encoded."
-        )
-    given = options.get("CONNECTION_POOL_KWARGS", {}) | first
-    timeouts = {}
-    for name in ("socket_timeout", "socket_connect_timeout"):
-        if seconds := given.get(name) or options.get(name.upper()):
-            if not isinstance(seconds, int | float) or seconds < 0:
-                raise ImproperlyConfigured(f"{name.upper()} must be seconds above 0, not {seconds!r}.")
-            timeouts[name] = seconds
-    if "socket_timeout" in timeouts:
-        timeouts.setdefault("socket_connect_timeout", timeouts["socket_timeout"])
-    return timeouts
 
 
 class Commands(_CommandSet):  # type: ignore[misc]
     """Holds no connection, so it is cheap to make, and safe across threads and forks."""
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
-        self._params = params
-        self._timeouts = _timeouts(params)
+    def __init__(self, params: Options) -> None:
+        """`params` is a normalized entry of `CACHES`."""
+        self.params = params
+        self._store_name = store_name(params)
 
     @property
-    def runtime(self) -> Runtime:
-        return runtime_for(self._params, self._timeouts)
+    def store(self) -> Store:
+        return store_for(self._store_name, self.params)
 
-    def execute_command(self, *args: Any, **options: Any) -> Any:
-        return self.execute_all([(args, options)])[0]
+    def execute_command(self, verb: str, *arguments: EncodableT, **options: object) -> object:
+        return self.execute_all([Call(verb, arguments, options)])[0]
 
     def execute_all(self, calls: Sequence[Call], raise_on_error: bool = True) -> list[Any]:
-        link = self.runtime.link
-        if link.breaker.is_open and not all(args[0] in _READS for args, _ in calls):
-            transport.revive(link)
-        routed: list[Routed] = []
-        positions = []
-        for args, _ in calls:
-            routed += _route(link, args)
-            positions.append(len(routed) - 1)
-        replies = transport.send(link, routed)
-        for reply in replies if raise_on_error else ():
-            if isinstance(reply, ResponseError):
-                raise reply
-        return [_parse(call, replies[at]) for call, at in zip(calls, positions, strict=True)]
+        """Run commands in one round trip. Unless it is raised, an error takes the place of its reply."""
+        store = self.store
+        wanted = [_request(call) for call in calls]
+        requests = []
+        with store.raising():
+            if store.replay and not store.replay.replay_for(_keys_of(wanted)):
+                raise RedisAway
+            for call, request in zip(calls, wanted, strict=True):
+                requests += [store.revocation(request.key), request] if call.verb in _REVOKING else [request]
+        store.send(requests)
+        for request in requests:
+            if isinstance(request.reply, RedisAway):
+                request.reply = store.unavailable()
+            if raise_on_error and isinstance(request.reply, Exception):
+                raise request.reply
+        return [_parse(call, request.reply) for call, request in zip(calls, wanted, strict=True)]
 
     def pipeline(self, transaction: bool = False) -> "Batch":
         return Batch(self)
@@ -103,50 +88,54 @@ class Commands(_CommandSet):  # type: ignore[misc]
     def get_encoder(self) -> Encoder:
         return _ENCODER
 
-    def set(self, name: Any, value: Any, *args: Any, **options: Any) -> Any:
+    def set(
+        self, name: str, value: EncodableT, *args: object, px: int | None = None, **options: object
+    ) -> object:
         if isinstance(name, FillKey):
-            return name.keep(_encode(value), options.get("px"))
-        return super().set(name, value, *args, **options)
+            return name.keep(_encode(value), px)
+        return super().set(name, value, *args, **options, **({} if px is None else {"px": px}))
 
-    def mget(self, keys: Any, *more: Any) -> Any:
+    def mget(self, keys: str | Sequence[str], *more: str) -> list[bytes | None]:
+        """The keys of a shard that is away are misses, and the others are still read."""
         names = [keys, *more] if isinstance(keys, str | bytes) else [*keys, *more]
-        size = 1 if self.runtime.link.topology.sharded else BATCH
-        calls: list[Call] = [(("MGET", *names[at : at + size]), {}) for at in range(0, len(names), size)]
-        return [value for values in self.execute_all(calls) for value in values]
+        with self.store.raising():
+            size = 1 if self.store.sharded else BATCH
+        calls = [Call("MGET", names[at : at + size]) for at in range(0, len(names), size)]
+        values: list[bytes | None] = []
+        for call, reply in zip(calls, self.execute_all(calls, raise_on_error=False), strict=True):
+            if isinstance(reply, ResponseError):
+                raise reply
+            values += [None] * len(call.arguments) if isinstance(reply, Exception) else reply
+        return values
 
-    def delete(self, *names: Any) -> Any:
-        return sum(self.execute_all([(("DEL", name), {}) for name in names]))
+    def delete(self, *names: str | bytes) -> int:
+        return sum(self.execute_all([Call("DEL", [name]) for name in names]))
 
-    def keys(self, pattern: Any = "*", **_: Any) -> Any:
+    def keys(self, pattern: str = "*", **_: object) -> list[bytes]:
         return list(dict.fromkeys(self.scan_iter(pattern)))
 
-    def scan_iter(self, match: Any = None, count: int | None = None, *_: Any, **__: Any) -> Iterator[Any]:
-        """Leaves out the slots and all else under the core's prefix."""
-        ours = self.runtime.link.key("")
-        for batch in self.scan_batches(match or "*", count):
-            yield from (key for key in batch if not key.startswith(ours))
+    def scan_iter(self, match: str | None = None, count: int | None = None, **_: object) -> Iterator[bytes]:
+        """Leave out the slots and all else under the core's prefix."""
+        store = self.store
+        with store.raising():
+            for batch in store.scan_keys(_encode(match or "*"), count or BATCH):
+                yield from (key for key in batch if not key.startswith(store.key("")))
 
-    def scan_batches(self, pattern: str, count: int | None = None) -> Iterator[list[bytes]]:
-        link = self.runtime.link
-        for node in transport.survey(link):
-            cursor = None
-            while cursor != b"0":
-                scan = ("SCAN", cursor or 0, "MATCH", _encode(pattern), "COUNT", min(count or BATCH, BATCH))
-                cursor, keys = transport.send_to(link, node, scan)
-                yield keys
-
-    def revoke_fills(self, pattern: str) -> None:
-        """A key that is still being computed does not exist, so no scan for it would find it."""
-        link = self.runtime.link
-        for batch in self.scan_batches(companion_pattern(link, FILL_PREFIX, pattern)):
-            transport.send(link, [(name, ("DEL", name)) for name in batch])
-
-    def script_load(self, script: Any) -> Any:
-        link = self.runtime.link
-        loaded = [
-            transport.send_to(link, node, ("SCRIPT", "LOAD", script)) for node in transport.survey(link)
-        ]
-        return loaded[0].decode()
+    def script_load(self, script: str | bytes) -> str:
+        store = self.store
+        with store.raising(), store.guarded():
+            store.topology.discover()
+            requests = [
+                Request(b"", ("SCRIPT", "LOAD", script), node=each) for each in store.topology.primaries()
+            ]
+        store.send(requests)
+        # A shard that is away gets the script when it next says that it has none.
+        for request in requests:
+            if isinstance(request.reply, ResponseError):
+                raise request.reply
+            if isinstance(request.reply, bytes):
+                return request.reply.decode()
+        raise store.unavailable()
 
 
 class Batch(_CommandSet):  # type: ignore[misc]
@@ -162,33 +151,34 @@ class Batch(_CommandSet):  # type: ignore[misc]
     def __exit__(self, *exc_info: object) -> None:
         self._calls = []
 
-    def execute_command(self, *args: Any, **options: Any) -> Self:
-        self._calls.append((args, options))
+    def execute_command(self, verb: str, *arguments: EncodableT, **options: object) -> Self:
+        self._calls.append(Call(verb, arguments, options))
         return self
 
-    def execute(self, raise_on_error: bool = True) -> list[Any]:
+    def execute(self, raise_on_error: bool = True) -> list[object]:
         calls, self._calls = self._calls, []
         return self._commands.execute_all(calls, raise_on_error) if calls else []
 
 
-def _encode(argument: Any) -> bytes:
+def _encode(argument: EncodableT) -> bytes:
     return bytes(_ENCODER.encode(argument))  # type: ignore[no-untyped-call]
 
 
-def _route(link: Link, args: Sequence[Any]) -> list[Routed]:
-    verb, *rest = args
-    command = (*verb.split(), *map(_encode, rest))
-    at = 3 if verb.startswith("EVAL") else 1
-    key = _encode(args[at]) if at < len(args) else b""
-    if verb not in _REVOKING:
-        return [(key, command)]
-    slot = link.key(companion(link, FILL_PREFIX, key.decode(errors="replace")))
-    return [(slot, ("DEL", slot)), (key, command)]
+def _request(call: Call) -> Request:
+    arguments = [_encode(each) for each in call.arguments]
+    at = 2 if call.verb.startswith("EVAL") else 0
+    key = arguments[at] if at < len(arguments) else b""
+    repeatable = call.verb in _REPEATABLE and b"NX" not in arguments
+    return Request(key, (*call.verb.split(), *arguments), repeatable=repeatable)
 
 
-def _parse(call: Call, reply: Any) -> Any:
-    (verb, *_), options = call
-    parser = _parsers().get(verb)
-    if parser is None or isinstance(reply, ResponseError):
+def _keys_of(requests: Sequence[Request]) -> list[bytes]:
+    reads = [each.arguments[1:] if each.arguments[0] == "MGET" else [each.key] for each in requests]
+    return [key for keys in reads for key in keys if isinstance(key, bytes)]
+
+
+def _parse(call: Call, reply: object) -> object:
+    parser = _parsers().get(call.verb)
+    if parser is None or isinstance(reply, Exception):
         return reply
-    return parser(reply, **{name: value for name, value in options.items() if name != "keys"})
+    return parser(reply, **{name: value for name, value in call.options.items() if name != "keys"})

@@ -1,45 +1,44 @@
-"""`get_or_set` after a miss. The value is at the plain key, and the fill token in a slot beside it."""
+"""`get_or_set` after a miss. The value is at the plain key, and the fill token at a key beside it."""
 
 import asyncio
 import hashlib
 import inspect
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
 from time import monotonic
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 from django_redis.exceptions import ConnectionInterrupted
 from redis import RedisError
 
 from cacheguard import conf
-from cacheguard.backend import transport
-from cacheguard.backend.commands import Commands, FillKey
-from cacheguard.backend.keyspace import FILL_PREFIX, companion
+from cacheguard.backend import scripts
+from cacheguard.backend.clients import GuardedClient
+from cacheguard.backend.commands import FillKey
 from cacheguard.backend.renewal import keep_renewing
+from cacheguard.core.client.exchange import Request
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.rng import random
-from cacheguard.core.slots.commands import State
-from cacheguard.core.slots.scripts import Script
-from cacheguard.core.slots.source import Source
 
 logger = logging.getLogger("cacheguard")
 
-MISSING: Any = object()
+P = ParamSpec("P")
+T = TypeVar("T")
 
-# Seconds. The holder renews its token this often, and is given up for dead after this much silence.
+MISSING = object()
+
+# Seconds. The holder renews its token this often, and the token runs out after this much silence.
 RENEW_EVERY, SILENCE = 1.0, 3.0
 # A computation that hangs holds up each caller this long, and keeps its token this long.
 MAX_WAIT, MAX_HOLD = 60.0, 600.0
 FIRST_POLL, LAST_POLL = 0.005, 0.1
 
-_KEEP, _RENEW = Script("keep"), Script("renew")
-# These slots never hold a value, so nothing is encoded or decoded.
-_SLOTS = Source("", "", conf.Policy(wait=SILENCE), encode=lambda _: b"", decode=lambda _: ())
 _FAILURES = (RedisAway, RedisError, ConnectionInterrupted)
 
 # What the caller is in the middle of computing: it must not wait for itself.
@@ -53,8 +52,8 @@ class Turn(Enum):
     COMPUTE = "compute it, and store nothing"
 
 
-def lookup(client: Any, key: str, version: int | None = None) -> Any:
-    """The value, or MISSING if there is none or it does not decode."""
+def lookup(client: GuardedClient, key: str, version: int | None = None) -> object:
+    """Return the value, or MISSING if there is none or it does not decode."""
     try:
         return client.get(key, default=MISSING, version=version)
     except _FAILURES:
@@ -64,61 +63,61 @@ def lookup(client: Any, key: str, version: int | None = None) -> Any:
         return MISSING
 
 
+def _poll_interval(waited: float) -> float:
+    """Nothing tells a waiter that another process's computation has ended, so it looks often at first."""
+    return min(LAST_POLL, FIRST_POLL + waited / 10)
+
+
 class Computation:
     """One call. The steps that talk to Redis are shared by `run` and `arun`."""
 
-    def __init__(self, client: Any, key: str, timeout: float | None) -> None:
+    def __init__(self, client: GuardedClient, key: str, timeout: float | None) -> None:
         self._client = client
         self._key = key
         self._timeout = timeout
-        self._server: Commands = client.server_for(key)
-        self._runtime = self._server.runtime
-        self._slot = companion(self._runtime.link, FILL_PREFIX, key)
-        self._identity = (id(self._runtime), key)
+        self._store = client.server_for(key).store
+        self._identity = (id(self._store), key)
         self._began = monotonic()
         self._token = ""
+        self._token_key = b""
+        # The bytes that the key held when the token was granted.
         self._seen = b""
         self._value = MISSING
 
-    def run(self, compute: Any) -> Any:
+    def run(self, compute: object) -> object:
         if not callable(compute):
             return self._add(compute)
-        fill_notifier = self._runtime.fill_notifier
         try:
-            rings = fill_notifier.rings
-            while (turn := self._take_turn()) is Turn.WAIT:
-                fill_notifier.wait(rings, self._pause())
-                rings = fill_notifier.rings
+            for _ in self._store.fill_notifier.turns(MAX_WAIT):
+                if (turn := self._take_turn()) is not Turn.WAIT:
+                    break
             if turn is Turn.FOUND:
                 return self._value
-            if turn is Turn.COMPUTE and self._is_worth_sharing():
+            if turn is not Turn.FILL and self._is_worth_sharing():
                 return self._share(compute)
             with self._computing():
                 value = compute()
-            return self._store(value)
+            return self._store_result(value)
         finally:
             self._give_up()
 
-    async def arun(self, compute: Any) -> Any:
+    async def arun(self, compute: object) -> object:
         """No step needs Django's thread for synchronous code, where a `run` may be waiting for this one."""
         if not callable(compute):
             return await _in_thread(self._add, compute)
         try:
             while (turn := await _in_thread(self._take_turn)) is Turn.WAIT:  # noqa: ASYNC110
-                await asyncio.sleep(self._pause())
+                await asyncio.sleep(_poll_interval(monotonic() - self._began))
             if turn is Turn.FOUND:
                 return self._value
             with self._computing():
                 value = compute()
                 if inspect.isawaitable(value):
                     value = await value
-            return await _in_thread(self._store, value)
+            return await _in_thread(self._store_result, value)
         finally:
             if self._token:
                 await _in_thread(self._give_up)
-
-    def _pause(self) -> float:
-        return min(LAST_POLL, FIRST_POLL + (monotonic() - self._began) / 10)
 
     def _is_worth_sharing(self) -> bool:
         return self._identity not in _under_way.get() and (self._timeout is None or self._timeout > 0)
@@ -127,23 +126,28 @@ class Computation:
         if not self._is_worth_sharing():
             return Turn.COMPUTE
         try:
-            if self._is_found():
-                return Turn.FOUND
-            token = self._runtime.slots.new_token()
-            state = self._runtime.slots.read(_SLOTS, [self._slot], ["v"], token, "fill")[0]
-            if state == State.FILL:
-                self._token = token
-                # The last holder may have stored its value since we looked.
-                return Turn.FOUND if self._is_found() else Turn.FILL
+            turn = self._claim()
         except _FAILURES:
             return Turn.COMPUTE
-        return Turn.WAIT if state == State.FILLING and monotonic() - self._began < MAX_WAIT else Turn.COMPUTE
+        return Turn.COMPUTE if turn is Turn.WAIT and monotonic() - self._began >= MAX_WAIT else turn
 
-    def _is_found(self) -> bool:
-        (payload,) = self._server.mget([self._key])
+    def _claim(self) -> Turn:
+        """Ask for the fill token, and only then look: its last holder may have stored a value just now."""
+        key, token = self._key.encode(), secrets.token_hex(12)
+        self._token_key = self._store.fill_key(key)
+        claim = Request(self._token_key, ("SET", self._token_key, token, "NX", "PX", int(SILENCE * 1000)))
+        look = Request(key, ("MGET", key))
+        self._store.send([claim, look])
+        if claim.reply == b"OK":
+            self._token = token
+        if isinstance(look.reply, Exception):
+            raise look.reply
+        (payload,) = look.reply
         self._seen = payload or b""
         self._value = MISSING if payload is None else lookup(self._client, self._key)
-        return self._value is not MISSING
+        if self._value is not MISSING:
+            return Turn.FOUND
+        return Turn.FILL if self._token else Turn.WAIT if claim.reply is None else Turn.COMPUTE
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -158,32 +162,31 @@ class Computation:
             done.set()
 
     def _renew(self) -> bool:
+        """Say whether to go on renewing, which an error is no reason to stop."""
         if monotonic() - self._began > MAX_HOLD:
             return False
-        with suppress(RedisAway):
-            return bool(self._runtime.link.run(_RENEW, [self._slot], [self._token]))
-        return True
+        return self._run_script(scripts.RENEW, [self._token_key], self._token, int(SILENCE * 1000)) != 0
 
-    def _share(self, compute: Callable[[], Any]) -> Any:
+    def _share(self, compute: Callable[[], object]) -> object:
         """Callers in this process share a computation, and each decodes an object of its own."""
 
-        def encoded() -> Any:
+        def encoded() -> object:
             with self._computing():
                 return self._client.encode(compute())
 
-        payload, _ = self._runtime.flights.share(self._identity, self._began, encoded, SILENCE)
+        payload, _ = self._store.flights.share(self._identity, self._began, encoded, SILENCE)
         return self._client.decode(payload)
 
-    def _add(self, value: Any) -> Any:
+    def _add(self, value: object) -> object:
         """A value that is at hand needs no token, and the caller may count on the key being there."""
         return self._put(self._client.add, self._key, value)
 
-    def _store(self, value: Any) -> Any:
+    def _store_result(self, value: object) -> object:
         key = FillKey(self._key)
         key.keep = self._keep
         return self._put(self._client.set, key, value) if self._token else value
 
-    def _put(self, write: Callable[..., Any], key: str, value: Any) -> Any:
+    def _put(self, write: Callable[[str, object, float | None], object], key: str, value: object) -> object:
         """As in Django, the caller gets what the cache holds afterwards, if it holds anything."""
         with suppress(*_FAILURES):
             write(key, value, self._sentinel_life() if value is None else self._timeout)
@@ -202,22 +205,24 @@ class Computation:
 
     def _give_up(self) -> None:
         if self._token:
-            with suppress(RedisError):
-                self._end()
+            self._end()
 
     def _end(self, *stored: bytes | int | str) -> bool:
-        token, self._token, link = self._token, "", self._runtime.link
-        slot = link.key(self._slot)
+        token, self._token = self._token, ""
         try:
-            command = ("EVAL", _KEEP.source, 2, slot, self._key.encode(), token, *stored)
-            return bool(transport.send(link, [(slot, command)]) == [1])
+            return self._run_script(scripts.KEEP, [self._token_key, self._key.encode()], token, *stored) == 1
         finally:
-            self._runtime.fill_notifier.ring()
+            self._store.fill_notifier.ring()
+
+    def _run_script(self, source: str, keys: list[bytes], *arguments: bytes | int | str) -> object:
+        request = Request(keys[0], ("EVAL", source, len(keys), *keys, *arguments))
+        self._store.send([request])
+        return request.reply
 
 
-async def _in_thread(step: Callable[..., Any], *args: Any) -> Any:
+async def _in_thread(step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """A cancellation waits for the step to end, since it may yet get a token that must be given up."""
-    running = asyncio.ensure_future(sync_to_async(step, thread_sensitive=False)(*args))
+    running = asyncio.ensure_future(sync_to_async(step, thread_sensitive=False)(*args, **kwargs))
     try:
         return await asyncio.shield(running)
     finally:

@@ -2,14 +2,14 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from django.core.cache import DEFAULT_CACHE_ALIAS, caches
-from django.core.cache.backends.base import DEFAULT_TIMEOUT
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.core.exceptions import ImproperlyConfigured
 
 from cacheguard.backend.arguments import UnkeyableArgument, canonical
@@ -31,7 +31,9 @@ class Cached(Protocol[P, R_co]):
 
 
 class _Keys:
-    def __init__(self, function: Any, name: str | None, key: Callable[..., object] | None) -> None:
+    def __init__(
+        self, function: Callable[..., object], name: str | None, key: Callable[..., object] | None
+    ) -> None:
         self._name = name or _own_name(function)
         self._signature = inspect.signature(function)
         self._key = key
@@ -39,7 +41,7 @@ class _Keys:
         word = "".join(filter(str.isalnum, self._name.rpartition(".")[2]))[:40]
         self.prefix = f"cached:{word}:{_digest(self._name)[:16]}:"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> str:
+    def __call__(self, /, *args: object, **kwargs: object) -> str:
         if self._key:
             return self.prefix + _digest(self._text("what key= returned", self._key(*args, **kwargs)))
         bound = self._signature.bind(*args, **kwargs)
@@ -71,7 +73,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _own_name(function: Any) -> str:
+def _own_name(function: Callable[..., object]) -> str:
     inner = inspect.unwrap(function)
     name = getattr(inner, "__qualname__", "")
     is_closure = "<locals>" in name and getattr(inner, "__closure__", None)
@@ -84,7 +86,9 @@ def _own_name(function: Any) -> str:
     return f"{Path(inner.__code__.co_filename).stem if is_script else inner.__module__}.{name}"
 
 
-async def _aget_or_set(cache: Any, key: str, compute: Callable[[], Any], life: Any) -> Any:
+async def _aget_or_set(
+    cache: BaseCache, key: str, compute: Callable[[], Awaitable[object]], life: float | None
+) -> object:
     if isinstance(cache, GuardedCache):
         return await cache.aget_or_set(key, compute, life)
     # Test settings often swap the backend, and Django's own would not await the coroutine.
@@ -94,7 +98,7 @@ async def _aget_or_set(cache: Any, key: str, compute: Callable[[], Any], life: A
 
 
 def _invalidate_all(alias: str, prefix: str) -> None:
-    cache: Any = caches[alias]
+    cache = caches[alias]
     if not hasattr(cache, "delete_pattern"):
         raise NotImplementedError(f"The cache {alias!r} can't delete by pattern.")
     if prefix not in cache.make_key(prefix + _digest("")):
@@ -105,8 +109,8 @@ def _invalidate_all(alias: str, prefix: str) -> None:
 
 
 def _decorate(
-    function: Any, timeout: Any, alias: str, key: Callable[..., object] | None, name: str | None
-) -> Any:
+    function: object, timeout: float | None, alias: str, key: Callable[..., object] | None, name: str | None
+) -> object:
     if not callable(function) or isinstance(function, staticmethod):
         raise TypeError(
             "@cached goes directly on a function, below @classmethod, @staticmethod or @property, and takes "
@@ -116,10 +120,10 @@ def _decorate(
         raise TypeError("@cached can't store a generator. Return a list.")
     keys = _Keys(function, name, key)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         return caches[alias].get_or_set(keys(*args, **kwargs), partial(function, *args, **kwargs), timeout)
 
-    async def acall(*args: Any, **kwargs: Any) -> Any:
+    async def acall(*args: object, **kwargs: object) -> object:
         compute = partial(function, *args, **kwargs)
         return await _aget_or_set(caches[alias], keys(*args, **kwargs), compute, timeout)
 
@@ -142,14 +146,14 @@ def cached(
     name: str | None = ...,
 ) -> Callable[[Callable[P, R]], Cached[P, R]]: ...
 def cached(
-    function: Any = MISSING,
+    function: object = MISSING,
     /,
     *,
-    timeout: Any = DEFAULT_TIMEOUT,
+    timeout: float | None = DEFAULT_TIMEOUT,
     alias: str = DEFAULT_CACHE_ALIAS,
     key: Callable[..., object] | None = None,
     name: str | None = None,
-) -> Any:
+) -> object:
     """Cache a function's results by its arguments, or by what `key` makes of them."""
     decorate = partial(_decorate, timeout=timeout, alias=alias, key=key, name=name)
     return decorate if function is MISSING else decorate(function)

@@ -1,30 +1,30 @@
 """Which keys belong to an alias, and where the bookkeeping for a key is kept."""
 
+import fnmatch
 import re
 from collections.abc import Callable
 from functools import cache
+from glob import escape as glob_literal
 from itertools import count, takewhile
 from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from redis.crc import key_slot
 
-from cacheguard.core.client.link import Link
+from cacheguard.core.client.transport import Transport, glob_escape
 
 FILL_PREFIX = "fill:"
+# Every lock's id starts so. That is how `clear()` tells a lock from a value.
+LOCK_MARK = "cacheguard-lock:"
 
 _TAG_TAILS = {key_slot(b"%02x" % number): b"%02x" % number for number in range(256)}
 _SAMPLE_KEYS = ("a", "B2", "c3c", "4d", "eee5e", "Ff")
 _SAMPLE_VERSION = 987654321
 
 
-def glob_escape(text: str) -> str:
-    return re.sub(r"[\\*?\[\]]", r"\\\g<0>", text)
-
-
 @cache
 def hash_tag(hash_slot: int) -> str:
-    """Some text that hashes to the slot. A key can't be its own tag, as it may have braces in it.
+    """Return some text that hashes to the slot. A key can't be its own tag, as it may have braces in it.
 
     The hash is a CRC, so that of head and tail together is the XOR of theirs: a few dozen tries find a pair.
     """
@@ -33,9 +33,9 @@ def hash_tag(hash_slot: int) -> str:
     return next(head + tail for head, tail in pairs if tail).decode()
 
 
-def companion(link: Link, prefix: str, key: str) -> str:
-    """A name under the link's prefix that one script can use together with `key`."""
-    if not link.topology.sharded:
+def companion(link: Transport, prefix: str, key: str) -> str:
+    """Return a name under the link's prefix that one script can use together with `key`."""
+    if not link.sharded:
         return prefix + key
     hash_slot = key_slot(key.encode())
     name = f"{prefix}{{{hash_tag(hash_slot)}}}{key}"
@@ -46,9 +46,9 @@ def companion(link: Link, prefix: str, key: str) -> str:
     return name
 
 
-def companion_pattern(link: Link, prefix: str, pattern: str) -> str:
-    """Matches the companions of the keys that match `pattern`."""
-    return glob_escape(link.prefix + prefix) + ("{*}" if link.topology.sharded else "") + pattern
+def companion_pattern(link: Transport, prefix: str, pattern: str) -> str:
+    """Return a pattern for the companions of the keys that match `pattern`."""
+    return glob_escape(link.prefix + prefix) + ("{*}" if link.sharded else "") + pattern
 
 
 class Keyspace(NamedTuple):
@@ -58,13 +58,19 @@ class Keyspace(NamedTuple):
     shape: re.Pattern[bytes]
 
 
+def keyspace_matching(pattern: str) -> Keyspace:
+    """Return the keys that match one of Redis's globs, which escape and negate otherwise than Python's."""
+    glob = re.sub(r"\\(.)|\[\^", lambda found: glob_literal(found[1]) if found[1] else "[!", pattern)
+    return Keyspace(pattern, re.compile(fnmatch.translate(glob).encode()))
+
+
 def _common_start(texts: list[str]) -> str:
     columns = map(set, zip(*texts, strict=False))
     return "".join(chars.pop() for chars in takewhile(lambda chars: len(chars) == 1, columns))
 
 
 def keyspace_of(make_key: Callable[[str, int], str], version: int) -> Keyspace:
-    """What all of an alias's keys start and end with, in any version, found by trying its key function."""
+    """Find what all of an alias's keys start and end with, in any version, by trying its key function."""
     sample = _SAMPLE_VERSION if str(_SAMPLE_VERSION) in make_key("a", _SAMPLE_VERSION) else version
     keys = [make_key(key, sample) for key in _SAMPLE_KEYS]
     head, tail = _common_start(keys), _common_start([key[::-1] for key in keys])[::-1]

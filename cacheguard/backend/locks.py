@@ -7,21 +7,20 @@ import threading
 import time
 import weakref
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
 import redis_lock
 from redis import RedisError
 from redis.exceptions import LockNotOwnedError
 
 from cacheguard.backend.commands import Commands
-from cacheguard.backend.keyspace import companion
+from cacheguard.backend.keyspace import LOCK_MARK, companion
 from cacheguard.backend.renewal import keep_renewing
 
 logger = logging.getLogger("cacheguard")
 
+# Seconds by which a lock with no timeout outlives its process.
 DEFAULT_EXPIRY = 30
-# Every lock's id starts so. That is how `clear()` tells a lock from a value.
-MARK = "cacheguard-lock:"
 
 
 class NotAcquired(redis_lock.NotAcquired, LockNotOwnedError):  # type: ignore[misc]
@@ -45,22 +44,33 @@ class Lock(redis_lock.Lock):  # type: ignore[misc]
     ) -> None:
         if timeout is not None and timeout < 0:
             raise ValueError(f"A lock's timeout can't be negative: {timeout!r}.")
-        self._holder: Any = threading.local() if thread_local else SimpleNamespace()
+        self._holder = threading.local() if thread_local else SimpleNamespace()
         # The library counts in whole seconds, and would take 0.2 for no expiry.
         expire = math.ceil(timeout or DEFAULT_EXPIRY)
         super().__init__(server, key, expire=expire, strict=False, blocking=blocking)
-        link = server.runtime.link
         self.name = self._name = key
-        self._signal = link.prefix + companion(link, "signal:", key)
+        # As in django-redis, a lock with no timeout is held until it is released.
+        self.is_endless = not timeout
         self.timeout, self.sleep, self.blocking_timeout = expire, sleep, blocking_timeout
-        self.auto_renewal = auto_renewal
+        self.auto_renewal = auto_renewal or self.is_endless
         # Set when a renewal finds that the lock is gone, or has failed for longer than the lock lasts.
         self.lost = threading.Event()
 
     @classmethod
-    def register_scripts(cls, redis_client: Any) -> None:
+    def register_scripts(cls, redis_client: Commands) -> None:
         """The library registers once for a process, and must do it on its own class for its other users."""
         redis_lock.Lock.register_scripts(redis_client)
+
+    @property
+    def _signal(self) -> str:
+        """Where the library announces a release. Naming it may take a call to Redis."""
+        store = self._client.store
+        with store.raising():
+            return str(store.prefix + companion(store, "signal:", self.name))
+
+    @_signal.setter
+    def _signal(self, _: str) -> None:
+        """The library's own name for it would be outside KEY_PREFIX."""
 
     @property
     def _id(self) -> str:
@@ -79,11 +89,11 @@ class Lock(redis_lock.Lock):  # type: ignore[misc]
         sleep: float | None = None,
         token: str | bytes | None = None,
     ) -> bool:
-        """Polls, because the library's wait is in whole seconds and would outlast the socket's timeout."""
+        """Poll, because the library's wait is in whole seconds and would outlast the socket's timeout."""
         limits = (timeout, blocking_timeout, self.blocking_timeout, math.inf)
         waits = self.blocking if blocking is None else blocking
         deadline = time.monotonic() + (next(each for each in limits if each is not None) if waits else 0)
-        new_id = (token.decode() if isinstance(token, bytes) else token) or MARK + secrets.token_hex(16)
+        new_id = (token.decode() if isinstance(token, bytes) else token) or LOCK_MARK + secrets.token_hex(16)
         while True:
             asked = time.monotonic()
             if self._client.set(self._name, new_id, nx=True, ex=self._expire):
@@ -148,7 +158,9 @@ class _Hold:
         self._id, self._renewed = lock.id, since
         self._expire: int = lock.timeout
         self.ended = threading.Event()
-        if lock.auto_renewal:
+        if lock.is_endless:
+            keep_renewing(self._renew, self._expire / 3, self.ended)
+        elif lock.auto_renewal:
             # Weakly, so that a lock that is dropped without a release, or whose thread ends, runs out.
             renew = weakref.WeakMethod(self._renew)
             keep_renewing(lambda: bool((method := renew()) and method()), self._expire / 3, self.ended)

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import pytest
 
 from cacheguard.backend import computing
+from cacheguard.backend.store import close_stores
 from cacheguard.core.runtime import close_runtimes
-from tests.backend.support import BACKEND, be_patient, make, slots_that_wait
+from tests.backend.support import BACKEND, be_patient, make
 from tests.helpers import PATIENT
 from tests.processes import Child
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup
@@ -37,8 +38,8 @@ def cluster():
 def _patience(settings, monkeypatch):
     settings.CACHEGUARD = PATIENT
     monkeypatch.setattr(computing, "SILENCE", 60)
-    monkeypatch.setattr(computing, "_SLOTS", slots_that_wait(60))
     yield
+    close_stores()
     close_runtimes()
 
 

@@ -1,6 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from threading import Barrier, Event
 from unittest import mock
 
@@ -8,22 +7,16 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from cacheguard.backend import computing
-from cacheguard.backend.computing import Computation
-from cacheguard.core.runtime import runtime_for
+from cacheguard.backend.computing import Computation, Turn
 from tests.helpers import PATIENT
 
 BACKEND = "cacheguard.backend.GuardedCache"
 DJANGO_REDIS = "django_redis.cache.RedisCache"
 
 
-def slots_that_wait(seconds):
-    """For `computing._SLOTS`: how long a holder may be silent before it is given up for dead."""
-    return replace(computing._SLOTS, policy=replace(computing._SLOTS.policy, wait=seconds))
-
-
 def be_patient():
     settings.CACHEGUARD = PATIENT
-    computing.SILENCE, computing._SLOTS = 60, slots_that_wait(60)
+    computing.SILENCE = 60
 
 
 def make(params, options=(), **changes):
@@ -36,8 +29,12 @@ def raw(cache):
     return cache.client.get_client()
 
 
+def store_of(cache):
+    return cache._guarded.servers()[0].store
+
+
 def breaker_is_open(params):
-    return runtime_for(params).breaker.is_open
+    return bool(store_of(make(params)).open_breakers())
 
 
 def never():
@@ -58,11 +55,12 @@ def together(count, function):
 @contextmanager
 def waiting():
     """Yields an event that is set once a caller has waited for another's computation."""
-    waited, pause = Event(), Computation._pause
+    waited, take_turn = Event(), Computation._take_turn
 
     def note(self):
-        waited.set()
-        return pause(self)
+        if (turn := take_turn(self)) is Turn.WAIT:
+            waited.set()
+        return turn
 
-    with mock.patch.object(Computation, "_pause", note):
+    with mock.patch.object(Computation, "_take_turn", note):
         yield waited

@@ -6,9 +6,9 @@ import pytest
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from cacheguard.backend import computing
+from cacheguard.backend.computing import Computation
 from cacheguard.backend.keyspace import hash_tag
-from cacheguard.core.slots.commands import Slots
-from tests.backend.support import be_patient, make, never, raw, slots_that_wait, together, waiting
+from tests.backend.support import make, never, raw, together, waiting
 from tests.backend.test_contract import AWKWARD_KEYS
 from tests.processes import Child, pause
 from tools.servers import wait_until
@@ -16,7 +16,7 @@ from tools.servers import wait_until
 pytestmark = pytest.mark.once
 
 
-def slots(cache):
+def tokens(cache):
     return list(raw(cache).scan_iter(f"{cache.key_prefix}:cg:*", 1000))
 
 
@@ -47,7 +47,7 @@ def test_the_value_is_an_ordinary_one(cache):
     for key in AWKWARD_KEYS:
         assert cache.get_or_set(key, lambda: 5, None) == cache.get_or_set(key, never) == 5
         assert (cache.incr(key), cache.ttl(key)) == (6, None)
-    assert slots(cache) == []
+    assert tokens(cache) == []
 
 
 def test_a_fill_token_can_be_in_any_hash_slot():
@@ -102,11 +102,9 @@ def test_a_long_computation_still_runs_once(on_single, children):
     holder, other, _ = children
     holder.start(compute_after_pause, on_single, "first")
     holder.wait_at("computing")
-    connection, (slot,) = raw(make(on_single)), slots(make(on_single))
-    token, _, identity = connection.hget(slot, "t").split(b" ")
-    ancient = b" ".join([token, b"1", identity])
-    connection.hset(slot, "t", ancient)
-    wait_until(lambda: connection.hget(slot, "t") != ancient, "the token to be renewed")
+    connection, (slot,) = raw(make(on_single)), tokens(make(on_single))
+    connection.expire(slot, 40)
+    wait_until(lambda: connection.ttl(slot) > 40, "the token to be renewed")
     other.start(crowd, on_single)
     other.wait_at("waiting")
     holder.resume()
@@ -114,15 +112,15 @@ def test_a_long_computation_still_runs_once(on_single, children):
     assert (holder.result(), other.result()) == ("first", ({"first"}, 0))
 
 
-def test_others_go_on_when_the_holder_is_killed(on_single, monkeypatch):
-    monkeypatch.setattr(computing, "_SLOTS", slots_that_wait(0.1))
+def test_others_go_on_when_the_holder_is_killed(on_single):
     with Child() as holder:
-        holder.call(be_patient)
         holder.start(compute_after_pause, on_single, "first")
         holder.wait_at("computing")
     cache = make(on_single)
-    assert [raw(cache).ttl(slot) > 0 for slot in slots(cache)] == [True]
-    assert cache.get_or_set("key", lambda: "second") == "second"
+    (token,) = tokens(cache)
+    assert 0 < raw(cache).pttl(token) <= 3000
+    raw(cache).pexpire(token, 100)
+    assert cache.get_or_set("key", lambda: "second") == cache.get("key") == "second"
 
 
 def test_a_hung_computation_holds_others_up_for_a_while_only(on_single, children, monkeypatch):
@@ -180,22 +178,22 @@ def test_an_overtaken_holder_leaves_the_next_one_alone(cache, params, children):
 
 
 def test_a_value_stored_just_before_the_token_is_granted_is_found(cache, monkeypatch):
-    read = Slots.read
+    claim = Computation._claim
 
     def store_first(*args):
         cache.set("key", "theirs")
-        return read(*args)
+        return claim(*args)
 
-    monkeypatch.setattr(Slots, "read", store_first)
+    monkeypatch.setattr(Computation, "_claim", store_first)
     assert cache.get_or_set("key", never) == "theirs"
-    assert slots(cache) == []
+    assert tokens(cache) == []
 
 
 @pytest.mark.parametrize("compute", [lambda: 1 / 0, threading.Lock], ids=["raises", "can't be pickled"])
 def test_a_failed_computation_frees_the_key(cache, compute):
     with pytest.raises((ZeroDivisionError, TypeError)):
         cache.get_or_set("key", compute)
-    assert slots(cache) == []
+    assert tokens(cache) == []
 
 
 def test_what_does_not_decode_is_computed_again(cache):
@@ -231,11 +229,11 @@ def test_a_cancelled_task_frees_the_key(cache):
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cache.aget_or_set("key", compute))
-    assert slots(cache) == []
+    assert tokens(cache) == []
 
 
 def test_a_task_cancelled_while_it_asks_for_the_token_frees_the_key(on_single, monkeypatch):
-    cache, read, cancelled = make(on_single), Slots.read, threading.Event()
+    cache, claim, cancelled = make(on_single), Computation._claim, threading.Event()
 
     async def run():
         loop, task = asyncio.get_running_loop(), asyncio.create_task(cache.aget_or_set("key", never))
@@ -246,14 +244,14 @@ def test_a_task_cancelled_while_it_asks_for_the_token_frees_the_key(on_single, m
                 await asyncio.sleep(0)
             cancelled.set()
 
-        def read_late(*args):
+        def claim_late(*args):
             asyncio.run_coroutine_threadsafe(cancel(), loop)
             cancelled.wait(30)
-            return read(*args)
+            return claim(*args)
 
-        monkeypatch.setattr(Slots, "read", read_late)
+        monkeypatch.setattr(Computation, "_claim", claim_late)
         await task
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(run())
-    assert slots(cache) == []
+    assert tokens(cache) == []

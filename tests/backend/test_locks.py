@@ -1,3 +1,4 @@
+import gc
 import time
 
 import pytest
@@ -63,14 +64,28 @@ def test_a_wait_may_be_a_fraction_and_blocks_no_socket(on_single, single):
 def test_it_is_renewed_only_while_it_is_held(on_single, monkeypatch):
     cache, renewals = make(on_single), []
     monkeypatch.setattr(locks, "keep_renewing", lambda *arguments: renewals.append(arguments))
-    held, plain = cache.lock("held", timeout=899.2), cache.lock("plain", auto_renewal=False)
-    assert all(lock.acquire() for lock in (held, plain, cache.lock("dropped")))
+    held, plain = cache.lock("held", timeout=899.2), cache.lock("plain", timeout=30, auto_renewal=False)
+    assert all(lock.acquire() for lock in (held, plain, cache.lock("dropped", timeout=30)))
     (renew, every, stop), (renew_dropped, *_) = renewals
     cache.expire("held", 100)
     assert (renew(), renew_dropped(), every) == (True, False, 300)
     assert (cache.ttl("held") > 800, held.lost.is_set(), stop.is_set()) == (True, False, False)
     held.release()
     assert stop.is_set()
+
+
+@pytest.mark.parametrize("options", [{}, {"auto_renewal": False}])
+def test_with_no_timeout_it_stays_held_when_its_object_and_its_thread_are_gone(
+    on_single, monkeypatch, options
+):
+    monkeypatch.setattr(locks, "keep_renewing", lambda renew, _, stop: keep_renewing(renew, 0.01, stop))
+    cache = make(on_single)
+    assert together(1, lambda: cache.lock("job", **options).acquire()) == [True]
+    gc.collect()
+    cache.expire("job", 10)
+    wait_until(lambda: cache.ttl("job") > 10, "a renewal")
+    assert not cache.lock("job").acquire(blocking=False)
+    cache.delete("job")  # which ends the renewals
 
 
 def test_renewal_outlives_an_error_and_reports_a_loss(on_single, monkeypatch):

@@ -8,9 +8,8 @@ from redis.crc import key_slot
 
 from cacheguard.backend import RedisUnavailable
 from cacheguard.backend.computing import Computation
-from cacheguard.core.runtime import runtime_for
 from tests.backend.conftest import entry
-from tests.backend.support import breaker_is_open, make, never, together
+from tests.backend.support import breaker_is_open, make, never, store_of, together
 from tools.servers import Redis, RedisCluster, RedisSentinelGroup, wait_until
 from tools.servers.cluster import ClusterNode
 
@@ -45,13 +44,11 @@ def succeeds(write):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_reads_miss_quickly_and_writes_raise(server, fault, settings):
-    settings.CACHEGUARD = {}
-    params = entry(server.url)
-    cache, runtime = make(params), runtime_for(params)
-    runtime.watchdog.stop()
-    failures = runtime.breaker.open = mock.Mock(wraps=runtime.breaker.open)
-    probes = runtime.link.probe = mock.Mock(wraps=runtime.link.probe)
+def test_reads_miss_quickly_and_writes_raise(server, fault, caplog):
+    cache = make(entry(server.url, SOCKET_TIMEOUT=0.3))
+    store = store_of(cache)
+    store.healer.stop()
+    failures = store.breaker.open = mock.Mock(wraps=store.breaker.open)
     getattr(server, fault)()
     assert [cache.get("key", "missing") for _ in range(50)] == ["missing"] * 50
     assert (cache.get_many(["key"]), "key" in cache) == ({}, False)
@@ -59,8 +56,8 @@ def test_reads_miss_quickly_and_writes_raise(server, fault, settings):
     for write in [*WRITES, lambda cache: cache.set_many({"key": 1}), lambda cache: cache.lock("a").acquire()]:
         with pytest.raises(redis.ConnectionError, match="is away"):
             write(cache)
-    assert failures.call_count == 1
-    assert probes.called == (fault == "kill")  # a probe of a frozen server would cost another timeout
+    assert caplog.text.count("for plain values opened") == 1
+    assert (failures.call_count == 1) == (fault == "freeze")  # each further try would cost another timeout
 
 
 def test_failed_writes_can_be_ignored_but_not_silently(server, caplog):
@@ -73,10 +70,10 @@ def test_failed_writes_can_be_ignored_but_not_silently(server, caplog):
         cache.lock("lock").acquire()
 
 
-def test_a_write_does_not_wait_for_the_watchdog(server):
+def test_no_call_waits_for_a_probe_while_redis_refuses_connections(server):
     params = entry(server.url)
-    runtime_for(params).watchdog.stop()
     cache = make(params)
+    store_of(cache).healer.stop()
     server.kill()
     assert (cache.get("key"), breaker_is_open(params)) == (None, True)
     server.start()
@@ -96,9 +93,8 @@ def test_a_write_that_timed_out_is_not_sent_again(server):
     assert server.client().get(cache.make_key("count")) in (b"0", b"1")
 
 
-def test_an_alias_keeps_its_own_timeout(server, settings):
-    settings.CACHEGUARD = {}
-    hasty, patient = make(entry(server.url)), make(entry(server.url, SOCKET_TIMEOUT=20))
+def test_an_alias_keeps_its_own_timeout(server):
+    hasty, patient = make(entry(server.url, SOCKET_TIMEOUT=0.2)), make(entry(server.url, SOCKET_TIMEOUT=20))
     server.freeze()
     assert not succeeds(lambda: hasty.set("key", 1))
     threading.Timer(0.6, server.thaw).start()
@@ -121,7 +117,7 @@ def test_threads_share_a_computation_but_not_its_object(server, monkeypatch):
     cache, computed, arrived, share = make(entry(server.url)), [], threading.Barrier(8), Computation._share
     server.kill()
     monkeypatch.setattr(Computation, "_share", lambda *args: [arrived.wait(30), share(*args)][1])
-    flights, first = runtime_for(cache._params).flights, threading.Event()
+    flights, first = store_of(cache).flights, threading.Event()
 
     def compute():
         computed.append(True)
@@ -182,7 +178,7 @@ def test_scans_reach_a_new_shard():
     with RedisCluster() as cluster, ClusterNode() as new:
         cluster.fail_nodes_after(600)
         params = entry(cluster.url, CLUSTER=True)
-        # Each timeout gives a runtime of its own, as another process would have.
+        # Each timeout gives connections of its own, as another process would have.
         writer, deleter, clearer = (make(params, {"SOCKET_TIMEOUT": seconds}) for seconds in (10, 11, 12))
         assert deleter.keys("*") == clearer.keys("*") == []
         slot, nodes, name = (

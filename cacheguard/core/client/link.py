@@ -1,56 +1,92 @@
-"""Runs scripts on the right server, behind the breaker."""
+"""Runs the row cache's scripts on the right server, behind the breaker."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from msgspec.msgpack import encode
-from redis.exceptions import AskError, NoScriptError, RedisError, ResponseError
+from redis.exceptions import ResponseError, TryAgainError
 
 from cacheguard.core.client.breaker import Breaker
-from cacheguard.core.client.node import Command, Node, Wire, pack_command
-from cacheguard.core.client.topology import Cluster, Topology
+from cacheguard.core.client.exchange import Request, exchange
+from cacheguard.core.client.latency import Latency, SlowRedis
+from cacheguard.core.client.node import FAULTS, IDENTIFY, Command, Node, is_outage
+from cacheguard.core.client.script import Script
+from cacheguard.core.client.topology import Topology
+from cacheguard.core.client.transport import Transport, glob_escape
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.slots.scripts import PULSE, READ, UNLOCK, Script
 
-FAULTS = (RedisError, OSError)
-MAX_REDIRECTS = 3
-# Enough keys to reach every shard of a Cluster.
-PROBES = 1000
+__all__ = ["FAULTS", "Call", "Link"]
+
+logger = logging.getLogger("cacheguard")
+
+# A script, the names of its keys, and its arguments.
+Call = tuple[Script, Sequence[str], Sequence[str | bytes | int]]
+
+OLDEST_REDIS = 7
+# A server that was slow must come this far under the limit, so that one that hovers there doesn't flap.
+RECOVERY_MARGIN = 0.7
+# Answering a PING is not enough: a primary must run a script that writes.
+_WRITE = Script(b"return redis.call('DEL', KEYS[1])")
 
 
-def _lost_its_key(script: Script, reply: object) -> bool:
-    """During resharding, a key that a script empties belongs to the other shard from that command on."""
-    return isinstance(reply, ResponseError) and "non local key" in str(reply) and script is not PULSE
+class ScriptRefused(ResponseError):
+    """Redis is up, but doesn't run a script that rows need."""
 
 
-class Link:
-    """Keys are given without the prefix. Every script gets its server's identity as ARGV[1].
+class Link(Transport):
+    """Keys are named without the prefix. Every script gets its server's identity as ARGV[1].
 
-    A script is sent again only after a reply that proves it did not run (NOSCRIPT, MOVED, ASK),
-    or that it had emptied its key.
+    A call raises RedisAway if a server that it needs is down, slow, or refuses the script.
     """
 
-    def __init__(self, topology: Topology, breaker: Breaker, prefix: str) -> None:
-        self.topology = topology
-        self.breaker = breaker
-        self.prefix = prefix
-
-    def key(self, name: str) -> bytes:
-        return (self.prefix + name).encode()
+    def __init__(
+        self,
+        topology: Topology,
+        breaker: Breaker,
+        prefix: str,
+        exercise: Callable[["Link"], None] = lambda link: None,
+    ) -> None:
+        """`exercise` runs each of the real scripts once, harmlessly, on the link that it is given."""
+        super().__init__(topology, breaker, prefix)
+        self.exercise = exercise
+        self.latency = Latency(topology.timeout)
+        # Whether every primary that could be reached had an identity, when they were last asked.
+        self.is_identified = False
+        self.no_identity_cause = ""
 
     def run(self, script: Script, names: Sequence[str], args: Sequence[str | bytes | int]) -> Any:
-        """One call. On a Cluster the keys must share a hash tag."""
-        if self.breaker.is_open:
+        """Run one script. If the link is sharded, its keys must share a hash tag."""
+        return self.run_all([(script, names, args)])[0]
+
+    def run_all(self, calls: Sequence[Call], identify: bool = False) -> list[Any]:
+        """Run scripts in one round trip, in order unless the link is sharded, and return their replies.
+
+        If one shard is away, the calls for the others still run, unless one of the scripts serves. With
+        `identify`, every primary is asked in the same trip who it is.
+        """
+        prefix, requests = self.prefix, []
+        for script, names, args in calls:
+            keys = [prefix + name for name in names]
+            requests.append(Request(keys[0].encode(), args, script, keys))
+        # Fill tokens that the other shards granted would be left with no holder.
+        serves = self._shard_breakers and any(getattr(each[0], "serves", False) for each in calls)
+        if serves and not all(self.is_up(names[0]) for _, names, _ in calls):
             raise RedisAway
-        prefix = self.prefix
-        keys = [prefix + name for name in names]
-        try:
-            return self.call(self.topology.node_for(keys[0].encode()), script, keys, args)
-        except FAULTS as error:
-            raise self._failed(error) from None
+        questions = self._identity_requests() if identify else []
+        self._send_timed(requests + questions)
+        if identify:
+            self._recognize(questions)
+        replies = [request.reply for request in requests]
+        for reply in replies:
+            if isinstance(reply, RedisAway):
+                raise RedisAway(reply.reason)
+        if len(requests) > 1 and not self.sharded and _ran_out_of_order(requests):
+            raise self._failed(None, ConnectionError("Redis flushed its scripts in the middle of a call."))
+        return replies
 
     def each(
         self, script: Script, names: Sequence[str], shared: bytes | str, own: Sequence[str | bytes] = ()
@@ -59,102 +95,148 @@ class Link:
 
         ARGV[2] is `shared`, and one of `own` follows for each key.
         """
-        if not self.topology.sharded or len(names) == 1:
+        if len(names) == 1 or not self.sharded:
             replies: list[Any] = self.run(script, names, (shared, *own))
             return replies
-        with self.guarded():
-            calls = [(self.prefix + name, (shared, *own[at : at + 1])) for at, name in enumerate(names)]
-            return [part for reply in self._scatter(script, calls) for part in reply]
+        calls = [(script, [name], (shared, *own[at : at + 1])) for at, name in enumerate(names)]
+        return [part for reply in self.run_all(calls) for part in reply]
 
     def pipeline(self, name: str, commands: Sequence[Command]) -> list[Any]:
-        """Plain commands, on the server that holds `name`. An error reply is returned, not raised."""
-        with self.guarded():
-            return self.topology.node_for(self.key(name)).pipeline(commands)
+        """Send plain commands to the server that holds `name`. A refusal is returned, not raised."""
+        requests = [Request(self.key(name), command) for command in commands]
+        self.send(requests)
+        if any(isinstance(request.reply, RedisAway) for request in requests):
+            raise RedisAway
+        return [request.reply for request in requests]
 
     def scan(self, prefix: str = "") -> Iterator[list[str]]:
-        """The names that start with `prefix`, in batches."""
-        pattern = "".join("\\" + char if char in "\\*?[]" else char for char in self.prefix + prefix) + "*"
-        with self.guarded():
-            nodes = self.topology.primaries()
-        for node in nodes:
-            cursor = None
-            while cursor != b"0":
-                with self.guarded():
-                    cursor, keys = node.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
-                if keys:
-                    yield [key.decode(errors="replace").removeprefix(self.prefix) for key in keys]
-
-    def probe(self) -> bool:
-        """Close the breaker if every primary runs a script that writes. Answering a PING is not enough."""
-        with suppress(*FAULTS):
-            self.topology.disconnect()
-            self.topology.discover()
-            keys = (
-                f"{self.prefix}probe:{number}" for number in range(PROBES if self.topology.sharded else 1)
-            )
-            for node, key in {self.topology.node_for(key.encode()): key for key in keys}.items():
-                self.call(node, UNLOCK, [key], [encode(("", ""))])
-            self.breaker.close()
-        return not self.breaker.is_open
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        if self.breaker.is_open:
-            raise RedisAway
-        try:
-            yield
-        except FAULTS as error:
-            raise self._failed(error) from None
-
-    def _failed(self, error: BaseException) -> RedisAway:
-        self.breaker.open(error)
-        return RedisAway()
+        """Yield the names that start with `prefix`, in batches."""
+        for keys in self.scan_keys(glob_escape(self.prefix + prefix).encode() + b"*"):
+            yield [key.decode(errors="replace").removeprefix(self.prefix) for key in keys]
 
     def call(self, node: Node, script: Script, keys: Sequence[str], args: Sequence[str | bytes | int]) -> Any:
-        """On this server, with whole keys, and past the breaker."""
-        if node.serves_from and script is READ and monotonic() < node.serves_from:
-            raise RedisAway("new primary")
-        verb, body, asking = b"EVALSHA", script.sha, False
-        for _ in range(2 + MAX_REDIRECTS):
-            wire = node.acquire()
-            if asking:
-                wire.call("ASKING")
-            wire.send(pack_command((verb, body, len(keys), *keys, wire.identity, *args)))
-            reply = wire.receive()
-            wire.release()
-            if not isinstance(reply, ResponseError):
-                return reply
-            if isinstance(reply, NoScriptError):
-                verb, body = b"EVAL", script.source
-            elif isinstance(reply, AskError) and isinstance(self.topology, Cluster):
-                asking = type(reply) is AskError  # MOVED is its subclass
-                node = self.topology.node_at((reply.host, reply.port))
-                if not asking and self.topology.node_for(keys[0].encode()) is not node:
-                    self.topology.discover()
-            elif not _lost_its_key(script, reply):
-                break
-        raise reply
+        """Run a script on this server, with whole keys and past the breaker. Raises one of FAULTS."""
+        if self._abandoned:
+            raise RedisAway
+        request = Request(keys[0].encode(), args, script, keys, node)
+        exchange(self.topology, [request], lambda *_: None)
+        if isinstance(request.reply, Exception):
+            raise request.reply
+        return request.reply
 
-    def _scatter(self, script: Script, calls: Sequence[tuple[str, Sequence[str | bytes]]]) -> list[Any]:
-        by_node: dict[Node, list[int]] = defaultdict(list)
-        for at, (key, _) in enumerate(calls):
-            by_node[self.topology.node_for(key.encode())].append(at)
-        sent: list[tuple[Wire, list[int]]] = []
-        for node, positions in by_node.items():
-            wire = node.acquire()
-            commands = (
-                ("EVALSHA", script.sha, 1, calls[at][0], wire.identity, *calls[at][1]) for at in positions
-            )
-            wire.send(b"".join(map(pack_command, commands)))
-            sent.append((wire, positions))
-        replies: list[Any] = [None] * len(calls)
-        for wire, positions in sent:
-            for at in positions:
-                replies[at] = wire.receive()
-            wire.release()
-        for at, (key, args) in enumerate(calls):
-            if isinstance(replies[at], NoScriptError | AskError) or _lost_its_key(script, replies[at]):
-                replies[at] = self.call(self.topology.node_for(key.encode()), script, [key], args)
-            elif isinstance(replies[at], ResponseError):
-                raise replies[at]
-        return replies
+    def identify(self) -> bool:
+        """Ask each primary again who it is, since connections can outlive a failover and a fail-back."""
+        self.run_all([], identify=True)
+        return self.is_identified
+
+    def recover(self) -> bool:
+        """Probe behind the open breakers, with back-off, and say whether all are closed by now."""
+        if self._abandoned:
+            return False
+        for shard, breaker in self.open_breakers().items():
+            if breaker.is_due_a_probe:
+                breaker.note_probe(self.is_fit(shard))
+        return not self.open_breakers()
+
+    probe = recover
+
+    def is_fit(self, shard: Node | None = None) -> bool:
+        """After a refusal, Redis must also run the real scripts, or the breaker would open again at once."""
+        if not super().is_fit(shard):
+            return False
+        if shard is None and self.breaker.error_type is ScriptRefused:
+            trial = self.trial()
+            try:
+                self.exercise(trial)
+                self._sharded = trial.sharded
+            except RedisAway:
+                return False
+        return True
+
+    def trial(self) -> "Link":
+        """Return a link to the same servers whose failures are neither logged nor held against this one."""
+        trial = Link(self.topology, Breaker(self.breaker.alias, lambda: None, quiet=True), self.prefix)
+        trial.latency = self.latency
+        return trial
+
+    def check(self, node: Node) -> None:
+        """Raise RedisAway, and open the breaker, unless this primary is fit for use."""
+        with self.guarded(node):
+            try:
+                self._check(node)
+            except ResponseError as error:
+                raise self._refused(node, error) from None
+
+    def _check(self, node: Node) -> None:
+        key = self._probe_key(node)
+        margin = RECOVERY_MARGIN if self._breaker_of(node).error_type is SlowRedis else 1.0
+        trip = partial(self.call, node, _WRITE, [key], ())
+        wire = node.acquire()
+        wire.release()
+        if _WRITE.sha not in wire.scripts:  # so that neither connecting nor loading is timed
+            trip()
+        self.latency.check(trip, margin)
+
+    def _send_timed(self, requests: Sequence[Request]) -> None:
+        began = monotonic()
+        self.send(requests)
+        ended = monotonic()
+        for node in {request.node for request in requests}:
+            if node and self.latency.is_suspect(node, began, ended):
+                with suppress(RedisAway):  # the replies are good all the same
+                    self.check(node)
+
+    def _admit(self, node: Node, requests: Sequence[Request]) -> None:
+        super()._admit(node, requests)
+        is_settling = node.serves_from and monotonic() < node.serves_from
+        if is_settling and any(getattr(each.script, "serves", False) for each in requests):
+            raise RedisAway("new primary")
+
+    def _judge(self, request: Request) -> None:
+        if request.script and request.node:
+            request.reply = self._refused(request.node, request.reply)
+        else:
+            super()._judge(request)
+
+    def _refused(self, node: Node, error: Exception) -> RedisAway:
+        """A refusal is not one shard's fault, so it opens the breaker of the whole link."""
+        if is_outage(error) or isinstance(error, TryAgainError):
+            return self._failed(node, error)
+        if self.breaker.is_open:
+            return RedisAway()
+        cause = "Redis refuses a script that cached rows need"
+        with suppress(*FAULTS):
+            version = re.search(rb"redis_version:((\d+)\S*)", node.call("INFO", "server"))
+            if version and int(version[2]) < OLDEST_REDIS:
+                cause = f"Redis {version[1].decode()} is too old: cached rows need {OLDEST_REDIS}.0 or later"
+        return self._failed(None, ScriptRefused(f"{cause}. It said: {error}"))
+
+    def _scan_refused(self, error: Exception) -> Exception:
+        return error if isinstance(error, RedisAway) else self._failed(None, error)
+
+    def _identity_requests(self) -> list[Request]:
+        with self.guarded():
+            return [Request(b"", IDENTIFY, node=node) for node in self.topology.primaries()]
+
+    def _recognize(self, questions: Sequence[Request]) -> None:
+        answered = []
+        for question in questions:
+            if question.node and not isinstance(question.reply, RedisAway):
+                with suppress(RedisAway), self.guarded(question.node):
+                    question.node.recognize(question.reply)
+                    answered.append(question.node)
+        if not answered:
+            raise RedisAway
+        cause = next((node.no_identity_cause for node in answered if not node.identity), "")
+        cause = cause and (
+            f"Nothing is served from the cache: {cause}, so a restart or a failover would go unnoticed."
+        )
+        if cause and cause != self.no_identity_cause and not self.breaker.quiet:
+            logger.warning("%s", cause)
+        self.is_identified, self.no_identity_cause = not cause, cause
+
+
+def _ran_out_of_order(requests: Sequence[Request]) -> bool:
+    """Say whether a script had to be sent again although a later one had run."""
+    resent = [request.with_source for request in requests]
+    return resent != sorted(resent)

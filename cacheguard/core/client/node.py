@@ -1,82 +1,99 @@
 """Connections to one Redis server."""
 
-from collections.abc import Callable, Mapping, Sequence
-from time import monotonic
+import os
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, cast
+from weakref import WeakSet
 
 import hiredis
 import redis
-from redis.exceptions import NoPermissionError, ResponseError
+from redis.exceptions import AskError, ClusterDownError, NoPermissionError, ReadOnlyError, ResponseError
+
+from cacheguard.core.client.options import Options
 
 Command = tuple[str | bytes | int, ...]
 pack_command = cast("Callable[[Command], bytes]", hiredis.pack_command)
 
-# A connection that has rested this long may have been closed by the server, which is no outage.
-RESTED = 1.0
+# What a call raises when Redis can't be reached or refuses it.
+FAULTS = (redis.RedisError, OSError)
+IDENTIFY = ("INFO", "replication")
 # So that a burst of greenlets does not keep the server's connections for good.
 MAX_IDLE = 64
+
+_connections: WeakSet[redis.Connection] = WeakSet()
+
+
+def _close_inherited() -> None:
+    """Under gevent a forked child inherits waiting greenlets, which would take the parent's replies.
+
+    In another process than its own, redis-py closes a socket without shutting it down.
+    """
+    for connection in list(_connections):
+        connection.disconnect()  # type: ignore[no-untyped-call]
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 class Wire:
     """One connection, and the identity of the server that it reached."""
 
-    __slots__ = ("connection", "home", "identity", "used")
+    __slots__ = ("connection", "home", "identity", "scripts")
 
-    def __init__(self, connection: Any, home: list["Wire"]) -> None:
+    def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self.home = home
+        # The list of idle connections to go back to.
+        self.home: list[Wire] = []
         self.identity = ""
-        self.used = 0.0
+        # The SHA-1 of each script whose source was sent on this connection.
+        self.scripts: set[bytes] = set()
 
     def send(self, packed: bytes) -> None:
         self.connection.send_packed_command((packed,), check_health=False)
 
     def receive(self) -> Any:
-        """The next reply. An error reply is returned, so that the replies after it stay in step."""
+        """Read the next reply. An error reply is returned, so that the replies after it stay in step."""
         try:
             return self.connection.read_response()
         except ResponseError as error:
             return error
 
-    def call(self, *command: str | bytes | int) -> Any:
-        self.send(pack_command(command))
-        return self.connection.read_response()
-
     def release(self) -> None:
         """Call only with no reply outstanding. A wire that is never released is closed as garbage."""
-        self.used = monotonic()
         if len(self.home) < MAX_IDLE:
             self.home.append(self)
         else:
             self.connection.disconnect()
 
     def is_open(self) -> bool:
+        """Say whether an idle connection is still usable. That the server closed one is no outage."""
         try:
             return not self.connection.can_read(0)
         except redis.ConnectionError:
             return False
 
 
-def identity_in(info: bytes) -> str:
-    """The replication id changes whenever a restart or a failover may have brought old values back."""
-    if b"role:master" not in info:
-        raise redis.ConnectionError("The server is a replica, not a primary.")
-    return info.partition(b"master_replid:")[2][:12].decode()
-
-
 class Node:
-    """Has as many connections as there are concurrent callers, so it is never exhausted. Never retries."""
+    """A server, with as many connections as there are concurrent callers, so that they never run out."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = dict(options)
         self._connection_class = self._options.pop("connection_class", redis.Connection)
         self._idle: list[Wire] = []
+        self.address = (
+            options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+        )
         self.identity = ""
+        # Why `identity` is empty, once the server has been asked.
+        self.no_identity_cause = ""
         # No slot is read here before this time.
         self.serves_from = 0.0
 
     def connect(self) -> Any:
+        """Open a connection that is the caller's own."""
         connection = self._connection_class(**self._options)
+        _connections.add(connection)
         connection.connect()
         return connection
 
@@ -86,27 +103,41 @@ class Node:
             try:
                 wire = idle.pop()
             except IndexError:
-                return self._open()
-            if wire.identity == self.identity and (monotonic() - wire.used < RESTED or wire.is_open()):
+                wire = self._open()
+                wire.home = self._idle
+                return wire
+            if wire.identity == self.identity and wire.is_open():
                 return wire
 
     def _open(self) -> Wire:
-        wire = Wire(self.connect(), [])
-        wire.identity = self._identify(wire)
-        self.recognise(wire.identity)
-        wire.home = self._idle
-        return wire
+        return Wire(self.connect())
 
-    def _identify(self, wire: Wire) -> str:
-        try:
-            return identity_in(wire.call("INFO", "replication"))
-        except NoPermissionError:
-            return ""  # writers can still lock, and the audit refuses to trust such a server
+    def recognize(self, info: bytes | ResponseError) -> str:
+        """Take the server's identity from its reply to `IDENTIFY`, and return it.
 
-    def recognise(self, identity: str) -> None:
+        That is its replication id, which changes whenever a restart or a failover may have brought old
+        values back. Without one, writers can still lock, but nothing is served.
+        """
+        identity = ""
+        if isinstance(info, NoPermissionError):
+            self.no_identity_cause = "the Redis ACL forbids INFO"
+        elif isinstance(info, ResponseError):
+            if is_outage(info):
+                raise info
+            self.no_identity_cause = "Redis refuses INFO"
+        elif b"role:slave" in info:
+            raise redis.ConnectionError("The server is a replica, not a primary.")
+        elif found := re.search(rb"master_replid:(?!0{12})(\w{1,12})", info):
+            identity, self.no_identity_cause = found[1].decode(), ""
+        else:
+            self.no_identity_cause = "Redis gives no master_replid in INFO"
         if identity != self.identity:
             self.identity = identity
             self.disconnect()
+        return identity
+
+    def recognise(self, info: bytes | str) -> None:
+        self.recognize(info or NoPermissionError())
 
     def call(self, *command: str | bytes | int) -> Any:
         (reply,) = self.pipeline([command])
@@ -126,8 +157,22 @@ class Node:
         self._idle = []
 
 
-class Replica(Node):
-    """Has no identity of its own: its values are checked against its primary's."""
+class IdentifiedNode(Node):
+    """A primary that holds slots. Each new connection asks it who it is."""
 
-    def _identify(self, wire: Wire) -> str:
-        return ""
+    def _open(self) -> Wire:
+        wire = Wire(self.connect())
+        wire.send(pack_command(IDENTIFY))
+        wire.identity = self.recognize(wire.receive())
+        return wire
+
+
+def identity_in(info: bytes) -> bytes:
+    return info
+
+
+def is_outage(error: BaseException) -> bool:
+    """Say whether an error is about the state of a server, rather than about the command that it refused."""
+    if not isinstance(error, ResponseError) or isinstance(error, ReadOnlyError | ClusterDownError | AskError):
+        return True
+    return str(error).startswith(("BUSY ", "MISCONF ", "NOREPLICAS "))

@@ -4,32 +4,31 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 import redis
-from redis.backoff import NoBackoff
-from redis.connection import parse_url
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.retry import Retry
 
-from cacheguard.core.client.node import Node, Replica, Wire
+from cacheguard.core.client.node import FAULTS, IdentifiedNode, Node
+from cacheguard.core.client.options import TIMEOUTS, Options, normalize, parse
 
 Address = tuple[str, int]
 
-_TIMEOUTS = ("socket_timeout", "socket_connect_timeout")
 _CONNECTION_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_provider")
 _CONNECTION_OPTION_FAMILIES = ("ssl_", "socket_keepalive", "connection_class", "client_name")
 
 
 class Topology:
-    """One primary."""
+    """One primary. `for_rows` says that it holds slots, which must not outlive a restart or a failover."""
 
     sharded = False
 
-    def __init__(self, options: Mapping[str, Any], replicas: Sequence[Mapping[str, Any]] = ()) -> None:
+    def __init__(self, options: Options, for_rows: bool, replicas: Sequence[Options] = ()) -> None:
         self._options = options
-        self.replicas = [Replica(each) for each in replicas]
-        self._node = Node(options)
+        self._for_rows = for_rows
+        self._node_class = IdentifiedNode if for_rows else Node
+        self.timeout: float = options["socket_timeout"]
+        self.replicas = [Node(each) for each in replicas]
+        self._node = self._node_class(options)
 
     def node_for(self, key: bytes) -> Node:
         return self._node
@@ -58,12 +57,12 @@ class SentinelGroup(Topology):
     # A new primary takes no fills for this long, by when every writer locks there.
     SETTLING = 3.0
 
-    def __init__(self, options: Mapping[str, Any], sentinels: Sequence[Mapping[str, Any]]) -> None:
-        super().__init__(options)
+    def __init__(self, options: Options, for_rows: bool, sentinels: Sequence[Options]) -> None:
+        super().__init__(options, for_rows)
         self._service = options["host"]
-        self._sentinels = [redis.Redis(**{**each, "retry": Retry(NoBackoff(), 0)}) for each in sentinels]
+        self._sentinels = [Node(each) for each in sentinels]
         self._address: Address | None = None
-        self._asked = -self.ANSWER_LIFE
+        self._asked = self._answered = -self.ANSWER_LIFE
         self._lock = threading.Lock()
 
     def node_for(self, key: bytes) -> Node:
@@ -73,15 +72,22 @@ class SentinelGroup(Topology):
 
     def discover(self) -> None:
         asked = monotonic()
-        address = self._ask()
+        try:
+            address = self._ask()
+        except redis.ConnectionError:
+            if self._for_rows or not self._address:
+                raise
+            # Plain values stay with the last primary, and spend a tenth of the time on asking at most.
+            self._asked = asked + 10 * (monotonic() - asked)
+            return
         with self._lock:
-            if asked < self._asked:  # another thread has a later answer
+            if asked < self._answered:  # another thread has a later answer
                 return
             if address != self._address:
-                node = Node({**self._options, "host": address[0], "port": address[1]})
+                node = self._node_class({**self._options, "host": address[0], "port": address[1]})
                 node.serves_from = monotonic() + self.SETTLING if self._address else 0.0
                 self._node, self._address = node, address
-            self._asked = asked
+            self._asked = self._answered = asked
 
     def keep_up(self) -> None:
         self.discover()
@@ -91,16 +97,16 @@ class SentinelGroup(Topology):
             node.serves_from = replaced + self.SETTLING
 
     def _ask(self) -> Address:
-        """Gives up after about one timeout. Those that failed go to the back, for the next try."""
-        cause, deadline = "none knows the service", monotonic() + self._options["socket_timeout"]
+        """Give up after about one timeout. Servers that failed go to the back, for the next try."""
+        cause, deadline = "none knows the service", monotonic() + self.timeout
         sentinels = self._sentinels
         for tried, sentinel in enumerate(sentinels, start=1):
             try:
-                found: Any = sentinel.sentinel_get_master_addr_by_name(self._service, return_responses=True)
-            except redis.RedisError as error:
+                found = sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+            except FAULTS as error:
                 found, cause = None, str(error)
             if found:
-                return redis.utils.str_if_bytes(found[0]), int(found[1])
+                return found[0].decode(), int(found[1])
             self._sentinels = sentinels[tried:] + sentinels[:tried]
             if monotonic() >= deadline:
                 break
@@ -110,8 +116,8 @@ class SentinelGroup(Topology):
 class Cluster(Topology):
     sharded = True
 
-    def __init__(self, seeds: Sequence[Mapping[str, Any]]) -> None:
-        super().__init__(seeds[0])
+    def __init__(self, seeds: Sequence[Options], for_rows: bool) -> None:
+        super().__init__(seeds[0], for_rows)
         self._seeds: list[Address] = [(seed["host"], seed.get("port", 6379)) for seed in seeds]
         self._known = self._seeds
         self._nodes: dict[Address, Node] = {}
@@ -120,7 +126,8 @@ class Cluster(Topology):
 
     def node_at(self, address: Address) -> Node:
         if address not in self._nodes:
-            self._nodes[address] = Node({**self._options, "host": address[0], "port": address[1]})
+            node = self._node_class({**self._options, "host": address[0], "port": address[1]})
+            self._nodes.setdefault(address, node)
         return self._nodes[address]
 
     def node_for(self, key: bytes) -> Node:
@@ -134,8 +141,8 @@ class Cluster(Topology):
         return self._primaries
 
     def discover(self) -> None:
-        """Gives up after about one timeout. Those that failed go to the back, for the next try."""
-        deadline = monotonic() + min(self._options[name] for name in _TIMEOUTS)
+        """Give up after about one timeout. Servers that failed go to the back, for the next try."""
+        deadline = monotonic() + min(self._options[name] for name in TIMEOUTS)
         known = self._known
         for tried, address in enumerate(known, start=1):
             self._known = known[tried:] + known[:tried]
@@ -146,8 +153,16 @@ class Cluster(Topology):
                 if tried == len(known) or monotonic() >= deadline:
                     raise
 
+    def note_move(self, key: bytes, owner: Node) -> None:
+        """Hear that a key's hash slot has moved. Hash slots seldom move alone, so ask for the whole map."""
+        if self.node_for(key) is not owner:
+            with suppress(*FAULTS):
+                self.discover()
+            self._owners[key_slot(key)] = owner
+
     def _learn_from(self, asked: Address) -> None:
-        ranges = Wire(self.node_at(asked).connect(), []).call("CLUSTER", "SLOTS")
+        # Any member can tell, also a replica, which has no identity.
+        ranges = Node({**self._options, "host": asked[0], "port": asked[1]}).call("CLUSTER", "SLOTS")
         owners: list[Node] = []
         known = [asked]
         for first, last, *servers in sorted(ranges, key=lambda each: each[0]):
@@ -166,48 +181,47 @@ class Cluster(Topology):
             node.disconnect()
 
 
-def _parse(url: str) -> dict[str, Any]:
-    with suppress(ValueError):  # its message may quote a password, so it must not be chained either
-        return dict(parse_url(url.strip()))  # type: ignore[no-untyped-call]
-    raise ValueError(
-        "The cache's LOCATION is not a valid redis://, rediss:// or unix:// URL. "
-        "Characters such as / ? # and , in a password must be percent-encoded."
-    )
-
-
-def _connection_options(
-    url: str, options: Mapping[str, Any], timeouts: Mapping[str, float]
-) -> dict[str, Any]:
-    """Where to connect and as whom, with django-redis's precedence. Retries and decoding are left out."""
-    given = {name.lower(): options[name] for name in ("USERNAME", "PASSWORD") if options.get(name)}
-    given |= options.get("CONNECTION_POOL_KWARGS", {}) | _parse(url)
+def _for_connection(given: Options, timeouts: Mapping[str, float]) -> Options:
+    """Keep where to connect and as whom. Retries and decoding are left out."""
     kept = {
         name: value
         for name, value in given.items()
         if name in _CONNECTION_OPTIONS or name.startswith(_CONNECTION_OPTION_FAMILIES)
     }
-    return kept | {**timeouts, "protocol": 2}
+    protocol = {"protocol": 2} if redis.VERSION >= (5,) else {}  # older ones know no other
+    return {**kept, **timeouts, **protocol}
+
+
+def _sentinel_group(
+    primary: Options, options: Options, brief: Mapping[str, float], for_rows: bool
+) -> Topology:
+    if "connection_class" in primary:  # a class of redis.sentinel's would want a pool to ask
+        secure = issubclass(primary["connection_class"], redis.SSLConnection)
+        primary = {**primary, "connection_class": redis.SSLConnection if secure else redis.Connection}
+    shared = options.get("SENTINEL_KWARGS", {})
+    if shared.get("ssl"):
+        shared = {**shared, "connection_class": redis.SSLConnection}
+    else:
+        shared = {name: value for name, value in shared.items() if not name.startswith("ssl_")}
+    sentinels = [{**shared, "host": host, "port": port} for host, port in options["SENTINELS"]]
+    return SentinelGroup(primary, for_rows, [_for_connection(each, brief) for each in sentinels])
 
 
 def topology_for(
-    params: Mapping[str, Any], timeout: float, overrides: Mapping[str, float] | None = None
+    params: Options, timeout: float, overrides: Mapping[str, float] | None = None, for_rows: bool = True
 ) -> Topology:
-    """From one entry of `CACHES`. As in django-redis, the first of several URLs is the primary."""
-    location, options = params.get("LOCATION", ""), params.get("OPTIONS", {})
-    urls = location.split(",") if isinstance(location, str) else location
-    timeouts = {**dict.fromkeys(_TIMEOUTS, timeout), **(overrides or {})}
-    servers = [_connection_options(url, options, timeouts) for url in urls]
+    """Make the topology of an entry of `CACHES`. The first of several URLs is the primary."""
+    params = normalize(params)
+    options = params["OPTIONS"]
+    timeouts = {**dict.fromkeys(TIMEOUTS, timeout), **(overrides or {})}
+    # As in django-redis and in Django, what a URL says beats the options.
+    given = {name.lower(): options[name] for name in ("USERNAME", "PASSWORD") if options.get(name)}
+    given |= options.get("CONNECTION_POOL_KWARGS", {})
+    servers = [_for_connection(given | parse(url), timeouts) for url in params["LOCATION"]]
     if options.get("CLUSTER"):
-        return Cluster(servers)
+        return Cluster(servers, for_rows)
     # For servers that a caller may have to wait for before it reaches the primary.
-    brief = {name: timeouts[name] / 3 for name in _TIMEOUTS}
-    if not options.get("SENTINELS"):
-        return Topology(servers[0], [server | brief for server in servers[1:]])
-    primary = servers[0]
-    if "connection_class" in primary:  # a class of redis.sentinel's would want a pool to ask
-        secure = issubclass(primary["connection_class"], redis.SSLConnection)
-        primary["connection_class"] = redis.SSLConnection if secure else redis.Connection
-    shared = (options.get("SENTINEL_KWARGS") or {}) | brief
-    return SentinelGroup(
-        primary, [shared | {"host": host, "port": port} for host, port in options["SENTINELS"]]
-    )
+    brief = {name: timeouts[name] / 3 for name in TIMEOUTS}
+    if options.get("SENTINELS"):
+        return _sentinel_group(servers[0], options, brief, for_rows)
+    return Topology(servers[0], for_rows, [{**server, **brief} for server in servers[1:]])
