@@ -81,6 +81,7 @@ def status(
 
 def _health(health: Health) -> Iterator[tuple[str, str]]:
     yield "Breaker", f"open: {health.breaker_cause}" if health.breaker_open else "closed"
+    yield from (("Redis", problem) for problem in health.redis_problems)
     for server in health.servers:
         limit = f"of {size(server.max_memory)}" if server.max_memory else "with no limit"
         memory = f"{size(server.used_memory)} {limit}, {server.eviction_policy}"

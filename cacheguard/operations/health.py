@@ -6,6 +6,7 @@ from time import monotonic
 
 from django.db import Error, connections, router, transaction
 
+from cacheguard.core.client.diagnosis import diagnose
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.operations import server
 from cacheguard.operations.fleet import Fleet, Row
@@ -33,7 +34,8 @@ class Health:
     # This process's breaker, after it has tried Redis.
     breaker_open: bool
     breaker_cause: str
-    info_forbidden: bool
+    # Why a Redis that answers can't serve rows, found by running the real scripts.
+    redis_problems: list[str]
     databases: list[DatabaseHealth]
     servers: list[server.Server]
     rows: list[Row]
@@ -41,26 +43,22 @@ class Health:
     @property
     def problems(self) -> list[str]:
         away = [f"Redis is away, and reads go to the database. {self.breaker_cause}"] * self.breaker_open
-        blind = ["Nothing is served, because the Redis ACL forbids INFO."] * self.info_forbidden
-        return (
-            away
-            + blind
-            + [f"Database {each.alias}: {each.problem}" for each in self.databases if each.problem]
-        )
+        databases = [f"Database {each.alias}: {each.problem}" for each in self.databases if each.problem]
+        return away + self.redis_problems + databases
 
 
 def health() -> Health:
     here = runtime()
-    fleet, servers, rows, info_forbidden = None, [], [], False
+    fleet, servers, rows = None, [], []
     with suppress(RedisAway):
+        servers = server.servers(here.link)
         fleet = Fleet(here)
-        servers, rows = server.servers(here.link), fleet.rows()
-        with here.link.guarded():
-            info_forbidden = not all(node.identity for node in here.link.topology.primaries())
+        rows = fleet.rows()
     aliases = {router.db_for_write(model) for model in guarded_models().values()} | {*here.project.databases}
     databases = [_database(alias, fleet) for alias in sorted(aliases)]
-    is_open = here.breaker.is_open or fleet is None
-    return Health(is_open, here.breaker.cause if is_open else "", info_forbidden, databases, servers, rows)
+    if here.breaker.is_open:
+        return Health(True, here.breaker.cause, [], databases, servers, rows)
+    return Health(False, "", diagnose(here.link), databases, servers, rows)
 
 
 def _database(alias: str, fleet: Fleet | None) -> DatabaseHealth:

@@ -1,7 +1,7 @@
 """Redis's own figures. A command that it forbids leaves a gap, and does not open the breaker."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from django.db import Error
 
 from cacheguard.core.client.link import Link
-from cacheguard.core.client.node import Node
-from cacheguard.core.errors import Unserved
+from cacheguard.core.client.node import Command, Node
+from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.slots import scripts
 from cacheguard.operations.targets import guarded_models
 from cacheguard.orm.reads.routing import locate
@@ -59,10 +59,21 @@ class Largest:
     complete: bool
 
 
-def servers(link: Link) -> list[Server]:
-    """One for each primary."""
+def _primaries(link: Link) -> list[Node]:
     with link.guarded():
-        replies = [node.pipeline([("INFO",), ("DBSIZE",)]) for node in link.topology.primaries()]
+        return list(link.topology.primaries())
+
+
+def _ask(link: Link, node: Node, commands: Sequence[Command]) -> list[object]:
+    """A shard that is away gives None for each command, so that the others are still shown."""
+    with suppress(RedisAway), link.guarded(node):
+        return node.pipeline(commands)
+    return [None] * len(commands)
+
+
+def servers(link: Link) -> list[Server]:
+    """Return the figures of each primary that tells them."""
+    replies = [_ask(link, node, [("INFO",), ("DBSIZE",)]) for node in _primaries(link)]
     return [_server(info, keys) for info, keys in replies if isinstance(info, bytes)]
 
 
@@ -80,9 +91,8 @@ def _server(reply: bytes, keys: object) -> Server:
 
 def slow_log(link: Link) -> list[SlowCommand] | None:
     """The latest entries, or None if Redis won't tell."""
-    with link.guarded():
-        logs = [node.pipeline([("SLOWLOG", "GET", SHOWN)])[0] for node in link.topology.primaries()]
-    if not all(isinstance(log, list) for log in logs):
+    replies = [_ask(link, node, [("SLOWLOG", "GET", SHOWN)])[0] for node in _primaries(link)]
+    if not (logs := [reply for reply in replies if isinstance(reply, list)]):
         return None
     entries = [
         SlowCommand(datetime.fromtimestamp(at, UTC), microseconds / 1000, _command_name(arguments))
@@ -105,26 +115,23 @@ def largest(link: Link, sample: int = SAMPLE) -> Largest:
     top: list[tuple[int, bytes]] = []
     examined, complete = 0, True
     prefix, bookkeeping = link.key(""), (link.key("{fleet"), link.key("quota:"))
-    with link.guarded():
-        for node in link.topology.primaries():
-            ended = False
-            for keys, ended in _scan(node, sample):  # noqa: B007
-                ours = [key for key in keys if key.startswith(prefix) and not key.startswith(bookkeeping)]
-                sizes = (
-                    node.pipeline([("MEMORY", "USAGE", key, "SAMPLES", 0) for key in ours]) if ours else []
-                )
-                sized = [(size, key) for size, key in zip(sizes, ours, strict=True) if isinstance(size, int)]
-                top, examined = heapq.nlargest(SHOWN, {*top, *sized}), examined + len(keys)
-            complete &= ended
+    for node in _primaries(link):
+        ended = False
+        for keys, ended in _scan(link, node, sample):  # noqa: B007
+            ours = [key for key in keys if key.startswith(prefix) and not key.startswith(bookkeeping)]
+            sizes = _ask(link, node, [("MEMORY", "USAGE", key, "SAMPLES", 0) for key in ours]) if ours else []
+            sized = [(size, key) for size, key in zip(sizes, ours, strict=True) if isinstance(size, int)]
+            top, examined = heapq.nlargest(SHOWN, {*top, *sized}), examined + len(keys)
+        complete &= ended
     values = [_describe(size, key.decode(errors="replace").removeprefix(link.prefix)) for size, key in top]
     return Largest(values, examined, complete)
 
 
-def _scan(node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
+def _scan(link: Link, node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
     """With no MATCH, so that the work is bounded however few of the keys are ours."""
     cursor = b"0"
     for _ in range(0, sample, _SCAN_STEP):
-        (reply,) = node.pipeline([("SCAN", cursor, "COUNT", _SCAN_STEP)])
+        (reply,) = _ask(link, node, [("SCAN", cursor, "COUNT", _SCAN_STEP)])
         if not isinstance(reply, list):
             return
         cursor, keys = reply

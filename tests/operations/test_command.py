@@ -276,14 +276,15 @@ def test_forbidden_commands_leave_gaps_and_the_breaker_closed(cacheguard, redis_
 
 
 @once
-def test_status_fails_when_redis_forbids_info(cacheguard, redis_server):
+@pytest.mark.parametrize(("command", "cause"), [("info", "forbids INFO"), ("hkeys", "refuses a script")])
+def test_status_fails_and_says_why_when_redis_cannot_serve_rows(cacheguard, redis_server, command, cause):
     redis = redis_server.client()
-    redis.execute_command("ACL SETUSER default -info")
+    redis.execute_command(f"ACL SETUSER default -{command}")
     try:
         status = cacheguard("status")
     finally:
         redis.execute_command("ACL SETUSER default +@all")
-    assert (status.status, status.error) == (1, "Nothing is served, because the Redis ACL forbids INFO.")
+    assert (status.status, cause in status.error, cause in status) == (1, True, True)
 
 
 @once
