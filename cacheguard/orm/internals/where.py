@@ -1,5 +1,7 @@
 """The one walker over a query's expressions, and a WHERE clause as plain conditions."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import suppress
 
