@@ -4,6 +4,7 @@ import pytest
 
 from cacheguard import testing
 from cacheguard.core import audit
+from cacheguard.core.local import lease
 from cacheguard.core.read import validation
 from cacheguard.orm import process
 from tests import plugin
@@ -49,11 +50,17 @@ def long_trust(monkeypatch):
 
 @pytest.fixture
 def instant_reads(monkeypatch):
-    """A lease that runs out in mid-read sends the read to the database. Here only a revoked one does.
+    """A process lease that runs out in mid-read costs a round trip. Here none is taken to.
 
     Not for a test in which another process writes during a read.
     """
     monkeypatch.setattr(validation, "monotonic", lambda: 0.0)
+
+
+@pytest.fixture
+def long_lease(monkeypatch):
+    """For counting round trips: the process lease needs no renewal. Another process's write waits for our word."""
+    monkeypatch.setattr(lease, "LENGTH", 600)
 
 
 @pytest.fixture

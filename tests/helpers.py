@@ -1,11 +1,14 @@
 """Looking at the cache from a test, in this process or in a child."""
 
+import threading
 from contextlib import contextmanager
+from unittest import mock
 
 from django.db import connections
 from django.test import override_settings
 
 from cacheguard import explain
+from cacheguard.core.client.node import Wire
 from cacheguard.orm import process
 from cacheguard.orm.reads.routing import locate
 from tools.servers import wait_until
@@ -54,6 +57,20 @@ def queries(alias="default"):
 
     with connections[alias].execute_wrapper(note):
         yield seen
+
+
+@contextmanager
+def redis_trips():
+    """Yields the list of what this thread sends to Redis, with one item for each round trip to one server."""
+    sent, send, thread = [], Wire.send, threading.get_ident()
+
+    def note(wire, packed, *args):
+        if threading.get_ident() == thread:
+            sent.append(packed)
+        send(wire, packed, *args)
+
+    with mock.patch.object(Wire, "send", note):
+        yield sent
 
 
 @contextmanager

@@ -26,14 +26,21 @@ class Ledger(Protocol):
     def close(self) -> None: ...
 
 
-class Audit:
-    """This process's trust in one database. Times are monotonic."""
+class Trust:
+    """Until when a database's cached values may be served, and when one last was. Times are monotonic."""
 
-    def __init__(self, name: str, ledger: Ledger) -> None:
-        self.name = name
-        self.ledger = ledger
+    def __init__(self) -> None:
         self.trusted_until = 0.0
         self.used = 0.0
+
+
+class Audit(Trust):
+    """This process's audits of one database."""
+
+    def __init__(self, name: str, ledger: Ledger) -> None:
+        super().__init__()
+        self.name = name
+        self.ledger = ledger
         self.is_auditor = False
         # When this process's latest complete audit began.
         self.began = 0.0

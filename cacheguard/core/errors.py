@@ -10,6 +10,21 @@ class Reason(StrEnum):
     """
 
 
+class CoreReason(Reason):
+    REDIS_AWAY = "redis away"
+    REDIS_FULL = "redis full"
+    NOT_AUDITED = "not audited"
+    WRITE_LOCK = "write lock"
+    SLOW_REBUILD = "slow rebuild"
+    CONCURRENT_WRITE = "concurrent write"
+    REBUILD_LIMIT = "rebuild limit"
+    REBUILD_RATE = "rebuild rate"
+    UNCACHEABLE_VALUE = "uncacheable value"
+    TOO_MANY_BYTES = "too many bytes"
+    WRITTEN = "written in this transaction"
+    HAS_WRITTEN = "transaction has written"
+
+
 class Unserved(Exception):
     def __init__(self, reason: str, culprit: str = "") -> None:
         """`culprit` names what is at fault, such as a table or a function. It never holds a value."""
@@ -26,7 +41,7 @@ class Contended(Unserved):
 
 
 class RedisAway(Contended):
-    def __init__(self, reason: str = "redis away") -> None:
+    def __init__(self, reason: str = CoreReason.REDIS_AWAY) -> None:
         super().__init__(reason)
 
 

@@ -1,13 +1,9 @@
 """All that one process shares for one Redis. Django makes a backend for each thread; this is made once."""
 
 import atexit
-import math
 import os
-import secrets
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from django.conf import settings
@@ -16,126 +12,113 @@ from cacheguard import conf
 from cacheguard.core.audit import Audit
 from cacheguard.core.client.breaker import Breaker
 from cacheguard.core.client.link import Link
+from cacheguard.core.client.options import alias_of, server_of
 from cacheguard.core.client.topology import topology_for
-from cacheguard.core.errors import RedisAway
 from cacheguard.core.heartbeat import Heartbeat
 from cacheguard.core.hotkeys.heat import Heat
 from cacheguard.core.hotkeys.pins import Pins
+from cacheguard.core.local.lease import ProcessLease
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.local.tier import LocalTier
+from cacheguard.core.pulse import Pulse
 from cacheguard.core.read.flights import Flights
 from cacheguard.core.read.limits import Limits
 from cacheguard.core.slots.commands import Slots
+from cacheguard.core.slots.exercise import exercise
+from cacheguard.core.slots.log import InvalidationLog
+from cacheguard.core.slots.quotas import Quotas
+from cacheguard.core.slots.tokens import Tokens
 from cacheguard.core.stats import Stats
-from cacheguard.core.threads import FillNotifier, Loop, Workers, logger
-from cacheguard.core.write_lock import WriteLock
-
-# Keys under the prefix that are not slots.
-_BOOKKEEPING = ("{fleet", "quota:")
-_SERVER_OPTIONS = (
-    "SENTINELS",
-    "SENTINEL_KWARGS",
-    "CLUSTER",
-    "USERNAME",
-    "PASSWORD",
-    "CONNECTION_POOL_KWARGS",
-)
+from cacheguard.core.threads import FillNotifier, Loop, Workers, halt_inherited
+from cacheguard.core.warnings import Warnings
+from cacheguard.core.write_lock import Writers
 
 
 class Runtime:
-    """Making one starts no thread and opens no connection."""
+    """Wires the parts together. Making one starts no thread and opens no connection."""
 
     def __init__(self, alias: str, params: Mapping[str, Any], timeouts: Mapping[str, float]) -> None:
         self.pid = os.getpid()
         self.closed = False
         self.project = project = conf.project()
-        self.watchdog = Loop("watchdog", self._watch, pause=0.2)
-        self.breaker = Breaker(alias, on_open=self.watchdog.start)
-        prefix = f"{params.get('KEY_PREFIX', '')}:cg:"
-        self.link = Link(topology_for(params, project.timeout, timeouts), self.breaker, prefix)
-        self.slots = Slots(self.link, process=secrets.token_urlsafe(9))
         # Named after the database, so that a test run stays out of a dev server's figures.
         database = Path(str(settings.DATABASES.get("default", {}).get("NAME") or "")).name
         self.fleet = f"{{fleet:{database}}}"
-        self.local = LocalTier(project.local_entries, project.local_bytes)
-        self.heat = Heat(project.hot_rate)
+        self.audits: dict[str, Audit] = {}
+        self.warn = Warnings()
         self.stats = Stats()
+        self.workers = Workers()
+        self.watchdog = Loop("watchdog", self._watch, pause=0.2)
+
+        prefix = f"{params.get('KEY_PREFIX', '')}:cg:"
+        self.breaker = Breaker(alias, on_open=self.watchdog.start)
+        self.link = link = Link(
+            topology_for(params, project.timeout, timeouts), self.breaker, prefix, exercise
+        )
+        self.tokens = tokens = Tokens(prefix)
+
+        self.local = LocalTier(project.local_entries, project.local_bytes)
+        self.log = InvalidationLog(link, tokens)
         self.fill_notifier = FillNotifier()
+        self.listener = Listener(link, tokens.channel, self.log, self.local, self.fill_notifier)
+
+        self.writers = Writers(link, tokens, self.log, self.local, self.listener)
+        self.write_lock = self.writers.lock
+        self.write_locks = self.writers.held
+        self.invalidate = self.writers.invalidate
+        self.clear = self.writers.clear
+
+        quotas = Quotas(link, project, self.workers, self.writers.empty)
+        self.slots = Slots(link, tokens, quotas)
         self.flights = Flights()
         self.limits = Limits(project.max_rebuilds, project.rebuild_rate)
-        self.audits: dict[str, Audit] = {}
-        self.write_locks: set[WriteLock] = set()
-        self._warned: dict[str, float] = {}
-        self.workers = Workers()
-        self.pins = Pins(self)
-        self.listener = Listener(self.link, self.slots, self.local, self.fill_notifier)
-        self.heartbeat = Heartbeat(self)
+
+        self.heat = Heat(project.hot_rate)
+        self.pins = Pins(link, self.fleet, self.heat, self.workers)
+        self.pulse = Pulse(
+            link, self.fleet, tokens.channel, self.local, self.heat, self.stats, self.pins, quotas
+        )
+        self.heartbeat = Heartbeat(link, self.audits, self.pulse, self.listener, self.invalidate)
+        self.lease = ProcessLease(self.log, self.local, self.heartbeat.require)
 
     def start(self) -> None:
         self.watchdog.start()
         self.heartbeat.loop.start()
 
-    def warn(self, message: str, every: float = math.inf) -> None:
-        """Log a message once, or once in `every` seconds."""
-        if message not in self._warned or monotonic() - self._warned[message] > every:
-            self._warned[message] = monotonic()
-            logger.warning("%s", message)
-
     def _watch(self) -> None:
-        if self.breaker.is_open and not self.link.probe():
-            return
-        with suppress(RedisAway):
-            for lock in tuple(self.write_locks):
-                lock.extend_if_due()
-            self.slots.give_up_unanswered()
-
-    def invalidate(self, names: Iterable[str]) -> None:
-        """Drop slots and tell their lease holders, without waiting for them."""
-        self.local.revoke(self.slots.unlock(names, self.slots.new_token()).names)
-
-    def clear(self) -> None:
-        """Drop every cached value, in every process. Writers' locks and the fleet's figures stay."""
-        for batch in self.link.scan():
-            if names := [name for name in batch if not name.startswith(_BOOKKEEPING)]:
-                lock = WriteLock(self, names)
-                try:
-                    lock.acquire()
-                finally:
-                    lock.release()
-        self.local.clear()
+        self.link.recover()
+        self.writers.extend()
+        self.slots.give_up_unanswered()
 
     def close(self) -> None:
-        """Stop the threads and give back this process's leases."""
+        """Stop the threads, and end this process's lease."""
         self.closed = True
-        for loop in (self.listener.loop, self.heartbeat.loop, self.watchdog):
+        for loop in (self.listener.loop, self.heartbeat.loop, self.watchdog, self.workers):
             loop.stop()
-        self.listener.alive_until = 0.0
-        self.workers.stop()
-        with suppress(RedisAway):
-            if leased := self.local.clear():
-                self.slots.give_back(dict.fromkeys(leased, ""))
+        self.lease.end()
+        self.writers.release_kept()
         self.heartbeat.finish()
+        self.local.clear()
         self.link.topology.disconnect()
+
+    def abandon(self) -> None:
+        """In a forked child, make the parent's runtime answer nothing. It takes no lock, as one may be held."""
+        self.closed = True
+        self.local.leased_until = self.local.renew_at = 0.0
+        self.link.abandon()
 
 
 _runtimes: dict[tuple[int, str, str], Runtime] = {}
 
 
-def _server(params: Mapping[str, Any]) -> str:
-    options = params.get("OPTIONS", {})
-    named = [options.get(name) for name in _SERVER_OPTIONS]
-    return repr((params.get("LOCATION", ""), params.get("KEY_PREFIX", ""), named))
-
-
 def runtime_for(params: Mapping[str, Any], timeouts: Mapping[str, float] | None = None) -> Runtime:
-    """The runtime of an entry of `CACHES`. `timeouts` are connection options that replace the project's.
+    """Return the runtime of an entry of `CACHES`. `timeouts` are connection options that replace the project's.
 
     A forked child gets its own. Its parent's stays listed, so that no finaliser closes the parent's sockets.
     """
-    key = (os.getpid(), _server(params), repr(sorted((timeouts or {}).items())))
+    key = (os.getpid(), server_of(params), repr(sorted((timeouts or {}).items())))
     if key not in _runtimes:
-        alias = next((alias for alias, other in settings.CACHES.items() if _server(other) == key[1]), "")
-        _runtimes.setdefault(key, Runtime(alias, params, timeouts or {}))
+        _runtimes.setdefault(key, Runtime(alias_of(params), params, timeouts or {}))
     return _runtimes[key]
 
 
@@ -144,3 +127,13 @@ def close_runtimes() -> None:
     for key in list(_runtimes):
         if key[0] == os.getpid() and (runtime := _runtimes.pop(key, None)):
             runtime.close()
+
+
+def _leave_parent() -> None:
+    for runtime in _runtimes.values():
+        runtime.abandon()
+    halt_inherited()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_parent)

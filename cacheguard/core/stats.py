@@ -11,7 +11,8 @@ HOUR = 3600
 
 class Stats:
     """An event is a read's tier ("memory", "redis", "miss", "shared", "fallback"), "bypass:<reason>", or
-    one of "sentinel", "fill_wait", "lease_wait", "invalidated:row", "invalidated:table" and "recorded".
+    one of "sentinel", "fill_wait", "lease_wait", "invalidated:row", "invalidated:table", "recorded" and
+    "row_reads", which counts each row of each read.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,10 @@ class Stats:
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    def take_unsent(self) -> list[tuple[str, str, int]]:
-        """(bucket's start, "<label> <event>", count). They wait up to an hour while Redis is away."""
+    def take_unsent(self) -> dict[int, list[tuple[str, int]]]:
+        """Return each bucket's ("<label> <event>", count). They wait up to an hour while Redis is away."""
         unsent, self._unsent = self._unsent, Counter()
-        return [(str(bucket), name, count) for (bucket, name), count in unsent.items()]
+        buckets = defaultdict(list)
+        for (bucket, name), count in unsent.items():
+            buckets[bucket].append((name, count))
+        return buckets

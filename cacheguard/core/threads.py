@@ -1,10 +1,12 @@
-"""The background threads of a process."""
+"""The background threads of a process. None of them outlives a fork."""
 
 import logging
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
+from weakref import WeakSet
 
 from django.db import connections
 
@@ -16,21 +18,33 @@ logger = logging.getLogger("cacheguard")
 POLL = 0.1
 
 
-class Loop:
-    """Calls `step` again and again on a daemon thread, with a pause in between that `wake` cuts short."""
+class _Forked(BaseException):
+    """Unwinds a greenlet that a child inherited from its parent."""
 
-    def __init__(self, name: str, step: Callable[[], object], pause: float) -> None:
-        self._thread = threading.Thread(target=self._run, name=f"cacheguard-{name}", daemon=True)
+    def __init__(self, resume: Callable[[], object]) -> None:
+        self.resume = resume
+
+
+class Loop:
+    """Calls `step` again and again on a daemon thread, with a pause in between that `wake` cuts short.
+
+    With None for a pause, it waits until it is woken.
+    """
+
+    def __init__(self, name: str, step: Callable[[], object], pause: float | None) -> None:
+        self._name = f"cacheguard-{name}"
         self._step = step
         self._pause = pause
         self._woken = threading.Event()
         self._unstarted = threading.Lock()
+        self._throw: Callable[[BaseException], object] | None = None
         self.stopped = False
+        _loops.add(self)
 
     def start(self) -> None:
-        if self._unstarted.acquire(blocking=False):
+        if not self.stopped and self._unstarted.acquire(blocking=False):
             try:
-                self._thread.start()
+                threading.Thread(target=self._run, name=self._name, daemon=True).start()
             except RuntimeError:  # the interpreter is exiting
                 self.stopped = True
 
@@ -43,13 +57,46 @@ class Loop:
         self._woken.set()
 
     def _run(self) -> None:
-        while not self.stopped:
-            self._woken.clear()
-            try:
-                self._step()
-            except Exception:
-                logger.exception("Unexpected error in the thread %s.", self._thread.name)
-            self._woken.wait(self._pause)
+        if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
+            self._throw = sys.modules["gevent"].getcurrent().throw
+        try:
+            while not self.stopped:
+                self._woken.clear()
+                try:
+                    self._step()
+                except Exception:
+                    logger.exception("Unexpected error in the thread %s.", self._name)
+                self._woken.wait(self._pause)
+        except _Forked as forked:
+            # This never returns. Ending would run the clean-up of a thread that the child does not have.
+            forked.resume()
+        self._throw = None
+
+    def halt_in_child(self) -> None:
+        """A real thread is gone after a fork. Under gevent it is a greenlet, which would go on."""
+        self.stopped = True
+        if self._throw is not None:
+            gevent, throw, self._throw = sys.modules["gevent"], self._throw, None
+            _halted.append(throw)
+            resume = gevent.getcurrent().switch
+            # In case the greenlet waits for something as it unwinds.
+            callback = gevent.get_hub().loop.run_callback(resume)
+            throw(_Forked(lambda: resume() if callback.pending else gevent.get_hub().switch()))
+            callback.stop()
+
+
+_loops: WeakSet[Loop] = WeakSet()
+# Keeps the halted greenlets from being collected, which would resume them.
+_halted: list[object] = []
+
+
+def halt_inherited() -> None:
+    """In a forked child, stop every loop of the parent."""
+    loops = list(_loops)
+    for loop in loops:
+        loop.stopped = True
+    for loop in loops:
+        loop.halt_in_child()
 
 
 class Workers:
@@ -59,31 +106,36 @@ class Workers:
     BACKLOG = 256
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(self.THREADS, thread_name_prefix="cacheguard-worker")
+        self._jobs: deque[Callable[[], object]] = deque()
         self._places = threading.Semaphore(self.BACKLOG)
+        self._loops = [Loop(f"worker-{number}", self._work, pause=None) for number in range(self.THREADS)]
 
     def submit(self, job: Callable[[], object]) -> bool:
-        if not self._places.acquire(blocking=False):
+        if self._loops[0].stopped or not self._places.acquire(blocking=False):
             return False
-        try:
-            self._pool.submit(self._run, job)
-        except RuntimeError:  # shut down
-            return False
+        self._jobs.append(job)
+        for loop in self._loops:
+            loop.wake()
         return True
 
-    def _run(self, job: Callable[[], object]) -> None:
-        try:
-            job()
-        except Unserved:
-            pass
-        except Exception:
-            logger.exception("A background refresh failed.")
-        finally:
+    def _work(self) -> None:
+        while not self._loops[0].stopped:
+            try:
+                job = self._jobs.popleft()
+            except IndexError:
+                return
+            try:
+                job()
+            except Unserved:
+                pass
+            except Exception:
+                logger.exception("A background refresh failed.")
             self._places.release()
             connections.close_all()
 
     def stop(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for loop in self._loops:
+            loop.stop()
 
 
 class FillNotifier:
@@ -103,12 +155,15 @@ class FillNotifier:
         with self._condition:
             self._condition.wait_for(lambda: self.rings != rings, timeout)
 
-    def turns(self, timeout: float) -> Iterator[None]:
-        """Yield at once, and again whenever a fill may have ended, for `timeout` seconds."""
-        deadline = monotonic() + timeout
+    def turns(self, timeout: float, pause: Callable[[float], float] | None = None) -> Iterator[None]:
+        """Yield at once, and again whenever a fill may have ended, for `timeout` seconds.
+
+        `pause` says how long to wait for a ring, from the time that has been waited so far.
+        """
+        began = monotonic()
         while True:
             rings = self.rings
             yield
-            if (left := deadline - monotonic()) <= 0:
+            if (waited := monotonic() - began) >= timeout:
                 return
-            self.wait(rings, min(POLL, left))
+            self.wait(rings, min(pause(waited) if pause else POLL, timeout - waited))

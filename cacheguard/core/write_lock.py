@@ -1,76 +1,141 @@
 """The write lock that is held across a COMMIT."""
 
 import threading
-from collections.abc import Collection
-from time import monotonic, sleep
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from time import monotonic
 
-if TYPE_CHECKING:
-    from cacheguard.core.runtime import Runtime
+from cacheguard.core.client.link import Link
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.local.listener import Listener
+from cacheguard.core.local.tier import LocalTier
+from cacheguard.core.slots.log import LOG, InvalidationLog, Rows, Wakeup
+from cacheguard.core.slots.quotas import QUOTA_PREFIX
+from cacheguard.core.slots.tokens import Tokens
 
 EXTEND_AFTER = 3.0
 # A process that stood still this long while it took a lock can't count on that lock any more.
 STALLED = 5.0
 
+# The last two are the cache API's.
+_NOT_SLOTS = ("{fleet", LOG, QUOTA_PREFIX, "fill:", "signal:")
+
 
 class WriteLock:
-    """Writers never wait for each other here, only for read leases, so there is no deadlock."""
+    """Writers never wait for each other here, only for holders, so there is no deadlock."""
 
-    def __init__(self, runtime: "Runtime", names: Collection[str]) -> None:
-        self._runtime = runtime
+    def __init__(self, writers: "Writers", names: Iterable[str]) -> None:
+        writers = getattr(writers, "writers", writers)
         self._names = list(names)
-        self._token = runtime.slots.new_token()
+        self._token = writers.tokens.new()
+        self._log = writers.log
+        self._local = writers.local
+        self._listener = writers.listener
+        self._held = writers.held
         self._extended = monotonic()
         self._extending = threading.Lock()
+        self._has_waited = False
+        # The slots that held a row, that another process is writing too, and that `release` stored a row in.
         self.had_rows: set[str] = set()
+        self.contended: set[str] = set()
+        self.stored: set[str] = set()
+        # Whether another process had to drop something from its memory.
         self.waited = False
+        # Whether it is held between writes, with no COMMIT under way, so that an exit may release it.
+        self.is_kept = False
 
     def acquire(self) -> None:
         """Return once no process can serve these slots."""
+        self._listener.loop.start()
         began = monotonic()
         self._lock_and_wait()
         if monotonic() - began > STALLED:
             self._lock_and_wait()
+        self._held.add(self)
 
     def _lock_and_wait(self) -> None:
-        runtime = self._runtime
-        revoked = runtime.slots.lock(self._names, self._token)
-        self._names = list(dict.fromkeys(revoked.names))
+        self._has_waited, self._extended = False, monotonic()
+        revoked = self._log.lock(self._names, self._token)
+        self._names = revoked.names
         self.had_rows |= revoked.had_rows
-        # Only now: a lease granted just before the lock may still be on its way to another thread.
-        runtime.local.revoke(self._names)
-        runtime.write_locks.add(self)
-        self._await_leases(revoked.leased)
+        self.contended |= revoked.contended
+        # Only now: a value that was read just before the lock may still be on its way to another thread.
+        self._local.revoke(self._names)
+        self._await_holders(revoked.woken)
+        self._has_waited = True
 
-    def _await_leases(self, leases: dict[str, float]) -> None:
-        if not leases:
-            return
-        self.waited = True
-        leased, deadline, pause = list(leases), monotonic() + max(leases.values()), 0.0001
-        while leased and (left := deadline - monotonic()) > 0:
-            sleep(min(pause, left))
-            pause = min(pause * 1.5, 0.02)
-            leased = self._runtime.slots.still_leased(leased)
+    def _await_holders(self, woken: Mapping[Wakeup, float]) -> None:
+        if woken:
+            self.waited = True
+            self._listener.wait_for(woken)
 
     def extend_if_due(self) -> None:
         with self._extending:
-            if self in self._runtime.write_locks and monotonic() - self._extended > EXTEND_AFTER:
-                self._extended = monotonic()
-                self._runtime.slots.lock(self._names, self._token)
+            if self in self._held and monotonic() - self._extended > EXTEND_AFTER:
+                self._lock_and_wait()
 
     def abandon(self) -> None:
         """Leave the lock to run out."""
         with self._extending:
-            self._runtime.write_locks.discard(self)
-        self._runtime.local.revoke(self._names)
+            self._held.discard(self)
+        self._local.revoke(self._names)
 
-    def release(self) -> None:
+    def release(self, rows: Rows | None = None) -> None:
+        """Unlock, and store the committed `rows` in those slots that had a row and saw no other writer."""
         try:
             with self._extending:
-                self._runtime.write_locks.discard(self)
-            revoked = self._runtime.slots.unlock(self._names, self._token)
-            self._names = revoked.names
+                self._held.discard(self)
+            revoked = self._log.unlock(self._names, self._token, self._has_waited, rows or {})
+            self._names, self.stored = revoked.names, revoked.stored
         finally:
-            self._runtime.local.revoke(self._names)
-        # There are leases only if the lock was lost or ran out.
-        self._await_leases(revoked.leased)
+            self._local.revoke(self._names)
+        # There are holders only if the lock was lost or ran out.
+        self._await_holders(revoked.woken)
+
+
+class Writers:
+    """Makes this process's write locks, and looks after those that are held."""
+
+    def __init__(
+        self, link: Link, tokens: Tokens, log: InvalidationLog, local: LocalTier, listener: Listener
+    ) -> None:
+        self._link = link
+        self.tokens = tokens
+        self.log = log
+        self.local = local
+        self.listener = listener
+        # The watchdog extends these.
+        self.held: set[WriteLock] = set()
+
+    def lock(self, names: Iterable[str]) -> WriteLock:
+        return WriteLock(self, names)
+
+    def invalidate(self, names: Iterable[str]) -> None:
+        """Drop slots whose write has committed already, and return once no process serves them."""
+        self.lock(names).release()
+
+    def empty(self, names: Iterable[str]) -> None:
+        """Drop slots and their lists of holders, as a write does."""
+        lock = self.lock(names)
+        try:
+            lock.acquire()
+        finally:
+            lock.release()
+
+    def clear(self) -> None:
+        """Drop every cached value, in every process. Writers' locks and the fleet's figures stay."""
+        for batch in self._link.scan():
+            if names := [name for name in batch if not name.startswith(_NOT_SLOTS)]:
+                self.empty(names)
+        self.local.clear()
+
+    def extend(self) -> None:
+        for lock in tuple(self.held):
+            with suppress(RedisAway):
+                lock.extend_if_due()
+
+    def release_kept(self) -> None:
+        for lock in tuple(self.held):
+            if lock.is_kept:
+                with suppress(RedisAway):
+                    lock.release()

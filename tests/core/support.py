@@ -1,6 +1,5 @@
 """What the tests of the core do, in this process or in a child."""
 
-import math
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from msgspec import msgpack
 from cacheguard import explain
 from cacheguard.core import audit as auditing
 from cacheguard.core import heartbeat
+from cacheguard.core.local import lease
 from cacheguard.core.write_lock import WriteLock
 from cacheguard.orm.reads.routing import locate
 from cacheguard.orm.writes import records
@@ -58,31 +58,27 @@ def warm(pk):
 
 
 def hold(pk):
-    """Keep the row in memory, under a lease that has most of its time to run."""
-    key = (locate(Item, None, {})[0].rows, str(pk))
+    """Keep the row in memory."""
+    keep_in_memory(lambda: stock(pk))
 
-    def is_young():
-        keep_in_memory(lambda: stock(pk))
-        copy = runtime().local.copies.get(key)
-        if copy is not None and copy.expires > monotonic() + 0.6:
-            return True
-        runtime().local.clear()
-        return False
 
-    wait_until(is_young, "a young lease")
+def lengthen_lease(length):
+    """From now on this process's lease lasts so long that a writer can't just sit it out."""
+    lease.LENGTH = length
+    runtime().lease.lapse()
+    runtime().lease.renew(monotonic())
+
+
+def subscribe():
+    runtime().listener.loop.start()
+    wait_until(lambda: runtime().listener.is_subscribed, "the subscription")
 
 
 def deafen():
     """From now on this process misses every message, and can't tell."""
     listener = runtime().listener
-
-    def miss(connection):
-        connection.read_response()
-        listener.alive_until = math.inf  # on the listener's thread, which may still have been hearing
-
-    listener.expect_message, listener._hear = lambda: None, miss
-    runtime().heartbeat.loop.wake()
-    wait_until(lambda: listener.alive_until == math.inf, "a missed message")
+    subscribe()
+    listener.expect_message, listener._hear = lambda: None, lambda connection: connection.read_response()
 
 
 def audit():
@@ -93,21 +89,17 @@ def backlog():
     return records.backlog(connection)
 
 
-def leases(client, key):
-    return [field for field in client.hkeys(key) if field.startswith(b"l")]
+def holders(client, key):
+    return [field for field in client.hkeys(key) if field.startswith(b"h")]
+
+
+leases = holders
 
 
 def run_out_locks(client, key):
     """Move the slot's write locks to the moment after they ran out."""
     now = client.time()[0] * 1000
     client.hset(key, "w", msgpack.encode(dict.fromkeys(msgpack.decode(client.hget(key, "w")), now - 1)))
-
-
-def stretch_lease(client, key):
-    """Make the slot's only lease last so long that a writer can't just sit it out."""
-    (field,) = leases(client, key)
-    token, deadline = client.hget(key, field).split()
-    client.hset(key, field, b"%s %d" % (token, int(deadline) + 60_000))
 
 
 def reads_items(sql):
@@ -143,10 +135,10 @@ def slow_write(pk, value, *points):
         if "locked" in points:
             pause("locked")
 
-    def slow_release(lock):
+    def slow_release(lock, *args, **kwargs):
         if "committed" in points:
             pause("committed")
-        release(lock)
+        release(lock, *args, **kwargs)
 
     with mock.patch.multiple(WriteLock, acquire=slow_acquire, release=slow_release):
         set_stock(pk, value)

@@ -1,17 +1,29 @@
-"""A row is in memory only under a read lease, and writers wait for leases."""
+"""Memory is served only under the process lease, and writers wait for the holders whose lease is live."""
 
-import os
 from time import monotonic
 from unittest import mock
 
 import pytest
-from django.db import connection, connections
+from django.db import connection
 
-from cacheguard.core.local.tier import LocalEntry, LocalTier
-from cacheguard.orm.reads.routing import locate
+from cacheguard.core import heartbeat
+from cacheguard.core.local import lease
+from cacheguard.core.slots.log import LOG
+from cacheguard.core.write_lock import WriteLock
 from tests.app.models import Item
-from tests.core.support import deafen, hold, leases, outcome, seconds, set_stock, stock, stretch_lease, warm
-from tests.helpers import runtime, slot_key
+from tests.core.support import (
+    audit,
+    deafen,
+    hold,
+    holders,
+    lengthen_lease,
+    outcome,
+    set_stock,
+    stock,
+    subscribe,
+    warm,
+)
+from tests.helpers import redis_trips, runtime, slot_key
 from tests.processes import pause
 from tools.servers import wait_until
 
@@ -24,8 +36,28 @@ def rewrite_table(pk, value):
         cursor.execute("UPDATE app_item SET stock = %s", [value])
 
 
-def lease_waits():
-    return runtime().stats.counts["app.Item", "lease_wait"]
+def waits_of(write, *args):
+    """Make a write, and return the longest that it would have waited for each holder that it woke."""
+    waits, wait = [], WriteLock._await_holders
+
+    def note(lock, woken):
+        waits.extend(deadline - monotonic() for deadline in woken.values())
+        wait(lock, woken)
+
+    subscribe()
+    with mock.patch.object(WriteLock, "_await_holders", note):
+        write(*args)
+    return waits
+
+
+def let_lease_run_out(client):
+    deadline = runtime().link.key(f"{LOG}:leases"), runtime().tokens.channel
+
+    def is_over():
+        seconds, microseconds = client.time()
+        return (client.zscore(*deadline) or 0) < seconds * 1000 + microseconds // 1000
+
+    wait_until(is_over, "the lease to end")
 
 
 @pytest.mark.parametrize("write", [set_stock, rewrite_table])
@@ -38,22 +70,192 @@ def test_a_write_in_another_process_ends_the_copy_in_memory(peer, pk, write):
 
 
 @once
-def test_a_holder_that_hears_of_a_write_gives_its_lease_back(peer, pk, client):
-    holder, key = peer(), slot_key(Item, pk)
-    holder.call(hold, pk)
-    stretch_lease(client, key)
-    assert seconds(lambda: set_stock(pk, 2)) < 10
+def test_a_writer_goes_on_when_each_holder_has_acknowledged_and_never_polls(peer, pk):
+    readers = peer(2)
+    for reader in readers:
+        reader.call(hold, pk)
+        reader.call(subscribe)
+        reader.call(lengthen_lease, 600)
+    set_stock(Item.objects.create().pk, 2)  # so that Redis knows the scripts
+    with redis_trips() as trips:
+        waits = waits_of(set_stock, pk, 2)
+    assert [wait > 500 for wait in waits] == [True, True]
+    assert len(trips) == 2
+    assert [reader.call(stock, pk) for reader in readers] == [2, 2]
 
 
 @once
-def test_a_subscription_that_dies_silently_costs_no_stale_read(peer, pk):
+def test_a_holder_that_hears_nothing_is_waited_for_until_its_lease_ends(peer, pk, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_AT", 1)
+    monkeypatch.setattr(lease, "LENGTH", lease.LENGTH)
     writer = peer()
-    writer.call(warm, pk)
-    warm(pk)
-    deafen()
+    writer.call(set_stock, pk, 1)
     hold(pk)
+    deafen()
+    lengthen_lease(1)
     writer.call(set_stock, pk, 2)
     assert stock(pk) == 2
+
+
+@once
+def test_an_idle_holder_is_not_waited_for_and_wakes_to_the_new_row(peer, pk, client):
+    writer, other = peer(), Item.objects.create(stock=5).pk
+    hold(pk)
+    hold(other)
+    let_lease_run_out(client)
+    assert writer.call(waits_of, set_stock, pk, 2) == []
+    assert (outcome(other), stock(pk)) == ((5, "memory", ""), 2)
+
+
+@once
+@pytest.mark.parametrize("end", ["freeze", "kill"])
+def test_a_holder_that_stands_still_costs_a_writer_one_lease_at_most(peer, pk, end):
+    holder = peer()
+    holder.call(hold, pk)
+    getattr(holder, end)()
+    assert max(waits_of(set_stock, pk, 2), default=0) <= 0.101
+    if end == "freeze":
+        holder.thaw()
+        assert holder.call(stock, pk) == 2
+
+
+@once
+def test_a_process_that_exits_ends_its_lease(peer, pk):
+    holder = peer()
+    holder.call(hold, pk)
+    holder.call(lengthen_lease, 20)
+    assert holder.exit() == 0
+    assert waits_of(set_stock, pk, 2) == []
+
+
+@once
+def test_a_writer_does_not_wait_for_its_own_lease(long_lease, pk):
+    hold(pk)
+    assert waits_of(set_stock, pk, 2) == []
+    assert stock(pk) == 2
+
+
+def write_and_pause_in_the_wait(pk, value):
+    with mock.patch.object(WriteLock, "_await_holders", lambda _, woken: woken and pause("waiting")):
+        set_stock(pk, value)
+
+
+def test_a_second_writer_waits_for_a_holder_that_the_first_woke(long_lease, peer, pk):
+    first, second = peer(2)
+    hold(pk)
+    deafen()
+    first.start(write_and_pause_in_the_wait, pk, 2)
+    first.wait_at("waiting")
+    first.kill()
+    second.start(write_and_pause_in_the_wait, pk, 3)
+    second.wait_at("waiting")
+    assert Item.objects.uncached().get(pk=pk).stock == 1
+
+
+@once
+def test_the_log_ends_a_copy_whose_slot_was_evicted_with_its_holders(peer, pk, client):
+    writer = peer()
+    hold(pk)
+    client.delete(slot_key(Item, pk))
+    writer.call(set_stock, pk, 2)
+    let_lease_run_out(client)
+    assert stock(pk) == 2
+
+
+def overflow_the_log():
+    for number in range(12):
+        runtime().log.post([str(number) * 100_000], {})
+
+
+@once
+@pytest.mark.parametrize("gap", ["overflow", "loss"])
+def test_a_gap_in_the_log_ends_every_copy(peer, pk, client, gap):
+    writer, log = peer(), runtime().link.key(LOG)
+    hold(pk)
+    let_lease_run_out(client)
+    writer.call(set_stock, pk, 2)
+    if gap == "overflow":
+        writer.call(overflow_the_log)
+        assert sum(map(len, client.hvals(log))) < 1_100_000
+    else:
+        client.delete(log)
+    assert stock(pk) == 2
+
+
+@once
+def test_a_write_that_overtakes_a_reply_leaves_no_copy(long_lease, peer, pk):
+    writer = peer()
+    hold(pk)
+    subscribe()
+    writer.call(subscribe)
+    runtime().local.clear()
+    read, writes = runtime().slots.read, [2]
+
+    def delayed(*args):
+        replies = read(*args)
+        while writes:
+            writer.call(set_stock, pk, writes.pop())
+        return replies
+
+    with mock.patch.object(runtime().slots, "read", delayed):
+        assert stock(pk) == 1
+    assert stock(pk) == 2
+
+
+@once
+def test_memory_is_not_served_while_the_audit_is_not_trusted(long_lease, pk):
+    hold(pk)
+    with mock.patch.object(audit(), "run"):
+        audit().doubt()
+        assert outcome(pk) == (1, "database", "not audited")
+
+
+@once
+def test_a_hit_late_in_the_lease_has_it_renewed_in_the_background(long_lease, pk):
+    hold(pk)
+    local = runtime().local
+    local.renew_at, until = 0.0, local.leased_until
+    with redis_trips() as trips:
+        assert outcome(pk) == (1, "memory", "")
+    assert trips == []
+    wait_until(lambda: local.leased_until > until, "the renewal")
+
+
+@once
+def test_a_renewal_that_began_before_a_lapse_extends_nothing(pk):
+    hold(pk)
+    current, renew = runtime(), runtime().log.renew
+    current.lease.lapse()
+    with mock.patch.object(current.log, "renew", lambda *args: (renew(*args), current.lease.lapse())[0]):
+        current.lease.renew(monotonic())
+    assert current.local.leased_until == 0
+
+
+@once
+def test_an_idle_process_sends_nothing(pk, client, monkeypatch):
+    def calls():
+        stats = client.info("commandstats")
+        return sum(each["calls"] for name, each in stats.items() if name != "cmdstat_info") + (
+            stats["cmdstat_info"]["calls"] - next(asked)
+        )
+
+    def beat():
+        ended = runtime().heartbeat._ended
+        runtime().heartbeat.loop.wake()
+        wait_until(lambda: runtime().heartbeat._started > ended < runtime().heartbeat._ended, "a beat")
+
+    monkeypatch.setattr(heartbeat, "REPORT_INTERVAL", 0)
+    hold(pk)
+    subscribe()
+    monkeypatch.setattr(heartbeat, "IDLE_AFTER", 0)
+    let_lease_run_out(client)
+    for _ in range(3):  # the last counts are reported
+        beat()
+    asked = iter(range(2))
+    before = calls()
+    for _ in range(3):
+        beat()
+    assert calls() == before
 
 
 @once
@@ -63,176 +265,56 @@ def test_a_listener_that_hears_nothing_subscribes_again(pk, client):
         return {each["id"] for each in client.client_list("pubsub")}
 
     hold(pk)
+    subscribe()
     first = subscribers()
     with mock.patch.object(runtime().listener, "_hear", lambda connection: connection.read_response()):
         wait_until(lambda: subscribers() - first, "a new subscription")
-    hold(pk)
-
-
-def write_and_pause_in_the_wait(pk, value):
-    slots = runtime().slots
-    still_leased = slots.still_leased
-    with mock.patch.object(slots, "still_leased", lambda names: pause("waiting") or still_leased(names)):
-        set_stock(pk, value)
-
-
-def test_a_second_writer_waits_for_a_lease_that_the_first_revoked(peer, pk, client):
-    (first, second), key = peer(2), slot_key(Item, pk)
-    warm(pk)
-    deafen()
-    hold(pk)
-    stretch_lease(client, key)
-    first.start(write_and_pause_in_the_wait, pk, 2)
-    first.wait_at("waiting")
-    first.kill()
-    second.start(write_and_pause_in_the_wait, pk, 3)
-    second.wait_at("waiting")
-    assert Item.objects.uncached().get(pk=pk).stock == 1
-    runtime().local.clear()
-    client.hdel(key, *leases(client, key))
-    second.resume()
-    second.result()
-    assert stock(pk) == 3
 
 
 @once
-def test_a_frozen_holder_delays_a_writer_by_its_lease_and_wakes_to_the_new_row(peer, pk):
-    holder = peer()
-    holder.call(warm, pk)
-    holder.call(deafen)
-    holder.call(hold, pk)
-    holder.freeze()
-    assert seconds(lambda: set_stock(pk, 2)) < 2
-    holder.thaw()
-    assert holder.call(stock, pk) == 2
-
-
-@once
-def test_a_dead_holder_delays_a_writer_by_its_lease(peer, pk):
-    holder = peer()
-    holder.call(hold, pk)
-    holder.kill()
-    assert seconds(lambda: set_stock(pk, 2)) < 2
-    assert stock(pk) == 2
-
-
-@once
-def test_a_process_that_exits_gives_its_leases_back(peer, pk, client):
-    holder, key = peer(), slot_key(Item, pk)
-    holder.call(hold, pk)
-    assert leases(client, key)
-    assert holder.exit() == 0
-    assert leases(client, key) == []
-
-
-@once
-def test_a_writer_does_not_wait_for_its_own_lease(pk):
-    warm(pk)
-    deafen()
-    hold(pk)
-    set_stock(pk, 2)
-    assert (stock(pk), lease_waits()) == (2, 0)
-
-
-@once
-def test_a_revocation_that_overtakes_its_grant_leaves_no_copy(peer, pk):
-    writer = peer()
-    writer.call(warm, pk)
-    hold(pk)
-    runtime().local.drop((locate(Item, None, {})[0].rows, str(pk)))
-    read = runtime().slots.read
-
-    def delayed(*args):
-        replies = read(*args)
-        writer.call(set_stock, pk, 2)
-        return replies
-
-    with mock.patch.object(runtime().slots, "read", delayed):
-        assert stock(pk) == 1
-    assert stock(pk) == 2
-
-
-@once
-def test_a_read_that_began_during_a_revocation_leaves_no_copy():
-    """It may have seen the generation's copy, which readers look at without the lock."""
-    local, asked = LocalTier(10, 10**6), []
-    local.keep((None, "table"), LocalEntry("1", b"a", ("table",)), monotonic(), monotonic() + 1)
-    remove = local._remove
-    with mock.patch.object(local, "_remove", lambda key: (asked.append(monotonic()), remove(key))):
-        local.revoke(["table"])
-    assert local.keep((None, "row"), LocalEntry((1,), b"b", ("row", "table")), asked[0], asked[0] + 1) is None
-
-
-@once
-def test_giving_back_an_old_lease_does_not_cancel_a_newer_one(pk, client):
-    key = slot_key(Item, pk)
-    name = key.decode().removeprefix(runtime().link.prefix)
-
-    def lease():
-        runtime().local.clear()
-        hold(pk)
-        return client.hget(key, *leases(client, key)).split()[0].decode()
-
-    old, new = lease(), lease()
-    runtime().slots.give_back({name: old})
-    assert leases(client, key)
-    runtime().slots.give_back({name: new})
-    assert leases(client, key) == []
-
-
-@once
-def test_a_short_lease_on_one_variant_does_not_shorten_the_lease_on_another(pk, client):
+def test_a_short_hold_on_one_variant_does_not_shorten_the_hold_on_another(pk, client):
     hold(pk)
     key = slot_key(Item, pk)
-    (lease,), (meta,) = leases(client, key), [each for each in client.hkeys(key) if each.startswith(b"m")]
-    far = client.time()[0] * 1000 + 20_000
-    client.hset(key, lease, b"other %d" % far)
-    fill, expiry, _, stamp = client.hget(key, meta).split()
-    client.hset(key, meta, b"%s %s %d %s" % (fill, expiry, far, stamp))
+    (holder,), far = holders(client, key), client.time()[0] * 1000 + 10**7
+    client.hset(key, holder, far)
     runtime().local.clear()
     hold(pk)
-    assert int(client.hget(key, lease).split()[1]) == far
+    assert int(client.hget(key, holder)) == far
 
 
 @once
-def test_a_constantly_written_row_earns_no_lease(peer, pk):
-    reader = peer()
-    reader.call(hold, Item.objects.create().pk)
-    for value in range(20):
+def test_holders_that_ran_out_are_removed(pk, client):
+    hold(pk)
+    key = slot_key(Item, pk)
+    client.hdel(key, *holders(client, key))
+    client.hset(key, mapping={f"hgone{number}": 1 for number in range(15 - client.hlen(key))})
+    runtime().local.clear()
+    hold(pk)
+    assert len(holders(client, key)) == 1
+
+
+def date_last_write(client, key):
+    """However slow the machine is, the slot was written just now."""
+    if last := client.hget(key, "u"):
+        client.hset(key, "u", b"%d %s" % (client.time()[0] * 1000 + 60_000, last.split(b" ", 1)[1]))
+        client.expire(key, 60, gt=True)
+
+
+@once
+def test_a_constantly_written_row_earns_no_holders(peer, pk, client):
+    reader, key, held = peer(), slot_key(Item, pk), []
+    for value in range(8):
         set_stock(pk, value)
+        date_last_write(client, key)
         assert [reader.call(stock, pk) for _ in range(4)] == [value] * 4
-    assert lease_waits() == 0
+        held.append(bool(holders(client, key)))
+    assert held[1:] == [False] * 7
+    reader.call(hold, pk)
 
 
 @once
-def test_no_lease_is_asked_for_while_the_listener_does_not_run(pk, client):
+def test_nothing_is_held_where_the_listener_may_not_run(pk, client):
     runtime().listener.loop.stop()
     warm(pk)
     assert {outcome(pk)[1] for _ in range(30)} == {"redis"}
-    assert leases(client, slot_key(Item, pk)) == []
-
-
-def fork_and_write(pk):
-    """Returns the forked child's status, and what this process reads after that child's write."""
-    hold(pk)
-    parent = runtime()
-    connections.close_all()  # as a preloading server must
-    with parent.heartbeat._beating:  # SQLite's own mutexes don't survive a fork in the middle of a query
-        child = os.fork()
-    if not child:
-        try:
-            assert runtime().slots.channel != parent.slots.channel
-            assert outcome(pk)[1] != "memory"
-            hold(pk)
-            parent_held = stock(pk)
-            set_stock(pk, parent_held + 1)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status, found = os.waitpid(child, 0)[1], stock(pk)
-    hold(pk)
-    return status, found, runtime().breaker.changed
-
-
-def test_a_forked_child_has_its_own_leases_and_leaves_its_parents_connections_alone(peer, pk):
-    assert peer().call(fork_and_write, pk) == (0, 2, 0)
+    assert holders(client, slot_key(Item, pk)) == []

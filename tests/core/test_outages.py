@@ -57,7 +57,8 @@ def test_a_frozen_redis_costs_50_lookups_one_timeout_and_the_breaker_closes_by_i
     reader.call(assert_heals, pk, 1)
 
 
-def test_the_breaker_signals_and_logs_each_change_once(redis, pk, caplog):
+def test_the_breaker_signals_and_logs_each_change_once(configure, redis, pk, caplog):
+    configure(local=False)
     warm(pk)
     with (
         runtime().heartbeat._beating,  # or a beat could meet the old server late, and open it again
@@ -81,7 +82,7 @@ def test_the_breaker_stays_open_while_redis_answers_but_refuses_writes(pk, clien
     warm(pk)
     client.config_set("min-replicas-to-write", 1)
     set_stock(pk, 2)
-    assert not runtime().link.probe()
+    assert not runtime().link.is_fit()
     client.config_set("min-replicas-to-write", 0)
     assert_heals(pk, 2)
 
@@ -125,18 +126,17 @@ def test_more_callers_than_a_pool_would_hold_are_no_outage(configure, settings, 
     warm(pk)
     redis.freeze()
     link = runtime().link
-    calls = [in_thread(link.run, scripts.LEASES, ["any"], [""]) for _ in range(120)]
+    calls = [in_thread(link.run, scripts.EVICT, ["any"], [""]) for _ in range(120)]
     redis.thaw()
-    assert [call.result(30) for call in calls] == [[0]] * 120
+    assert [call.result(30) for call in calls] == [[]] * 120
     assert not runtime().breaker.changed
 
 
-def test_a_connection_that_redis_closed_while_it_rested_is_no_outage(long_trust, pk, client):
+def test_a_connection_that_redis_closed_while_it_rested_is_no_outage(configure, long_trust, pk, client):
+    configure(local=False)
     warm(pk)
     with runtime().heartbeat._beating:
         client.client_kill_filter(_type="normal", skipme=True)
-        for wire in runtime().link.topology.node_for(b"")._idle:
-            wire.used -= 60
     assert outcome(pk) == (1, "redis", "")
     assert not runtime().breaker.changed
 
@@ -243,7 +243,7 @@ def test_connections_to_a_demoted_primary_serve_nothing_old(configure, servers, 
     client.replicaof(successor.host, successor.port)
     wait_until(redis.is_replicating, "the demotion")
     assert outcome(pk) == (2, "database", "redis away")
-    assert not runtime().link.probe()
+    assert not runtime().link.is_fit()
     client.replicaof("NO", "ONE")
     assert_heals(pk, 2)
 

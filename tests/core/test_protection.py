@@ -166,7 +166,7 @@ def test_a_scan_of_missing_ids_adds_only_its_quota_of_keys_and_evicts_no_row(con
     for missing in range(pk + 1, pk + 300):
         probe(missing)
         assert cached(lambda: stock(pk)) == 1
-    assert len(client.keys("*:row:*")) == 1 + 20
+    wait_until(lambda: len(client.keys("*:row:*")) == 1 + 20, "the evictions")
     assert client.zcard(":cg:quota:missing") == 20
     cached(lambda: probe(pk + 299))
 
@@ -179,7 +179,7 @@ def test_sentinels_that_are_read_often_push_no_row_out_of_memory(configure, pk):
         for _ in range(10):
             probe(missing)
             stock(pk)
-    assert str(pk) in [ident for _, ident in list(runtime().local.copies)]
+    assert outcome(pk) == (1, "memory", "")
 
 
 @once
@@ -207,4 +207,4 @@ def test_many_distinct_queries_leave_nothing_once_their_expiry_passes(configure,
     for number in range(50):
         assert Book.objects.filter(stock__gt=number).count() == 0
     assert client.info("commandstats")["cmdstat_zadd"]["calls"] >= 50
-    wait_until(lambda: all(b"{fleet" in key for key in client.scan_iter()), "the keys to expire", timeout=10)
+    wait_until(lambda: all(b":cg:{" in key for key in client.scan_iter()), "the keys to expire", timeout=10)

@@ -9,6 +9,7 @@ import pytest
 from django.db import DataError, connection
 from redis import Redis
 
+from cacheguard.core import threads as threading_parts
 from cacheguard.core.read import read_through
 from cacheguard.core.slots.commands import Slots
 from cacheguard.orm.reads.routing import locate
@@ -24,6 +25,7 @@ from tests.core.support import (
     set_stock,
     slow_stock,
     stock,
+    subscribe,
     warm,
 )
 from tests.helpers import cached, queries, runtime, slot_key
@@ -35,7 +37,7 @@ once = pytest.mark.once
 
 def listen(pk):
     warm(pk)
-    wait_until(lambda: runtime().listener.alive_until > monotonic(), "the subscription")
+    subscribe()
 
 
 def stampede(url, pk, threads, callers):
@@ -55,7 +57,7 @@ def stampede(url, pk, threads, callers):
 
     with (
         mock.patch.object(runtime().fill_notifier, "wait", counted_wait),
-        mock.patch.object(read_through, "POLL", 60),
+        mock.patch.object(threading_parts, "POLL", 60),
     ):
         return [future.result(25) for future in [in_thread(read) for _ in range(threads)]]
 
@@ -114,7 +116,7 @@ def test_a_waiter_waits_three_seconds_at_most_and_stores_nothing(pk, client):
 @once
 def test_a_rebuild_that_outlasts_its_token_gets_its_value_and_leaves_the_next_token_alone(pk, client):
     late, key = SlowReader(pk).started(), slot_key(Item, pk)
-    (field,) = client.hkeys(key)
+    (field,) = (each for each in client.hkeys(key) if each.startswith(b"t"))
     token, _, identity = client.hget(key, field).split()
     client.hset(key, field, b" ".join([token, b"0", identity]))
     successor = SlowReader(pk).started()
@@ -149,7 +151,7 @@ def test_a_rebuild_that_fails_hands_its_token_on_at_once(pk):
 def test_a_waiter_stops_queueing_behind_fills_that_store_nothing(configure, pk, client):
     configure(wait=20)
     reader, key = SlowReader(pk).started(), slot_key(Item, pk)
-    (field,) = client.hkeys(key)
+    (field,) = (each for each in client.hkeys(key) if each.startswith(b"t"))
     first = client.hget(key, field)
 
     def let_another_take_the_token(*_):
@@ -190,7 +192,8 @@ def test_a_batch_never_mixes_rows_from_before_and_after_a_write(configure, pk):
 
 @once
 @pytest.mark.parametrize("damage", ["value", "meta", "type"])
-def test_a_slot_that_does_not_decode_is_a_miss_and_is_rebuilt(pk, client, damage):
+def test_a_slot_that_does_not_decode_is_a_miss_and_is_rebuilt(configure, pk, client, damage):
+    configure(local=False)
     warm(pk)
     key = slot_key(Item, pk)
     if damage == "type":
@@ -222,7 +225,7 @@ def test_a_miss_and_a_hit_each_read_their_slot_once(configure, pk):
 def test_a_locked_table_is_asked_for_once(configure, pk):
     configure(local=False)
     warm(pk)
-    runtime().slots.lock(locate(Item, None, {})[0].rows.generations, "writer")
+    runtime().log.lock(locate(Item, None, {})[0].rows.generations, "writer")
     with mock.patch.object(Slots, "read", autospec=True, side_effect=Slots.read) as read:
         assert outcome(pk) == (1, "database", "write lock")
     assert read.call_count == 1

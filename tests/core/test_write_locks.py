@@ -129,7 +129,7 @@ def test_one_writers_unlock_leaves_anothers_lock(peer, pk):
 
 @once
 def test_a_writer_that_stalled_until_its_lock_ran_out_locks_again_before_it_commits(pk, client):
-    lock, key = runtime().slots.lock, slot_key(Item, pk)
+    lock, key = runtime().log.lock, slot_key(Item, pk)
     clock = mock.Mock(return_value=0)
 
     def stalling_lock(names, token):
@@ -139,10 +139,10 @@ def test_a_writer_that_stalled_until_its_lock_ran_out_locks_again_before_it_comm
             clock.return_value = 11
         return revoked
 
-    held = write_lock.WriteLock(runtime(), [key.decode().removeprefix(runtime().link.prefix)])
+    held = runtime().write_lock([key.decode().removeprefix(runtime().link.prefix)])
     with (
         mock.patch.object(write_lock, "monotonic", clock),
-        mock.patch.object(runtime().slots, "lock", stalling_lock),
+        mock.patch.object(runtime().log, "lock", stalling_lock),
     ):
         held.acquire()
     assert outcome(pk) == (1, "database", "write lock")

@@ -1,6 +1,6 @@
 import pytest
 
-from cacheguard.core.slots.commands import copy_prefix
+from cacheguard.core.slots.log import copy_prefix
 from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import cache_at, outcome, set_stock, stock
@@ -70,8 +70,8 @@ def test_a_copy_in_memory_is_revoked_through_the_copy_that_it_was_leased_from(cl
     def is_leased_from_a_copy():
         runtime().local.drop(key)
         stock(pk)
-        copy = runtime().local.copies.get(key)
-        return copy is not None and copy.slots[0].startswith("copy:")
+        copy = runtime().local.entries.get(key)
+        return copy is not None and any(slot.startswith("copy:") for slot in copy.slots)
 
     for value in (2, 3, 4):
         wait_until(is_leased_from_a_copy, "a lease on a copy")

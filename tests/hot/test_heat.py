@@ -1,17 +1,17 @@
-import asyncio
+import logging
 import math
 import random
 from collections import Counter
 from unittest import mock
 
 import pytest
-from asgiref.sync import SyncToAsync
 
 from cacheguard import signals
+from cacheguard.core.errors import RedisAway
 from cacheguard.core.hotkeys import heat
 from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
-from tests.core.support import deafen, hold, received, stock, warm
+from tests.core.support import outcome, received, stock, warm
 from tests.helpers import keep_in_memory, runtime
 from tests.hot.support import forget_reads, hot_pks, make_hot
 from tools.servers import wait_until
@@ -66,33 +66,17 @@ def test_a_row_turning_hot_is_signalled_once_and_cools_by_itself(pk, client):
     wait_until(has_cooled, "the row to cool")
 
 
-def reads_from_memory(pk, idle_pk):
-    wait_until(lambda: pk in reads_heard(idle_pk), "news of the hot row")
-    runtime().heat.note = lambda key: False  # by its own count, this process never reads it often
-    keep_in_memory(lambda: stock(pk))
-    return runtime().stats.counts["app.Item", "memory"]
-
-
-def test_a_process_keeps_a_hot_row_in_memory_on_the_fleets_word(pk, peer):
-    newcomer = peer()
-    make_hot(pk)
-    assert newcomer.call(reads_from_memory, pk, Item.objects.create().pk) > 0
-
-
 def test_a_scan_displaces_no_hot_row(configure):
     configure({"LOCAL_ENTRIES": 8})
     hot, *scanned = (item.pk for item in Item.objects.bulk_create(Item() for _ in range(1500)))
     Item.objects.warm()
     make_hot(hot)
     keep_in_memory(lambda: stock(hot))
-    key = (locate(Item, None, {})[0].rows, str(hot))
-    copy = runtime().local.copies[key]
 
     for pk in scanned:
         stock(pk)
-        stock(hot)
 
-    assert runtime().local.copies[key] is copy
+    assert outcome(hot)[1] == "memory"
     assert hot in hot_pks()
 
 
@@ -104,16 +88,16 @@ def test_a_hot_row_gets_a_place_in_a_full_tier(configure):
         keep_in_memory(lambda pk=pk: stock(pk))
     make_hot(hot)
     keep_in_memory(lambda: stock(hot))
-    assert len(runtime().local.copies) <= 3
+    assert len(runtime().local.entries) <= 3
 
 
 def test_counting_and_reporting_are_bounded(pk):
     counter, source = heat.Heat(hot_rate=5), locate(Item, None, {})[0].rows
     for number in range(heat.MAX_COUNTED + 5000):
-        counter.note((source, str(number)))
+        counter.note(source, [str(number)])
 
     assert len(counter._counts) == heat.MAX_COUNTED
-    assert len(counter.turn({})) == heat.REPORTED
+    assert len(heat.sample(counter.turn({}))) == heat.REPORTED
 
 
 def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk, monkeypatch):
@@ -122,35 +106,42 @@ def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk, monkeypat
     for process in range(300):
         counter = heat.Heat(hot_rate=5)
         for ident in ["hot", *(f"{process}-{number}" for number in range(999))]:
-            counter.note((source, ident))
-        total.update(dict(counter.turn({})))
+            counter.note(source, [ident])
+        total.update(dict(heat.sample(counter.turn({}))))
 
     ((member, reads),) = total.most_common(1)
     assert member.endswith("\nhot")
     assert reads == pytest.approx(300, rel=0.3)
 
 
-def hops_while_a_lease_is_renewed(pk):
-    source = locate(Item, None, {})[0].rows
-    workers, jobs = runtime().workers, []
-    warm(pk)
-    deafen()  # with the next line: a lease is asked for however long the machine stalls
-    runtime().heat.note = lambda key: True
-    hold(pk)
-    copy = runtime().local.copies[source, str(pk)]
-    runtime().local.drop((None, source.generations[0]))  # or its lease would cap the new one
-    expires = copy.expires
-    copy.renew_at, copy.expires = 0.0, math.inf  # due, and not about to run out
-    with (
-        mock.patch.object(workers, "submit", jobs.append),
-        mock.patch.object(SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__) as hop,
-    ):
-        assert asyncio.run(Item.objects.aget(pk=pk)).pk == pk
-    copy.expires = expires
-    assert workers.submit(*jobs)
-    wait_until(lambda: copy.expires > expires, "the renewal")
-    return hop.call_count
+def test_a_hot_rows_key_stays_out_of_the_log(configure, caplog):
+    caplog.set_level(logging.INFO, "cacheguard")
+    runtime().heat.hear([heat.HotRow("default", "app.Tag", "a secret token", 600, 10)])
+    assert caplog.messages == ["A row of app.Tag turned hot: 10 reads a second."]
 
 
-def test_aget_leaves_the_renewal_of_a_lease_to_a_worker(pk, peer):
-    assert peer().call(hops_while_a_lease_is_renewed, pk) == 0
+def test_rows_rank_by_their_rates_over_one_and_the_same_time(configure, client):
+    fleet, period = runtime().link.key(runtime().fleet), client.time()[0] // 5
+    client.zadd(b"%s:reads:%d" % (fleet, period - 9), {"default\napp.Item\n50": 1})
+    client.zadd(b"%s:reads:%d" % (fleet, period), {"default\napp.Item\n50": 200, "default\napp.Item\n60": 80})
+    runtime().pulse.send([])
+    first, second = heat.parse_ranking(client.hget(fleet, "ranking"))
+    assert (first.pk, second.pk) == ("50", "60")
+    assert first.rate / second.rate == pytest.approx(201 / 80)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_counts_outlive_a_failed_heartbeat_and_count_once(configure, client, has_run):
+    current, run_all = runtime(), runtime().link.run_all
+
+    def fail(*args, **kwargs):
+        if has_run:
+            run_all(*args, **kwargs)
+        raise RedisAway
+
+    current.stats.counts["app.Item", "miss"] += 7
+    current.pulse.collect()
+    with mock.patch.object(current.link, "run_all", fail), pytest.raises(RedisAway):
+        current.pulse.send([])
+    current.pulse.send([])
+    assert [client.hgetall(key) for key in client.keys("*:counts:*")] == [{b"app.Item miss": b"7"}]

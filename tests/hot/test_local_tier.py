@@ -1,65 +1,129 @@
-from time import monotonic
+import math
+from unittest import mock
 
 import pytest
 
-from cacheguard.core.local.tier import OVERHEAD, LocalEntry, LocalTier
+from cacheguard.core.audit import Trust
+from cacheguard.core.local import tier as tiers
+from cacheguard.core.local.sizes import unshared
+from cacheguard.core.local.tier import LocalEntry, LocalTier
 
 pytestmark = pytest.mark.once
 
-SOURCE = object()
+TRUSTED = Trust()
+TRUSTED.trusted_until = math.inf
 
 
-def keep(tier, name, value=("row",), *, life=60, hot=False, asked=None):
-    now = monotonic()
-    return tier.keep(
-        (SOURCE, name), LocalEntry(value, b"fill", (name, "generation")), asked or now, now + life, hot
-    )
+def leased_tier(entries=10, size=10**9):
+    tier = LocalTier(entries, size)
+    tier.leased_until = tier.renew_at = math.inf
+    return tier
 
 
-def names(tier):
-    return {name for _, name in tier.copies}
+def keep(tier, name, size=0, version=None, expires=math.inf):
+    entry = LocalEntry("value", size, frozenset([name, "generation"]), expires, TRUSTED, [("rows", name)])
+    return tier.keep(name, entry, tier.version if version is None else version)
 
 
 def test_the_tier_is_bounded_in_entries():
-    tier = LocalTier(max_entries=3, max_bytes=10**6)
-    assert [bool(keep(tier, name)) for name in "abcd"] == [True, True, True, False]
+    tier = leased_tier(entries=3)
+    for name in "abcd":
+        keep(tier, name)
+    assert set(tier.entries) == set("bcd")
 
 
 def test_the_tier_is_bounded_in_bytes():
-    tier = LocalTier(max_entries=100, max_bytes=25_000 + 2 * OVERHEAD)
-    assert [bool(keep(tier, name, ("x" * 10_000,))) for name in "abc"] == [True, True, False]
+    tier = leased_tier(entries=100, size=25_000)
+    assert [keep(tier, name, size) for name, size in zip("abcd", [10_000] * 3 + [30_000], strict=True)] == [
+        *(True, True, True, False)
+    ]
+    assert set(tier.entries) == set("bc")
     tier.revoke(["generation"])
-    assert (tier.bytes, tier.copies, tier._by_slot) == (0, {}, {})
+    assert (tier.bytes, tier.entries, tier._by_slot) == (0, {}, {})
 
 
-def test_a_dead_copy_yields_to_a_row_but_not_to_a_sentinel():
-    tier = LocalTier(max_entries=1, max_bytes=10**6)
-    keep(tier, "dead", life=-1)
-    assert not keep(tier, "missing", b"<>")
-    assert keep(tier, "row")
-    assert names(tier) == {"row"}
+def test_values_that_are_read_once_displace_none_that_was_read_again():
+    tier, hot = leased_tier(entries=100), [f"hot {number}" for number in range(85)]
+    for name in hot:
+        keep(tier, name)
+        tier.recall(name)
+    for number in range(20_000):
+        keep(tier, str(number))
+    assert all(map(tier.recall, hot))
+    assert len(tier.entries) == 100
 
 
-def test_a_hot_row_displaces_a_live_copy_that_is_not_being_read():
-    tier = LocalTier(max_entries=2, max_bytes=10**6)
-    keep(tier, "read")
-    keep(tier, "unread")
-    tier.get((SOURCE, "read"), monotonic())
-    assert keep(tier, "hot", hot=True)
-    assert names(tier) == {"read", "hot"}
+def test_values_that_are_in_use_displace_those_that_no_longer_are():
+    tier = leased_tier(entries=100)
+    for group in ("old", "new"):
+        names = [f"{group} {number}" for number in range(80)]
+        for name in names * 4:
+            if not tier.recall(name):
+                keep(tier, name)
+    assert all(map(tier.recall, names))
 
 
 @pytest.mark.parametrize("slot", ["row", "generation"])
-def test_a_revocation_that_overtook_the_grant_keeps_the_copy_out(slot):
-    tier, asked = LocalTier(10, 10**6), monotonic()
+def test_a_revocation_that_overtook_the_reply_keeps_the_value_out(slot):
+    tier = leased_tier()
+    version = tier.version
+    tier.revoke(["another"])
+    assert keep(tier, "row", version=version)
     tier.revoke([slot])
-    assert not keep(tier, "row", asked=asked)
+    assert not keep(tier, "row", version=version)
     assert keep(tier, "row")
 
 
-def test_one_caller_renews_a_copy_while_the_others_read_it():
-    tier = LocalTier(10, 10**6)
-    copy = keep(tier, "row")
-    late = copy.renew_at + 0.001
-    assert [tier.get((SOURCE, "row"), late) for _ in range(3)] == [None, copy, copy]
-    assert tier.get((SOURCE, "row"), copy.expires) is None
+def test_a_revocation_that_was_forgotten_still_keeps_the_value_out(monkeypatch):
+    monkeypatch.setattr(tiers, "MAX_REVOKED", 10)
+    tier = leased_tier()
+    version = tier.version
+    for slot in ["row", *map(str, range(100))]:
+        tier.revoke([slot])
+    assert len(tier._revoked_in) < 20
+    assert not keep(tier, "row", version=version)
+
+
+def test_a_read_that_began_during_a_revocation_leaves_no_copy():
+    """It may have seen the generation's entry, which readers look at without the lock."""
+    tier, versions = leased_tier(), []
+    keep(tier, "generation")
+    remove = tier._remove
+    with mock.patch.object(tier, "_remove", lambda key: (versions.append(tier.version), remove(key))):
+        tier.revoke(["generation"])
+    assert not keep(tier, "row", version=versions[0])
+
+
+def test_nothing_is_recalled_past_its_hold_or_without_the_lease():
+    tier = leased_tier()
+    keep(tier, "old", expires=1.0)
+    keep(tier, "row")
+    assert (tier.recall("old"), tier.recall("row").value) == (None, "value")
+    tier.leased_until = tier.renew_at = 0.0
+    assert tier.recall("row") is None
+
+
+def test_hits_count_for_the_slots_of_an_entry_even_after_it_has_gone():
+    tier = leased_tier()
+    keep(tier, "row")
+    for _ in range(3):
+        tier.recall("row")
+    tier.revoke(["row"])
+    assert (tier.sweep(), tier.sweep()) == ({("rows", "row"): 3}, {})
+
+
+def test_a_last_known_value_outlives_a_gap_in_the_log_and_is_never_recalled():
+    tier = leased_tier()
+    tier.keep_stale("young", "a", 0, math.inf)
+    tier.keep_stale("old", "b", 0, 0.0)
+    tier.revoke_all()
+    assert (tier.stale("young"), tier.stale("old"), tier.last_known("old")) == ("a", None, "b")
+    assert tier.recall("young") is None
+
+
+def test_callers_share_nothing_that_they_could_change():
+    row = (1, {"tags": ["a", {"b": bytearray(b"c")}]})
+    copy = unshared(row)
+    assert copy == row
+    copy[1]["tags"][1]["b"].clear()
+    assert row[1]["tags"][1]["b"] == b"c"

@@ -84,7 +84,7 @@ def test_the_lag_counts_towards_the_age_of_what_memory_keeps(row, feed):
     cut = monotonic()
     forget()
     wait_until(lambda: outcome(row)[1] == "memory", "a read from memory")
-    (copy,) = runtime().local.copies.values()
+    (copy,) = (each for each in runtime().local.entries.values() if not each.slots)
     assert copy.expires < cut + 600
 
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from time import monotonic, time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from redis.exceptions import ResponseError
 
 from cacheguard.conf import Policy
+from cacheguard.core.client.link import Link
 from cacheguard.core.client.node import Command
-from cacheguard.core.errors import RedisAway
-
-if TYPE_CHECKING:
-    from cacheguard.core.runtime import Runtime
+from cacheguard.core.errors import CoreReason, RedisAway
+from cacheguard.core.hotkeys.heat import Heat
+from cacheguard.core.threads import Workers
 
 MAX_PINS = 1000
 ABSTAIN = 10.0
@@ -40,22 +40,24 @@ class Pins:
     # Set by the ORM layer: from a database alias and a model's label to the way to refresh its rows.
     resolve: Callable[[str, str], Pinnable | None] = staticmethod(lambda database, model: None)
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._name = f"{runtime.fleet}:pins"
-        self._key = runtime.link.key(self._name)
+    def __init__(self, link: Link, fleet: str, heat: Heat, workers: Workers) -> None:
+        self._link = link
+        self._heat = heat
+        self._workers = workers
+        self.name = f"{fleet}:pins"
+        self._key = link.key(self.name)
         self._tending = False
         self._abstains_until = 0.0
         self.exist = False
 
     def _call(self, *commands: Command) -> list[object]:
-        replies = self._runtime.link.pipeline(self._name, commands)
+        replies = self._link.pipeline(self.name, commands)
         if any(isinstance(reply, ResponseError) for reply in replies):
-            raise RedisAway("redis full")
+            raise RedisAway(CoreReason.REDIS_FULL)
         return replies
 
     def all(self) -> dict[Pin, float]:
-        (flat,) = self._runtime.link.pipeline(self._name, [("ZRANGE", self._key, 0, -1, "WITHSCORES")])
+        (flat,) = self._link.pipeline(self.name, [("ZRANGE", self._key, 0, -1, "WITHSCORES")])
         pairs = zip(flat[::2], flat[1::2], strict=True)
         return {Pin(*member.decode().split("\n", 3)): float(due) for member, due in pairs}
 
@@ -71,7 +73,7 @@ class Pins:
             self._call(("ZREM", self._key, *(pin.member for pin in pins)))
 
     def _hot(self) -> set[Pin]:
-        return {Pin("heat", row.database, row.model, row.pk) for row in self._runtime.heat.hot_rows}
+        return {Pin("heat", row.database, row.model, row.pk) for row in self._heat.hot_rows}
 
     def _earned(self) -> set[Pin]:
         return {
@@ -89,7 +91,7 @@ class Pins:
         self.exist = exist
         if our_turn:
             self._tending = True
-            if not self._runtime.workers.submit(self._tend):
+            if not self._workers.submit(self._tend):
                 self._tending = False
 
     def _tend(self) -> None:

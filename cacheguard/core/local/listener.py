@@ -1,51 +1,68 @@
-"""Hears revocations, drops the copies, and only then gives the leases back."""
+"""Hears what other processes publish to this one: writes, acknowledgements and ended fills."""
 
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
+from msgspec.msgpack import Decoder
+from redis.connection import AbstractConnection
 from redis.exceptions import NoPermissionError
 
 from cacheguard.core.client.link import FAULTS, Link
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.local.tier import LocalTier
-from cacheguard.core.slots.commands import Slots
+from cacheguard.core.slots.log import InvalidationLog, Wakeup
 from cacheguard.core.threads import FillNotifier, Loop, logger
 
-# The heartbeat sends this process a message three times a second.
-SILENCE = 1.0
 BATCH = 500
+# An acknowledgement can come before its writer waits for it, or after. This many are kept.
+MAX_ACKNOWLEDGED = 4096
+
+_decode_drop = Decoder(tuple[str, str, list[str]]).decode
 
 
 class Listener:
-    """A lost message costs a writer time and never costs a reader the truth: the lease runs out."""
+    """A lost message costs a writer one process lease of time, and never costs a reader the truth."""
 
-    def __init__(self, link: Link, slots: Slots, local: LocalTier, fill_notifier: FillNotifier) -> None:
+    def __init__(
+        self, link: Link, channel: str, log: InvalidationLog, local: LocalTier, fill_notifier: FillNotifier
+    ) -> None:
         self._link = link
-        self._slots = slots
+        self._channel = channel
+        self._log = log
         self._local = local
-        self._bell = fill_notifier
-        # Leases are asked for only before this time.
-        self.alive_until = 0.0
+        self._fill_notifier = fill_notifier
         self._unanswered = 0
+        self._acknowledged: OrderedDict[Wakeup, None] = OrderedDict()
+        self._changed = threading.Condition()
+        self.is_subscribed = False
         self.loop = Loop("listener", self._listen, pause=0.2)
 
     def expect_message(self) -> None:
+        """Each heartbeat sends this process a message, so a subscription that died silently is noticed."""
         self._unanswered += 1
+
+    def wait_for(self, woken: Mapping[Wakeup, float]) -> None:
+        """Return once each wakeup has been acknowledged, or its deadline has passed."""
+        with self._changed:
+            for wakeup, deadline in woken.items():
+                while wakeup not in self._acknowledged and (left := deadline - monotonic()) > 0:
+                    self._changed.wait(left)
 
     def _listen(self) -> None:
         if self._link.breaker.is_open:
             return
         try:
-            with suppress(*FAULTS):
+            with suppress(RedisAway, *FAULTS):
                 self._subscribe()
         finally:
-            self.alive_until = 0.0
+            self.is_subscribed = False
 
     def _subscribe(self) -> None:
-        topology, channel = self._link.topology, self._slots.channel.encode()
-        node = topology.node_for(channel)
-        connection = node.connect()
+        channel = self._channel.encode()
+        connection = self._link.topology.node_for(channel).connect()
         try:
             self._unanswered = 0
             connection.send_command("SUBSCRIBE", channel)
@@ -60,20 +77,29 @@ class Listener:
         finally:
             connection.disconnect()
 
-    def _hear(self, connection: Any) -> None:
-        revoked: dict[str, str] = {}
-        while True:
-            *_, message = connection.read_response()
-            if message == b"filled":
-                self._bell.ring()
-            elif isinstance(message, bytes) and message.startswith(b"revoked "):
-                _, token, key = message.decode().split(" ", 2)
-                revoked[key.removeprefix(self._link.prefix)] = token
-            if len(revoked) >= BATCH or not connection.can_read(0):
+    def _hear(self, connection: AbstractConnection) -> None:
+        requests: list[tuple[str, str]] = []
+        for _ in range(BATCH):
+            *_, message = connection.read_response()  # type: ignore[no-untyped-call]
+            verb, _, body = message.partition(b" ") if isinstance(message, bytes) else (b"", b"", b"")
+            if verb == b"filled":
+                self._fill_notifier.ring()
+            elif verb == b"dropped":
+                self._note(Wakeup(*body.decode().split(" ", 1)))
+            elif verb == b"drop":
+                writer, request, keys = _decode_drop(body)
+                self._local.revoke(self._log.names_of(keys))
+                requests.append((writer, request))
+            if not connection.can_read(0):
                 break
-        self._unanswered = 0
-        self.alive_until = monotonic() + SILENCE
-        if revoked:
-            self._local.revoke(revoked)
+        self._unanswered, self.is_subscribed = 0, True
+        if requests:
             with suppress(RedisAway):
-                self._slots.give_back(revoked)
+                self._log.acknowledge(requests)
+
+    def _note(self, wakeup: Wakeup) -> None:
+        with self._changed:
+            self._acknowledged[wakeup] = None
+            if len(self._acknowledged) > MAX_ACKNOWLEDGED:
+                self._acknowledged.popitem(last=False)
+            self._changed.notify_all()

@@ -1,200 +1,242 @@
-"""The local tier: values in this process's memory, each good until its read lease ends."""
+"""The local tier: values in this process's memory, which are served only under its process lease.
+
+Eviction follows S3-FIFO (Yang and others, 2023). A new entry waits in a small queue, and moves to the main
+one only if it is read there. So any number of values that are read once displace nothing that is in use.
+"""
 
 import threading
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from copy import deepcopy
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from itertools import islice
-from sys import getsizeof
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from time import monotonic
 from typing import Any
-from uuid import UUID
 
-from cacheguard.core.slots.source import Source, Value
+from cacheguard.core.audit import Trust
+from cacheguard.core.local.sizes import unshared
+from cacheguard.core.slots.source import Source
 
-# A generation's copy is shared by all sources, and has None for one.
-Key = tuple[Source | None, Hashable]
+__all__ = ["LocalEntry", "LocalTier", "Part", "unshared"]
 
-# A lease is counted from before it was asked for, and only this share is used: clocks drift.
-LEASE_USED = 0.92
-# One caller renews a copy at this share of its life, while the others go on reading it.
-RENEW_AT = 0.9
-# A copy's own structures: the object, its key and its places in the indexes.
-OVERHEAD = 900
-# How long a dead copy and the time of a revocation are kept. No reply that grants a lease is useful later.
-LINGER = 2.0
+# One slot that a value was read from.
+Part = tuple[Source, str]
 
-_IMMUTABLE = frozenset(
-    {type(None), bool, int, float, str, bytes, memoryview, Decimal, UUID, date, datetime, time, timedelta}
-)
-_FLAT = _IMMUTABLE - {memoryview}
+# An entry's own structures, and its place in the index for each slot that it depends on.
+OVERHEAD, SLOT_OVERHEAD = 700, 100
+# The share of the tier that entries may take before their second read.
+NEW_SHARE = 0.1
+# How many times an entry that was much read is passed over before it is evicted.
+MAX_CREDIT = 3
+# How many revoked slots are remembered. A read that more have overtaken keeps nothing.
+MAX_REVOKED = 20_000
+PURGE_EVERY = 30.0
 
-
-def is_immutable(value: Value) -> bool:
-    return _IMMUTABLE.issuperset(map(type, value))
-
-
-def unshared(value: Value) -> Value:
-    """The value, such that nothing a caller does to it reaches another caller."""
-    if is_immutable(value):
-        return value
-    return tuple(part if type(part) in _IMMUTABLE else deepcopy(part) for part in value)
-
-
-def _size(value: object) -> int:
-    if type(value) is tuple and _FLAT.issuperset(map(type, value)):
-        return getsizeof(value) + sum(map(getsizeof, value))
-    if isinstance(value, dict):
-        return getsizeof(value) + sum(map(_size, value.items()))
-    if isinstance(value, tuple | list):
-        return getsizeof(value) + sum(map(_size, value))
-    return value.nbytes if isinstance(value, memoryview) else getsizeof(value)
+_UNTRUSTED = Trust()
 
 
 class LocalEntry:
-    __slots__ = ("expires", "fill", "hits", "lasting", "plain", "renew_at", "since", "size", "slots", "value")
+    __slots__ = ("created", "credit", "expires", "fill", "hits", "parts", "size", "slots", "trust", "value")
 
-    def __init__(self, value: Any, fill: bytes, slots: Sequence[str], lasting: bool = False) -> None:
+    def __init__(
+        self,
+        value: Any,
+        size: int,
+        slots: frozenset[str],
+        expires: float,
+        trust: Trust,
+        parts: Sequence[Part] = (),
+        fill: bytes = b"",
+    ) -> None:
         self.value = value
-        self.fill = fill
-        # The slots whose revocation ends this copy. The first is the one that it is leased from.
+        self.size = size + OVERHEAD + SLOT_OVERHEAD * len(slots)
+        # A write to any of these slots ends the entry. Each of them lists this process until `expires`.
         self.slots = slots
-        # Kept past its end, as a last known value.
-        self.lasting = lasting
-        # Whether the value is one that callers can use as it is.
-        self.plain = type(value) is tuple and is_immutable(value)
-        self.size = OVERHEAD + _size(value)
-        self.since = monotonic()
-        self.expires = self.renew_at = 0.0
-        self.hits = 0
+        self.expires = expires
+        self.trust = trust
+        # The slots that a hit counts as a read of.
+        self.parts = parts
+        self.fill = fill
+        self.created = monotonic()
+        self.hits = self.credit = 0
 
 
 class LocalTier:
-    """Readers use `copies` without the lock. A copy is ended by zeroing its times, before it is unlisted."""
+    """Readers take no lock. An entry is ended by zeroing `expires`, before the lease is extended."""
 
     def __init__(self, max_entries: int, max_bytes: int) -> None:
-        self.copies: dict[Key, LocalEntry] = {}
+        self.entries: dict[Hashable, LocalEntry] = {}
         self.bytes = 0
         self._max_entries = max_entries
         self._max_bytes = max_bytes
-        self._by_slot: dict[str, set[Key]] = defaultdict(set)
-        self._revoked_at: dict[str, float] = {}
-        self._hits: dict[Key, int] = defaultdict(int)
+        self._new: OrderedDict[Hashable, LocalEntry] = OrderedDict()
+        self._new_bytes = 0
+        self._main: OrderedDict[Hashable, LocalEntry] = OrderedDict()
+        # The hashes of the keys that lately left the small queue unread. They come back to the main one.
+        self._ghosts: set[int] = set()
+        self._by_slot: dict[str, set[Hashable]] = defaultdict(set)
+        # Counts revocations. A reader notes it before it asks Redis, to learn whether one overtook the reply.
+        self.version = 0
+        self._revoked_in: dict[str, int] = {}
+        self._forgotten = 0
+        self._read: list[LocalEntry] = []
+        self._hits: dict[Part, int] = defaultdict(int)
+        self._purged = monotonic()
         self._lock = threading.Lock()
+        # The process lease sets these three. The first hit after `renew_at` calls `renew_ahead`.
+        self.leased_until = self.renew_at = 0.0
+        self.renew_ahead: Callable[[], object] = lambda: None
 
-    def get(self, key: Key, now: float) -> LocalEntry | None:
-        """The live copy, except for the one caller whose turn it is to renew it."""
-        copy = self.copies.get(key)
-        if copy is None:
+    def recall(self, key: Hashable, now: float = 0.0) -> LocalEntry | None:
+        """Return the entry if it can be served with no I/O. `now` may be any moment of the caller's call."""
+        entry = self.entries.get(key)
+        if entry is None:
             return None
-        if now >= copy.renew_at:
-            with self._lock:
-                if now >= copy.renew_at:
-                    copy.renew_at = copy.expires
-                    return None
-        copy.hits += 1
-        return copy
-
-    def claim_renewal(self, key: Key) -> bool:
-        """Whether a live copy is due for renewal, and that is now up to the caller. It stays readable."""
-        copy, now = self.copies.get(key), monotonic()
-        return copy is not None and copy.renew_at <= now < copy.expires and self.get(key, now) is None
-
-    def keep(
-        self, key: Key, copy: LocalEntry, asked: float, expires: float, hot: bool = False
-    ) -> LocalEntry | None:
-        """Keep a copy that was asked for at `asked`, unless a revocation overtook it or there is no room."""
-        with self._lock:
-            if any(self._revoked_at.get(slot, 0.0) >= asked for slot in copy.slots):
+        now = now or monotonic()
+        if now >= self.renew_at:
+            if now >= self.leased_until:
                 return None
-            old = self.copies.get(key)
-            if old is not None and copy.fill and (old.fill, old.slots) == (copy.fill, copy.slots):
-                copy = old  # a renewal: readers that hold the old one may go on trusting it
+            self.renew_ahead()
+        trust = entry.trust
+        if now >= entry.expires or now >= trust.trusted_until:
+            return None
+        trust.used = now
+        hits = entry.hits
+        entry.hits = hits + 1
+        if not hits:
+            self._read.append(entry)
+        return entry
+
+    def is_unchanged(self, slots: Iterable[str], version: int) -> bool:
+        """Return whether none of the slots was revoked since the tier had that version."""
+        if version == self.version:
+            return True
+        revoked_in = self._revoked_in
+        return all(revoked_in.get(slot, 0) <= version for slot in slots) and version >= self._forgotten
+
+    def keep(self, key: Hashable, entry: LocalEntry, version: int) -> bool:
+        """Keep a value that was asked for at that version, unless a revocation overtook it."""
+        with self._lock:
+            if entry.size > self._max_bytes or (entry.slots and not self.is_unchanged(entry.slots, version)):
+                return False
+            is_proven = key in self._main or hash(key) in self._ghosts
+            if (old := self.entries.get(key)) is not None:
+                is_proven = is_proven or bool(old.hits or old.credit)
+                self._remove(key)
+            while len(self.entries) >= self._max_entries or self.bytes + entry.size > self._max_bytes:
+                self._evict_one()
+            self.entries[key] = entry
+            self.bytes += entry.size
+            if is_proven:
+                self._main[key] = entry
             else:
-                if old is not None:
-                    self._remove(key)
-                if not self._make_room(copy, hot):
-                    return None
-                self._add(key, copy)
-            if expires > copy.expires:
-                copy.expires = expires
-                copy.renew_at = asked + (expires - asked) * RENEW_AT
-            return copy
+                self._new[key] = entry
+                self._new_bytes += entry.size
+            for slot in entry.slots:
+                self._by_slot[slot].add(key)
+            return True
 
-    def revoke(self, slots: Iterable[str]) -> None:
+    def keep_stale(self, key: Hashable, value: object, size: int, until: float) -> None:
+        """Keep a value that no write ends, for the policies that allow an old one. `recall` never gives it."""
+        self.keep(key, LocalEntry(value, size, frozenset(), until, _UNTRUSTED), self.version)
+
+    def stale(self, key: Hashable) -> Any:
+        """Return the value from `keep_stale` until its time is up, or None."""
+        entry = self.entries.get(key)
+        return self.last_known(key) if entry is not None and monotonic() < entry.expires else None
+
+    def last_known(self, key: Hashable) -> Any:
+        """Return the value from `keep_stale`, however old it is, or None."""
+        entry = self.entries.get(key)
+        if entry is None:
+            return None
+        entry.credit = entry.credit or 1
+        return entry.value
+
+    def revoke(self, slots: Collection[str]) -> None:
+        """End every entry that depends on one of these slots."""
+        if not slots:
+            return
         with self._lock:
+            version = self.version + 1
+            if len(self._revoked_in) > MAX_REVOKED:
+                self._forgotten = (self._forgotten + version) // 2
+                self._revoked_in = {slot: at for slot, at in self._revoked_in.items() if at > self._forgotten}
             for slot in slots:
-                self._revoke(slot)
+                self._revoked_in[slot] = version
+                if slot in self._by_slot:
+                    for key in tuple(self._by_slot[slot]):
+                        self._remove(key)
+            # Last, since until here a reader could pick up a generation, and read other slots under it.
+            self.version = version
 
-    def _revoke(self, slot: str) -> None:
-        for key in tuple(self._by_slot.get(slot, ())):
-            self._remove(key)
-        # Timed last: until here a reader could pick up a generation's copy, and read other slots under it.
-        self._revoked_at[slot] = monotonic()
-
-    def drop(self, key: Key) -> None:
+    def revoke_all(self) -> None:
         with self._lock:
-            if key in self.copies:
+            for key in [key for key, entry in self.entries.items() if entry.slots]:
+                self._remove(key)
+            self._forgotten = self.version + 1
+            self.version += 1
+
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self.entries:
                 self._remove(key)
 
-    def clear(self) -> list[str]:
-        """End every copy, and return the slots on which this process may still hold a lease."""
+    def clear(self) -> None:
+        """End every entry, also those from `keep_stale`."""
+        self.revoke_all()
         with self._lock:
-            now = monotonic()
-            leased = [copy.slots[0] for copy in self.copies.values() if copy.slots and copy.expires + 1 > now]
-            for slot in list(self._by_slot):
-                self._revoke(slot)
-            for key in list(self.copies):
+            for key in list(self.entries):
                 self._remove(key)
-            return leased
 
-    def sweep(self) -> dict[Key, int]:
-        """Forget what is dead, and return each copy's hits since the last sweep."""
+    def sweep(self) -> dict[Part, int]:
+        """Return each slot's hits since the last sweep, and now and then free what has expired."""
         with self._lock:
-            long_ago = monotonic() - LINGER
-            self._revoked_at = {slot: at for slot, at in self._revoked_at.items() if at > long_ago}
-            for key, copy in list(self.copies.items()):
-                if copy.hits:
-                    self._hits[key] += copy.hits
-                    copy.hits = 0
-                elif copy.expires < long_ago and not copy.lasting:
+            read, self._read = self._read, []
+            for entry in read:
+                self._count(entry)
+            if (now := monotonic()) - self._purged > PURGE_EVERY:
+                self._purged = now
+                for key in [key for key, each in self.entries.items() if each.expires < now and each.slots]:
                     self._remove(key)
             hits, self._hits = self._hits, defaultdict(int)
             return hits
 
-    def _fits(self, copy: LocalEntry) -> bool:
-        return len(self.copies) < self._max_entries and self.bytes + copy.size <= self._max_bytes
+    def _count(self, entry: LocalEntry) -> None:
+        hits, entry.hits = entry.hits, 0
+        if hits:
+            entry.credit = min(entry.credit + hits, MAX_CREDIT)
+            for part in entry.parts:
+                self._hits[part] += hits
 
-    def _make_room(self, copy: LocalEntry, hot: bool) -> bool:
-        """A dead copy yields to any value, a live one only to a hot row, and nothing to a sentinel."""
-        if self._fits(copy) or type(copy.value) is bytes:
-            return self._fits(copy)
-        now = monotonic()
-        for key, other in list(islice(self.copies.items(), 16)):
-            if other.expires < now or (hot and key[0] is not None and not other.hits):
-                self._remove(key)
-                if self._fits(copy):
-                    return True
-            else:
-                self.copies[key] = self.copies.pop(key)
-        return False
+    def _evict_one(self) -> None:
+        """Look at the oldest entry of one queue, and evict it unless it has been read."""
+        is_new = (
+            len(self._new) >= self._max_entries * NEW_SHARE
+            or self._new_bytes >= self._max_bytes * NEW_SHARE
+            or not self._main
+        )
+        key, entry = next(iter((self._new if is_new else self._main).items()))
+        self._count(entry)
+        if not entry.credit:
+            self._remove(key)
+            if is_new:
+                if len(self._ghosts) >= self._max_entries:
+                    self._ghosts = set()
+                self._ghosts.add(hash(key))
+        elif is_new:
+            self._main[key] = self._new.pop(key)
+            self._new_bytes -= entry.size
+        else:
+            entry.credit -= 1
+            self._main.move_to_end(key)
 
-    def _add(self, key: Key, copy: LocalEntry) -> None:
-        self.copies[key] = copy
-        self.bytes += copy.size
-        for slot in copy.slots:
-            self._by_slot[slot].add(key)
-
-    def _remove(self, key: Key) -> None:
-        copy = self.copies[key]
-        copy.renew_at = copy.expires = 0.0
-        del self.copies[key]
-        self.bytes -= copy.size
-        if copy.hits:
-            self._hits[key] += copy.hits
-        for slot in copy.slots:
-            self._by_slot[slot].discard(key)
-            if not self._by_slot[slot]:
+    def _remove(self, key: Hashable) -> None:
+        entry = self.entries.pop(key)
+        entry.expires = 0.0
+        self.bytes -= entry.size
+        if self._main.pop(key, None) is None:
+            del self._new[key]
+            self._new_bytes -= entry.size
+        for slot in entry.slots:
+            keys = self._by_slot[slot]
+            keys.discard(key)
+            if not keys:
                 del self._by_slot[slot]

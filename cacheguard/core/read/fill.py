@@ -1,14 +1,27 @@
 """What the holder of fill tokens does: load, and store unless a write overtook it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from time import monotonic
+from typing import NamedTuple
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.errors import Contended, RedisAway
-from cacheguard.core.read.read_slots import Answer, sentinel_now
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.local.sizes import unshared
+from cacheguard.core.read.read_slots import Answer, end_of_hold, keep
+from cacheguard.core.read.validation import Step
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, CodecError, Loader, Source, Value, Verdict
+from cacheguard.core.slots.commands import Offer, Stored
+from cacheguard.core.slots.source import UNCACHEABLE, CodecError, Loader, Source, Value, Verdict
+
+# The values of one read may take this many bytes in Redis. A larger read goes to the database.
+MAX_READ_BYTES = 4 * 1024 * 1024
+
+
+class _Offered(NamedTuple):
+    values: dict[str, Value]
+    is_checked: bool
 
 
 class Fill:
@@ -16,55 +29,65 @@ class Fill:
         self,
         runtime: Runtime,
         audit: Audit,
-        source: Source,
-        keys: Sequence[str],
         answer: Answer,
+        keys: Sequence[str],
         timeout: float | None = None,
     ) -> None:
         """`answer` is the read that granted the tokens."""
         self._runtime = runtime
         self._audit = audit
-        self._source = source
-        self._token = answer.token
-        self._stamp = answer.stamp
-        self._patience = timeout
+        self._answer = answer
+        self._timeout = timeout
         self._payloads = dict.fromkeys(keys, b"")
+        self._is_open = bool(keys)
+        self._budget: float = MAX_READ_BYTES
+        # For each stored key of each source: its fill token, and until when this process holds it.
+        self._stored: dict[tuple[Source, str], tuple[bytes, float]] = {}
+        self.source = answer.request.source
+        self.keys = keys
         self.values: dict[str, Value] = {}
-        self.stored: list[str] = []
+        self.offered: dict[Source, _Offered] = {}
+        self.count = 0
         # Whether the loader could not answer for some key.
         self.refused = False
 
-    def run(self, load: Loader) -> Self:
-        keys, policy = list(self._payloads), self._source.policy
+    def run(self, load: Loader, store_all: bool = False) -> None:
+        """Unless `store_all`, it stores just enough of a read that is too large for the next one to see that."""
+        policy = self.source.policy
+        if store_all:
+            self._budget = math.inf
         try:
-            sentinel = b""
-            with suppress(Contended):
-                # Like the generations, it must be read before the SELECT.
-                sentinel = sentinel_now(self._runtime, self._audit, self._source)
             shed = policy.shed or policy.fallback is not None
-            loaded = self._runtime.limits.run(lambda: load(keys, self._stamp), shed, self._patience)
-            self._encode(loaded, sentinel)
+            self._encode(self._runtime.limits.run(lambda: self._load(load), shed, self._timeout))
+        except BaseException:
+            self._payloads, self.offered = dict.fromkeys(self.keys, b""), {}
+            raise
         finally:
-            self._end()
-        return self
+            self.end()
 
-    def give_up(self) -> None:
-        if self._payloads:
-            self._end()
+    def _load(self, load: Loader) -> Mapping[str, Value | Verdict]:
+        began = monotonic()
+        loaded = load(self.keys, self._answer.stamp(self.source))
+        self._runtime.link.latency.note_database(monotonic() - began)
+        return loaded
 
-    def _encode(self, loaded: Mapping[str, Value | Verdict], sentinel: bytes) -> None:
-        for key in self._payloads:
+    def offer(self, source: Source, values: Mapping[str, Value], is_checked: bool) -> None:
+        self.offered.setdefault(source, _Offered({}, is_checked)).values.update(values)
+
+    def _encode(self, loaded: Mapping[str, Value | Verdict]) -> None:
+        for key in self.keys:
             value = loaded.get(key)
             if value is None:
-                self._payloads[key] = sentinel
+                self._payloads[key] = self._answer.sentinel()
             elif value is Verdict.UNCACHEABLE:
                 self._payloads[key], self.refused = UNCACHEABLE, True
             elif value is not Verdict.UNSURE:
                 self.values[key] = value
-                self._payloads[key] = self._payload(value)
+                self._payloads[key] = self._payload(self.source, value)
 
-    def _payload(self, value: Value) -> bytes:
-        source = self._source
+    def _payload(self, source: Source, value: Value) -> bytes:
+        if self._budget < 0:
+            return b""
         try:
             payload = source.encode(value)
         except CodecError as error:
@@ -75,27 +98,57 @@ class Fill:
                 f"A row of {source.label} is not cached: it is over {source.policy.max_bytes} bytes."
             )
             return UNCACHEABLE
+        self._budget -= len(payload)
         return payload
 
-    def _end(self) -> None:
+    def _offers(self) -> list[Offer]:
+        answer, offers = self._answer, []
+        for source, (values, is_checked) in self.offered.items():
+            is_stamped = set(self.source.generations).issuperset(source.generations)
+            if is_stamped and (is_checked or answer.reply.position):
+                encoded = {key: self._payload(source, value) for key, value in values.items()}
+                payloads = {key: each for key, each in encoded.items() if each not in (b"", UNCACHEABLE)}
+                position = None if is_checked else answer.reply.position
+                hold = answer.request.hold if source.policy.local else 0
+                offers.append(Offer(source, payloads, "".join(answer.stamp(source)), position, hold))
+        return offers
+
+    def end(self) -> None:
+        """Store what was loaded, if anything, and give the tokens up. A second call does nothing."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        answer, source, offers, asked = self._answer, self.source, self._offers(), monotonic()
+        # A result is held from its second read, so that those that are read once take no room.
+        hold = 0 if source.is_result else answer.request.hold
         with suppress(RedisAway):
-            stamp = "".join(self._stamp)
-            self.stored = self._runtime.slots.store(self._source, self._payloads, self._token, stamp)
-            self._enrol()
+            stamp = "".join(answer.stamp(source))
+            *offered, own = self._runtime.slots.store(
+                source, self._payloads, answer.token, stamp, hold, offers
+            )
+            self.count = len(own)
+            self._keep(source, self.values, own, asked)
+            for offer, stored in zip(offers, offered, strict=True):
+                self._keep(offer.source, self.offered[offer.source].values, stored, asked)
         self._runtime.fill_notifier.ring()
 
-    def _enrol(self) -> None:
-        """Count against a quota whatever a stranger's requests could add without end."""
-        slots, project = self._runtime.slots, self._runtime.project
-        source, policy = self._source, self._source.policy
-        names = [
-            source.prefix + key
-            for key in self.stored
-            if source.is_result or self._payloads[key].startswith((SENTINEL, UNCACHEABLE))
-        ]
-        if names and source.is_result:
-            slots.enrol("results", names, project.max_results, policy.expiry + policy.expiry_jitter)
-        elif names:
-            # Reads keep a sentinel alive, but only until its refresh, which enrols it again.
-            life = policy.refresh_after + policy.missing_expiry + policy.missing_jitter
-            slots.enrol("missing", names, project.max_missing, life)
+    def _keep(self, source: Source, values: Mapping[str, Value], stored: Stored, asked: float) -> None:
+        answer = self._answer
+        held_until = answer.held_until(source.generations)
+        for key, (fill, length) in stored.items():
+            expires = min(end_of_hold(asked, length), held_until)
+            self._stored[source, key] = (fill, expires)
+            if expires:
+                slots, value = (source.prefix + key, *source.generations), unshared(values[key])
+                keep(self._runtime, self._audit, source, key, value, fill, slots, expires, answer.version)
+
+    def step(self, source: Source, keys: Sequence[str]) -> Step:
+        """Describe keys that were loaded or offered. One that was not stored can never be confirmed."""
+        stored = [self._stored.get((source, key), (b"", 0.0)) for key in keys]
+        return Step(
+            source,
+            {key: fill for key, (fill, _) in zip(keys, stored, strict=True)},
+            [*(source.prefix + key for key in keys), *source.generations],
+            min(expires for _, expires in stored),
+            self._answer.version,
+        )

@@ -38,7 +38,7 @@ def read_replica(
         node.serves_from = monotonic() + REST_AFTER_FAULT
         runtime.warn(f"A Redis replica failed ({type(error).__name__}), so the primary answers.", every=600)
         return {}, now
-    as_of = runtime.heartbeat.no_later_than(audited)
+    as_of = runtime.pulse.no_later_than(audited)
     if not now - max_stale < as_of <= monotonic():
         node.serves_from = now + REST_AFTER_LAG
         return {}, now

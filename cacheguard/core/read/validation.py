@@ -1,4 +1,8 @@
-"""Shows that values which were read one after another were all current at one moment."""
+"""Shows that values which were read one after another were all current at one moment.
+
+A value is known to be unchanged in one of two ways. If this process holds its slots and its lease is live, no
+write can have come unheard. Otherwise Redis is asked whether the slot still has the same fill.
+"""
 
 from collections.abc import Sequence
 from time import monotonic
@@ -6,43 +10,71 @@ from time import monotonic
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.errors import Contended
-from cacheguard.core.local.tier import LocalEntry
-from cacheguard.core.read.read_slots import ask
+from cacheguard.core.errors import Contended, CoreReason
+from cacheguard.core.local.tier import LocalTier
+from cacheguard.core.read.read_slots import Answer, ask
 from cacheguard.core.runtime import Runtime
+from cacheguard.core.slots.commands import NO_VALUES, Request
 from cacheguard.core.slots.source import Source
 
 
-class Step(Struct):
-    """Values that were read together, each known by the token that filled it."""
+class Step(Struct, eq=False):
+    """Values of one source that were read together."""
 
     source: Source
-    generations: Sequence[str]
-    stamp: Sequence[str]
+    # The token that filled each key.
     fills: dict[str, bytes]
-    held: Sequence[LocalEntry] = ()
+    # All the slots that they depend on, until when this process holds them, and the local tier's version before.
+    slots: list[str]
+    held_until: float
+    version: int
+    # The generations that were taken from memory. They are current only while the lease says so.
+    assumed: Sequence[str] = ()
+    # A step at whose moment these values are known to have been current.
+    current_at: "Step | None" = None
+
+    def check(self) -> Request:
+        return Request(self.source, list(self.fills), cap=NO_VALUES)
+
+    def matches(self, answer: Answer) -> bool:
+        return answer.reply.values[::3] == list(self.fills.values())
 
 
 class ReadValidation(Struct):
     parts: int = 0
-    copies: list[LocalEntry] = []
     steps: list[Step] = []
-    # The step that saw all its values at once, after every other value was in hand.
+    # The step that saw all its values at once, after every other value was in hand, and a time before it.
     instant: Step | None = None
+    instant_after: float = 0.0
 
-    def fills(self, source: Source, keys: Sequence[str]) -> dict[str, bytes]:
+    def add(self, step: Step, is_instant: bool, after: float) -> None:
+        self.steps.append(step)
+        self.instant, self.instant_after = step if is_instant else None, after
+
+    def fills(self, source: Source, keys: Sequence[str]) -> list[bytes]:
         steps = [step for step in self.steps if step.source is source]
-        return {key: step.fills[key] for step in steps for key in keys if key in step.fills}
+        return [step.fills[key] for step in steps for key in keys if key in step.fills]
+
+    def unheld(self, local: LocalTier) -> list[Step]:
+        """Return the steps of which only Redis can say whether they are still current."""
+        now = monotonic()
+        is_leased = now < local.leased_until
+        return [
+            step
+            for step in self.steps
+            if not (is_leased and now < step.held_until and local.is_unchanged(step.slots, step.version))
+        ]
 
     def confirm(self, runtime: Runtime, audit: Audit) -> None:
         """Raise unless each value is unchanged, now that the last has been read."""
-        for step in self.steps:
-            if step is not self.instant:
-                fills = step.fills
-                answer = ask(runtime, audit, step.source, step.generations, list(fills), ["v"] * len(fills))
-                if answer.stamp != step.stamp or answer.replies[::3] != list(fills.values()):
-                    raise Contended("concurrent write")
-        now = monotonic()
-        for copy in (*self.copies, *(self.instant.held if self.instant else ())):
-            if copy.expires <= now:
-                raise Contended("concurrent write")
+        local, instant = runtime.local, self.instant
+        steps = self.unheld(local)
+        if steps and instant is not None:
+            is_sure = not instant.assumed or (
+                monotonic() < local.leased_until and local.is_unchanged(instant.assumed, instant.version)
+            )
+            steps = [
+                step for step in steps if not (is_sure if step is instant else step.current_at is instant)
+            ]
+        if steps and not all(map(Step.matches, steps, ask(runtime, audit, [step.check() for step in steps]))):
+            raise Contended(CoreReason.CONCURRENT_WRITE)

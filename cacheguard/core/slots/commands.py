@@ -1,24 +1,36 @@
-"""The slot scripts as Python calls. lua/shared.lua describes a slot."""
+"""Reading and storing slots as Python calls. lua/shared.lua describes a slot."""
 
-import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import IntEnum
+from time import monotonic
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
 from msgspec.msgpack import encode
 
-from cacheguard.conf import Policy
-from cacheguard.core.client.link import Link
+from cacheguard.core.client.link import Call, Link
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.rng import random
 from cacheguard.core.slots import scripts
-from cacheguard.core.slots.source import Source
+from cacheguard.core.slots.log import LOG
+from cacheguard.core.slots.quotas import Quotas
+from cacheguard.core.slots.scripts import BATCH
+from cacheguard.core.slots.source import Source, milliseconds
+from cacheguard.core.slots.tokens import Tokens
 
 # fill: a miss may get the fill token. refresh: a hit may too. peek: nothing does.
-Mode = Literal["fill", "refresh", "peek"]
+# look: nothing in Redis changes, and a hit's third reply is the time until its logical expiry.
+Mode = Literal["fill", "refresh", "peek", "look"]
 
 REFRESH_DUE = -1
+# As a request's `cap`: reply with the fill tokens alone.
+NO_VALUES = -1
+# One script stores about this many bytes at most.
+BATCH_BYTES = 1024 * 1024
+# By then Redis has given the fill tokens of an unanswered read to others.
+UNANSWERED_LIFE = 15.0
 
 
 class State(IntEnum):
@@ -30,133 +42,233 @@ class State(IntEnum):
     OVERRUN = 4
     ABSENT = 5
     FULL = 6
+    LARGE = 7
 
 
-REASONS: dict[int, str] = {
-    State.LOCKED: "write lock",
-    State.OVERRUN: "slow rebuild",
-    State.FULL: "redis full",
-}
+class Request(Struct):
+    source: Source
+    keys: Sequence[str]
+    mode: Mode = "peek"
+    # For how many milliseconds the caller would like to hold what it gets.
+    hold: int = 0
+    # The size of the largest value to send, or 0 for any.
+    cap: int = 0
+    # Values that these tokens filled count as misses.
+    ignored: Sequence[bytes] = ()
+    # The values of the generations that the caller holds.
+    known: dict[str, str] = {}
+    # Who is to be listed, if not this process.
+    holder: str = ""
 
 
-class Revoked(NamedTuple):
-    had_rows: set[str]
-    # For each slot that other processes hold leases on, the longest, in seconds.
-    leased: dict[str, float]
-    # The slots that were changed: those asked for, and their copies.
-    names: list[str]
+class Reply(Struct):
+    # Three for each key: see lua/read.lua.
+    values: list[Any]
+    # The value of each generation that Redis gave, and for how many milliseconds the caller may hold it.
+    generations: dict[str, tuple[str, int]]
+    # Whether one script saw all the values.
+    is_atomic: bool = True
+    # Where the log stood when the fill tokens were granted, if that server has the log.
+    position: bytes = b""
 
 
-def copy_prefix(number: int | str) -> str:
-    return f"copy:{number}:"
+class Offer(NamedTuple):
+    """Values to store without a fill token."""
+
+    source: Source
+    payloads: Mapping[str, bytes]
+    stamp: str
+    # The log's position before their SELECT, or None for values that every reader checks.
+    position: bytes | None
+    hold: int
 
 
-def _ms(seconds: float) -> int:
-    return int(seconds * 1000)
+# For each key that was stored: its fill token, and for how many milliseconds the caller may hold it.
+Stored = dict[str, tuple[bytes, int]]
 
 
 class Slots:
-    def __init__(self, link: Link, process: str) -> None:
+    def __init__(self, link: Link, tokens: Tokens, quotas: Quotas) -> None:
         self._link = link
-        self._process = process
-        self._serial = itertools.count(1)
-        self._unanswered: deque[tuple[Source, Sequence[str], str]] = deque(maxlen=1000)
-        self.channel = f"{link.prefix}to:{process}"
+        self._quotas = quotas
+        self._channel = tokens.channel
+        self._unanswered: deque[tuple[Request, str, float]] = deque(maxlen=1000)
+        self.new_token = tokens.new
 
-    def new_token(self) -> str:
-        return f"{self._process}{next(self._serial):x}"
-
-    def read(
-        self,
-        source: Source,
-        names: Sequence[str],
-        kinds: Sequence[str],
-        token: str,
-        mode: Mode,
-        known: str = "",
-        copy: int | None = None,
-    ) -> list[Any]:
-        """`known` is the generations that the caller has already. See lua/read.lua for the rest."""
-        holder = self.channel if copy is None else f"#{copy}"
-        options = encode((token, holder, mode, known, random(), source.read_options))
-        was_closed = not self._link.breaker.is_open
+    def read(self, requests: Sequence[Request], token: str) -> list[Reply]:
+        """Read slots with their generations. On one server that is one round trip, in the order given."""
+        link, asked = self._link, monotonic()
         try:
-            return self._link.each(scripts.READ, names, options, kinds)
+            if not self.is_in_order(requests):
+                return self._read_apart(requests, token)
+            calls = [self._call(request, request.keys, request.known, token, True) for request in requests]
+            replies = [link.run(*calls[0])] if len(calls) == 1 else link.run_all(calls)
         except RedisAway:
-            if was_closed and mode != "peek":
-                self._unanswered.append((source, names, token))
+            if link.breaker.changed >= asked:
+                self._unanswered += [
+                    (each, token, asked) for each in requests if each.mode in ("fill", "refresh")
+                ]
             raise
+        return list(map(_parse, requests, calls, replies))
 
-    def claim(self, name: str, token: str, wait: float) -> State:
-        """Ask for the fill token of a slot that holds no value. Its holder is given `wait` seconds."""
-        source = Source("", "", Policy(wait=wait), encode=lambda _: b"", decode=lambda _: ())
-        return State(self.read(source, [name], ["v"], token, "fill")[0])
+    def is_in_order(self, requests: Sequence[Request]) -> bool:
+        """Return whether each request would be one script, and all would run on one server."""
+        return not self._link.sharded and all(len(request.keys) <= BATCH for request in requests)
 
-    def versions(self, names: Sequence[str]) -> list[bytes]:
-        """Return a token for each slot, which stays the same until a writer locks that slot."""
-        return self._link.each(scripts.VERSIONS, names, self.new_token())
+    def _call(
+        self, request: Request, keys: Sequence[str], known: Mapping[str, str], token: str, with_log: bool
+    ) -> Call:
+        source, prefix = request.source, request.source.prefix
+        names: list[str] = []
+        parts: list[str | int] = []
+        for name in source.generations + source.absence:
+            if name in known:
+                parts.append(known[name])
+            else:
+                names.append(name)
+                parts.append(len(names))
+        first, stamped = len(names) + 1, len(source.generations)
+        names += [prefix + key for key in keys]
+        options = self._options(request, token, parts[:stamped], parts[stamped:], first, len(names))
+        if with_log:
+            names.append(LOG)
+        return scripts.READ, names, (options,)
+
+    def _options(self, request: Request, token: str, *layout: object) -> bytes:
+        holder, policy = request.holder or self._channel, request.source.options
+        return encode(
+            (
+                token,
+                holder,
+                request.hold,
+                request.mode,
+                *layout,
+                request.cap,
+                [fill.decode(errors="replace") for fill in request.ignored] if request.ignored else (),
+                random(),
+                policy,
+            )
+        )
+
+    def _read_apart(self, requests: Sequence[Request], token: str) -> list[Reply]:
+        """Read the generations that the caller lacks, and then the values in several scripts."""
+        link = self._link
+        lacking = {
+            name: request
+            for request in requests
+            for name in request.source.generations + request.source.absence
+            if name not in request.known
+        }
+        calls: list[Call] = [
+            (scripts.READ, [name], (self._options(request, token, [1], [], 2, 1),))
+            for name, request in lacking.items()
+        ]
+        read = dict(zip(lacking, link.run_all(calls) if calls else (), strict=True))
+        given = {
+            name: (value.decode(), hold) for name, (fill, value, hold) in read.items() if type(fill) is bytes
+        }
+        size, calls, owners = 1 if link.sharded else BATCH, [], []
+        replies = [Reply([], given, len(request.keys) == 1) for request in requests]
+        for request, reply in zip(requests, replies, strict=True):
+            source, keys = request.source, request.keys
+            known = {name: value for name, (value, _) in given.items()} | request.known
+            if stopped := [read[name][0] for name in source.generations if name not in known]:
+                reply.values = [stopped[0], 0, 0] * len(keys)
+                continue
+            known = dict.fromkeys(source.absence, "?") | known  # no sentinel matches a locked generation
+            for at in range(0, len(keys), size):
+                calls.append(self._call(request, keys[at : at + size], known, token, not link.sharded))
+                owners.append(reply)
+        for reply, values in zip(owners, link.run_all(calls) if calls else (), strict=True):
+            if len(values) % 3:
+                reply.position = values.pop()
+            reply.values += values
+        return replies
 
     def give_up_unanswered(self) -> None:
         """A read that timed out may have run later, and been granted fill tokens that nobody holds."""
-        while self._unanswered:
-            source, names, token = self._unanswered[0]
-            if keys := [name.removeprefix(source.prefix) for name in names if name.startswith(source.prefix)]:
-                self.store(source, dict.fromkeys(keys, b""), token, "")
-            self._unanswered.popleft()
+        for _ in range(len(self._unanswered)):
+            request, token, asked = unanswered = self._unanswered.popleft()
+            try:
+                self.store(request.source, dict.fromkeys(request.keys, b""), token, "")
+            except RedisAway:
+                if monotonic() - asked < UNANSWERED_LIFE:
+                    self._unanswered.append(unanswered)
 
     def store(
-        self, source: Source, payloads: dict[str, bytes], token: str, stamp: str, life: float = 0
-    ) -> list[str]:
-        """End these fills, and return the keys that were stored. An empty payload stores nothing."""
-        policy = source.policy
-        cold = policy.cold_expiry
-        ttls = (
-            (_ms(cold), _ms(cold / 6)) if cold else (_ms(policy.expiry), _ms(policy.expiry_jitter)),
-            (_ms(policy.missing_expiry), _ms(policy.missing_jitter)),
-        )
-        refresh_after = _ms(policy.refresh_after * (1 - random() / 10))
-        options = encode((token, source.variant, stamp, refresh_after, _ms(life), ttls))
-        names = [source.prefix + key for key in payloads]
-        stored = self._link.each(scripts.STORE, names, options, list(payloads.values()))
-        return list(itertools.compress(payloads, stored))
+        self,
+        source: Source,
+        payloads: Mapping[str, bytes],
+        token: str,
+        stamp: str,
+        hold: int = 0,
+        offers: Sequence[Offer] = (),
+        life: float = 0,
+    ) -> list[Stored]:
+        """End these fills in one round trip. An empty payload stores nothing.
 
-    def lock(self, names: Iterable[str], token: str) -> Revoked:
-        return self._revoke(scripts.LOCK, names, token)
+        Returns what was stored of each offer, and last of `payloads`.
+        """
+        calls: list[Call] = []
+        owners: list[tuple[Stored, list[str]]] = []
+        # The offers go first, so that those who wait for the fill find them.
+        parts = [*offers, Offer(source, payloads, stamp, None, hold)]
+        stored: list[Stored] = [{} for _ in parts]
+        for part, found in zip(parts, stored, strict=True):
+            proof = "token" if part is parts[-1] else "checked" if part.position is None else "log"
+            position, log = (part.position or b"").decode(), [LOG] * (proof == "log")
+            options = encode(
+                (
+                    token,
+                    self._channel,
+                    part.hold,
+                    part.stamp,
+                    milliseconds(life),
+                    proof,
+                    position,
+                    part.source.options,
+                )
+            )
+            for keys in _batches(part.payloads, 1 if self._link.sharded else BATCH):
+                names = [part.source.prefix + key for key in keys]
+                calls.append((scripts.STORE, names + log, [options, *(part.payloads[key] for key in keys)]))
+                owners.append((found, keys))
+        enrolment = None if life else self._quotas.enrolment(source, payloads)
+        replies = self._link.run_all([*calls, enrolment] if enrolment else calls)
+        for (found, keys), reply in zip(owners, replies, strict=False):
+            for key, fill, length in zip(keys, reply[::2], reply[1::2], strict=True):
+                if fill:
+                    found[key] = (fill, length)
+        if enrolment:
+            with suppress(RedisAway):
+                self._quotas.evict(source, replies[-1])
+        return stored
 
-    def unlock(self, names: Iterable[str], token: str) -> Revoked:
-        """With a token that holds no lock, this only drops the slots' values and tells their holders."""
-        return self._revoke(scripts.UNLOCK, names, token)
+    def versions(self, names: Sequence[str]) -> list[bytes]:
+        """Return a token for each slot, which stays the same until a writer locks that slot."""
+        size, token = 1 if self._link.sharded else BATCH, self.new_token()
+        calls = [(scripts.VERSIONS, names[at : at + size], [token]) for at in range(0, len(names), size)]
+        return [version for reply in self._link.run_all(calls) for version in reply]
 
-    def _revoke(self, script: scripts.Script, names: Iterable[str], token: str) -> Revoked:
-        revoked = Revoked(set(), {}, list(names))
-        options = encode((token, self.channel))
-        done = 0
-        while batch := revoked.names[done : done + 1000]:
-            done += len(batch)
-            replies = iter(self._link.each(script, batch, options))
-            for name, had_row, leased, copies in zip(batch, replies, replies, replies, strict=False):
-                if had_row:
-                    revoked.had_rows.add(name)
-                if leased:
-                    revoked.leased[name] = leased / 1000
-                if copies:
-                    revoked.names.extend(
-                        copy_prefix(number) + name for number in copies.decode().split("#")[1:]
-                    )
-        return revoked
 
-    def still_leased(self, names: Sequence[str]) -> list[str]:
-        return list(itertools.compress(names, self._link.each(scripts.LEASES, names, self.channel)))
+def _parse(request: Request, call: Call, values: list[Any]) -> Reply:
+    position = values.pop() if len(values) % 3 else b""
+    start = len(values) - 3 * len(request.keys)
+    if not start:
+        return Reply(values, {}, True, position)
+    read = zip(call[1], values[0:start:3], values[1:start:3], values[2:start:3], strict=False)
+    generations = {name: (value.decode(), hold) for name, fill, value, hold in read if type(fill) is bytes}
+    return Reply(values[start:], generations, True, position)
 
-    def give_back(self, leases: dict[str, str]) -> None:
-        """`leases` maps a slot to the token that its lease was granted to."""
-        self._link.each(scripts.GIVE_BACK, list(leases), self.channel, list(leases.values()))
 
-    def enrol(
-        self, quota: Literal["missing", "results"], names: Sequence[str], limit: int, ttl: float
-    ) -> None:
-        """Keep the slots of a quota to `limit`, by evicting the oldest."""
-        oldest = self._link.run(scripts.ENROL, [f"quota:{quota}"], (limit, _ms(ttl), *names))
-        if oldest:
-            evicted = [name.decode() for name in oldest]
-            self._link.each(scripts.EVICT, evicted, "all" if quota == "results" else "")
+def _batches(payloads: Mapping[str, bytes], size: int) -> Iterator[list[str]]:
+    keys: list[str] = []
+    total = 0
+    for key, payload in payloads.items():
+        if keys and (len(keys) == size or total + len(payload) > BATCH_BYTES):
+            yield keys
+            keys, total = [], 0
+        keys.append(key)
+        total += len(payload)
+    if keys:
+        yield keys

@@ -1,25 +1,26 @@
-"""The Lua scripts. Each is its own file after `lua/shared.lua`."""
+"""The Lua scripts. Each is `lua/shared.lua`, the other files of functions that it needs, and its own file."""
 
-import hashlib
 from importlib.resources import files
 
+from cacheguard.core.client.script import Script
 
-class Script:
-    def __init__(self, name: str) -> None:
-        folder = files("cacheguard.core.slots") / "lua"
-        self.source = (folder / "shared.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
-        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+# One script handles at most this many slots, so that it holds Redis for a few milliseconds only.
+BATCH = 200
 
 
-READ = Script("read")
-GLANCE = Script("glance")
-STORE = Script("store")
-LOCK = Script("lock")
-UNLOCK = Script("unlock")
-LEASES = Script("leases")
-GIVE_BACK = Script("give_back")
-ENROL = Script("enrol")
-EVICT = Script("evict")
-PULSE = Script("pulse")
-VERSIONS = Script("versions")
-PROBE = Script("probe")
+def _script(*parts: str, serves: bool = False) -> Script:
+    folder = files("cacheguard.core.slots") / "lua"
+    return Script(b"".join((folder / f"{part}.lua").read_bytes() for part in ("shared", *parts)), serves)
+
+
+READ = _script("values", "log", "read", serves=True)
+GLANCE = _script("glance")
+STORE = _script("values", "store")
+LOCK = _script("log", "writes", "lock")
+UNLOCK = _script("values", "log", "writes", "unlock")
+POST = _script("log", "post")
+LEASE = _script("log", "lease", serves=True)
+ENROL = _script("enrol")
+EVICT = _script("evict")
+VERSIONS = _script("versions")
+PULSE = _script("pulse")

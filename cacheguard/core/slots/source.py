@@ -13,6 +13,9 @@ Value = tuple[object, ...]
 SENTINEL = b"<>"
 UNCACHEABLE = b"!"
 
+# A value of a table without triggers is served at most this long past its logical expiry.
+GRACE = 5.0
+
 
 class Verdict(Enum):
     """What a loader may say of a key, in place of a value."""
@@ -50,12 +53,27 @@ class Source:
     # Whether values count against the quota of results.
     is_result: bool = False
     copies: dict[int, "Source"] = field(default_factory=dict, init=False)
-    # The part of lua/read.lua's arguments that never changes, ready packed.
-    read_options: Raw = field(init=False)
+    # The policy as lua/values.lua describes it, ready packed.
+    options: Raw = field(init=False)
 
     def __post_init__(self) -> None:
-        policy = self.policy
-        expiries = (policy.expiry, policy.expiry_jitter, policy.missing_expiry, policy.missing_jitter)
-        times = [int(seconds * 1000) for seconds in (*expiries, policy.cold_expiry or 0)]
-        options = (self.variant, *times, policy.hot_after, policy.local_after, int(policy.wait * 1000))
-        object.__setattr__(self, "read_options", Raw(msgpack.encode(options)))
+        object.__setattr__(self, "options", _pack(self.variant, self.policy))
+
+
+def _pack(variant: str, policy: Policy) -> Raw:
+    expiries = (policy.expiry, policy.expiry_jitter, policy.missing_expiry, policy.missing_jitter)
+    grace, missing_refresh_after = 0.0, policy.refresh_after
+    if not policy.triggers:  # then only a reload shows what was written from outside
+        grace, missing_refresh_after = GRACE, min(policy.refresh_after, policy.missing_expiry)
+    options = (
+        variant,
+        *map(milliseconds, (*expiries, policy.cold_expiry or 0)),
+        policy.hot_after,
+        policy.local_after,
+        *map(milliseconds, (policy.wait, grace, policy.refresh_after, missing_refresh_after)),
+    )
+    return Raw(msgpack.encode(options))
+
+
+def milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)

@@ -5,8 +5,7 @@ from typing import Any
 
 from django.db import connections
 
-from cacheguard.core.errors import Bypass, Contended
-from cacheguard.core.read.read_slots import Answer
+from cacheguard.core.errors import Bypass
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
 from cacheguard.orm.internals.select import fingerprint
@@ -17,27 +16,19 @@ from cacheguard.orm.reads.rows import CachedModel, Index
 from cacheguard.orm.reads.shapes import Shape, shape_of
 from cacheguard.orm.schema.keys import conjuncts, equality
 
-# What came of asking Redis for a lookup's only key, if that was done already.
-Asked = Answer | Contended | None
-
 
 class RowLookup(Plan):
     """`get(pk=)` or `in_bulk` on a queryset that was never built."""
 
     may_be_stale = True
 
-    def __init__(self, cached: CachedModel, shape: Shape, keys: list[str], asked: Asked) -> None:
+    def __init__(self, cached: CachedModel, shape: Shape, keys: list[str]) -> None:
         self.cached = cached
         self.shape = shape
-        self._asked = asked
         self.bare_keys = self._keys = keys
 
     def assemble(self, reading: ReadThrough) -> list[Value]:
         index = self.cached.primary
-        if isinstance(self._asked, Contended):
-            raise self._asked
-        if self._asked is not None:
-            return list(reading.resume(index.source, self._keys[0], index.load, self._asked).values())
         rows = list(reading.get(index.source, self._keys, index.load).values())
         if len(rows) > 1:
             sort(self.cached, rows, [], index.positions)

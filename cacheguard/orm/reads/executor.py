@@ -8,7 +8,7 @@ from django.db import InterfaceError, OperationalError
 
 from cacheguard import signals
 from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
-from cacheguard.core.local.tier import LocalEntry, unshared
+from cacheguard.core.local.sizes import size_of, unshared
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
 from cacheguard.exceptions import Unavailable, refusal_of
@@ -37,9 +37,9 @@ def answer(plan: Plan, alias: str, build: Build) -> Any:
     is_open, written = admit(cached.database, cached.tables, alias)
     reading = ReadThrough(cached.runtime, cached.database.audit, written, policy.wait if is_open else None)
     stale = reading.may_lag = bool(policy.max_stale) and plan.may_be_stale and not is_open
-    if stale and (copy := cached.runtime.local.get((cached.stale_results, plan.key()), reading.began)):
+    if stale and (known := cached.runtime.local.stale((cached.stale_results, plan.key()))):
         report(plan, "memory", "memory", "max_stale")
-        return _marked(plan, build(list(map(unshared, copy.value))))
+        return _marked(plan, build(list(map(unshared, known))))
     try:
         rows = _fetch(plan, reading)
     except (RedisAway, Overloaded, *DATABASE_DOWN) as trouble:
@@ -78,10 +78,9 @@ def _recollect(plan: Plan, rows: list[Value], began: float, stale: bool) -> None
     key, lasting = (cached.stale_results, plan.key()), cached.policy.fallback == "last_known"
     if not rows:
         runtime.local.drop(key)
-    elif (often := stale and runtime.heat.note(key)) or lasting:
-        copy = LocalEntry(tuple(map(unshared, rows)), b"", (), lasting)
-        if copy.size <= cached.policy.max_bytes:
-            runtime.local.keep(key, copy, began, began + (cached.policy.max_stale if often else 0))
+    elif (stale or lasting) and (size := size_of(rows)) <= cached.policy.max_bytes:
+        until = began + (cached.policy.max_stale if stale else 0)
+        runtime.local.keep_stale(key, tuple(map(unshared, rows)), size, until)
 
 
 def _degrade(plan: Plan, reading: ReadThrough, trouble: Exception, build: Build) -> Any:
@@ -120,8 +119,8 @@ def fail_without_database(model: ModelClass, error: Exception) -> NoReturn:
 def _stand_in(plan: Plan, build: Build) -> Any:
     cached, fallback = plan.cached, plan.cached.policy.fallback
     if fallback == "last_known":
-        copy = cached.runtime.local.copies.get((cached.stale_results, plan.key()))
-        return build(list(map(unshared, copy.value))) if copy else None
+        known = cached.runtime.local.last_known((cached.stale_results, plan.key()))
+        return build(list(map(unshared, known))) if known else None
     if callable(fallback) and not isinstance(fallback, type) and plan.bare_keys:
         defaults = [fallback(cached.pk_from(key)) for key in plan.bare_keys]
         found = [default for default in defaults if default is not None]

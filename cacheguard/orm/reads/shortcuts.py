@@ -2,21 +2,17 @@
 
 from asyncio import _get_running_loop
 from collections.abc import Collection, Mapping
-from functools import partial
-from time import monotonic
 from typing import Any
 
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, router
 
-from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.errors import Bypass
 from cacheguard.core.local.tier import unshared
-from cacheguard.core.read.read_slots import ask, worth_leasing
-from cacheguard.core.read.read_through import ReadThrough
-from cacheguard.core.slots.source import CodecError, Value
-from cacheguard.orm.admission import admit, bypassing
+from cacheguard.core.slots.source import Value
+from cacheguard.orm.admission import bypassing
 from cacheguard.orm.process import current
-from cacheguard.orm.reads.by_key import Asked, RowLookup
+from cacheguard.orm.reads.by_key import RowLookup
 from cacheguard.orm.reads.executor import DATABASE_DOWN, answer, fail_without_database
 from cacheguard.orm.reads.explain import Read, Tier, listeners, tell
 from cacheguard.orm.reads.routing import known, locate, policy_of
@@ -50,14 +46,9 @@ def _get_by_key(
     key = cached.key_for(name, value)
     if key is None:
         return None
-    asked = None
-    if not in_transaction and not _get_running_loop():
-        instance = _from_memory(cached, alias, key)
-        if instance is None:
-            instance, asked = _from_redis(cached, alias, key)
-        if instance is not None:
-            return instance
-    found = _look_up(cached, alias, [key], asked)
+    if not in_transaction and not _get_running_loop() and (instance := _from_memory(cached, alias, key)):
+        return instance
+    found = _look_up(cached, alias, [key])
     if len(found) > 1:  # an unmanaged model's key need not be unique
         raise Bypass("uncacheable value")
     return _only(model, found)
@@ -83,10 +74,10 @@ def bulk_by_key(
         return bypass.reason
 
 
-def _look_up(cached: CachedModel, alias: str, keys: list[str], asked: Asked = None) -> list[Any]:
+def _look_up(cached: CachedModel, alias: str, keys: list[str]) -> list[Any]:
     shape = shape_of(cached)
     found: list[Any] = answer(
-        RowLookup(cached, shape, keys, asked), alias, lambda rows: shape.instances(rows, alias)
+        RowLookup(cached, shape, keys), alias, lambda rows: shape.instances(rows, alias)
     )
     return found
 
@@ -99,36 +90,13 @@ def _only(model: ModelClass, found: list[Any]) -> Any:
 
 def _from_memory(cached: CachedModel, alias: str, key: str) -> Any:
     """The hot path. Whatever is out of the ordinary is left to `answer`."""
-    copy = cached.runtime.local.copies.get((cached.rows, key))
-    if copy is None or monotonic() >= copy.renew_at or type(copy.value) is not tuple or bypassing.get():
-        return None
     shape = cached.shapes.get(None)
-    if shape is None:
+    if shape is None or bypassing.get():
         return None
-    copy.hits += 1
-    return _served(cached, shape, alias, key, copy.value if copy.plain else unshared(copy.value), "memory")
-
-
-def _from_redis(cached: CachedModel, alias: str, key: str) -> tuple[Any, Asked]:
-    """The instance of a plain hit. Anything else that Redis says is handed on to `answer`."""
-    runtime, audit, rows, shape = cached.runtime, cached.database.audit, cached.rows, cached.shapes.get(None)
-    copy, now = runtime.local.copies.get((rows, key)), monotonic()
-    if shape is None or not cached.is_ordinary or (copy and now < copy.expires) or now >= audit.trusted_until:
-        return None, None
-    try:
-        admit(cached.database, cached.tables, alias)
-        kind = "V" if worth_leasing(runtime, rows, (key,)) else "v"
-        asked = ask(runtime, audit, rows, rows.generations, (key,), (kind,), "fill")
-    except Contended as contended:
-        return None, contended
-    fill, payload, lease = asked.replies
-    if lease or type(fill) is int:
-        return None, asked
-    try:
-        row = rows.decode(payload)
-    except CodecError:
-        return None, asked
-    return _served(cached, shape, alias, key, row, "redis"), None
+    entry = cached.runtime.local.recall((cached.rows, key))
+    if entry is None or entry.value is None:
+        return None
+    return _served(cached, shape, alias, key, unshared(entry.value), "memory")
 
 
 def _served(cached: CachedModel, shape: Shape, alias: str, key: str, row: Value, tier: Tier) -> Any:
@@ -155,9 +123,6 @@ def get_without_thread(
     key = cached.key_for(name, value) if cached else None
     if cached is None or key is None:
         return None
-    if cached.rows.background and cached.runtime.local.claim_renewal((cached.rows, key)):
-        reading = ReadThrough(cached.runtime, cached.database.audit)
-        cached.runtime.workers.submit(partial(reading.renew, cached.rows, key, cached.primary.load))
     return _from_memory(cached, alias, key)
 
 

@@ -1,9 +1,10 @@
--- One process's heartbeat: it reports, and hears from the fleet. KEYS[1] is the fleet's state; the other
--- keys used here extend its name, and so share its hash tag.
-local DAY, ROLE, BUCKET, BUCKETS, KEPT, TOP, RANK_EVERY = 86400000, 700, 5000, 12, 1000, 100, 500
-local fleet = KEYS[1]
-local process, audits, reads, counts, ranking_seen, pins_due = unpack(cmsgpack.unpack(ARGV[2]))
-local info = redis.pcall('INFO', 'replication')
+-- One process's heartbeat: it reports, and hears from the fleet. The keys share a hash tag: the fleet's state,
+-- its pins, the number of this process's last report, a key to work in, the reads of each period of the
+-- last minute (the newest, which began at `period`, first), and the hashes that the counts go to.
+local DAY, ROLE, PERIOD, PERIODS, KEPT, TOP, RANK_EVERY = 86400000, 700, 5000, 12, 1000, 100, 500
+local fleet, pins_key, last_report, total = unpack(KEYS, 1, 4)
+local read_keys = {unpack(KEYS, 5, 4 + PERIODS)}
+local process, audits, period, number, reads, counts, ranking_seen, pins_due = unpack(cmsgpack.unpack(ARGV[2]))
 
 -- A script that starts with a delete may go on writing when Redis is full.
 ask('HDEL', fleet, '')
@@ -11,6 +12,15 @@ redis.pcall('PUBLISH', process, 'alive')
 
 local known = redis.call('HGET', fleet, 'identity')
 if known ~= identity then redis.call('HSET', fleet, 'identity', identity, 'replaced', known and now or 0) end
+
+-- Give this process a role for `length`, unless another has it. `again`: it may follow itself at once.
+local function take(role, length, again)
+  local ends, taker = string.match(redis.call('HGET', fleet, role) or '', '^(%d+) (.*)$')
+  local left = (ends or 0) - now
+  if left > 0 and left <= length and not (again and taker == process) then return 0 end
+  redis.call('HSET', fleet, role, (now + length) .. ' ' .. process)
+  return 1
+end
 
 -- For each database: when its latest audit began, and whether this process is to run the next.
 local audited = {}
@@ -22,39 +32,34 @@ for i, audit in ipairs(audits) do
     latest = began
     redis.call('HSET', fleet, 'audit:' .. database, began)
   end
-  local role = fleet .. ':auditor:' .. database
-  local mine = willing and (redis.call('GET', role) or process) == process
-  if mine then redis.call('SET', role, process, 'PX', ROLE) end
-  audited[i] = {latest, mine and 1 or 0}
+  audited[i] = {latest, willing and take('auditor:' .. database, ROLE, true) or 0}
 end
 
-for _, count in ipairs(counts) do
-  local key = fleet .. ':counts:' .. count[1]
-  redis.call('HINCRBY', key, count[2], count[3])
-  redis.call('EXPIRE', key, 3700, 'NX')
+-- A report whose reply was lost is sent again, and must count once.
+if number > (tonumber(redis.call('GET', last_report)) or 0) then
+  redis.call('SET', last_report, number, 'EX', 600)
+  for i, of_bucket in ipairs(counts) do
+    local key = KEYS[4 + PERIODS + i]
+    for _, each in ipairs(of_bucket) do redis.call('HINCRBY', key, each[1], each[2]) end
+    redis.call('EXPIRE', key, 3700, 'NX')
+  end
+  for _, read in ipairs(reads) do redis.call('ZINCRBY', read_keys[1], read[2], read[1]) end
+  redis.call('PEXPIRE', read_keys[1], PERIOD * (PERIODS + 1), 'NX')
 end
-
-local bucket = math.floor(now / BUCKET)
-local function reads_key(age) return fleet .. ':reads:' .. (bucket - age) end
-for _, read in ipairs(reads) do redis.call('ZINCRBY', reads_key(0), read[2], read[1]) end
-if #reads > 0 then redis.call('PEXPIRE', reads_key(0), BUCKET * (BUCKETS + 1), 'NX') end
 
 -- The most read rows of the last minute, as {row, reads, milliseconds in which they were counted}.
+-- That time is the same for all rows: it is shorter than a minute only if no row was read before.
 local function rank()
-  local keys, total, ranking = {}, fleet .. ':reads:total', {}
-  for age = 0, BUCKETS - 1 do
-    keys[age + 1] = reads_key(age)
-    -- A row needs room to gather reads only in the current bucket.
-    redis.call('ZREMRANGEBYRANK', keys[age + 1], 0, -(age == 0 and KEPT or KEPT / 4) - 1)
+  local ranking, counted = {}, 1000
+  for at, key in ipairs(read_keys) do
+    -- A row needs room to gather reads only in the current period.
+    redis.call('ZREMRANGEBYRANK', key, 0, -(at == 1 and KEPT or KEPT / 4) - 1)
+    if redis.call('EXISTS', key) == 1 then counted = math.max(1000, now - period + (at - 1) * PERIOD) end
   end
-  redis.call('ZUNIONSTORE', total, BUCKETS, unpack(keys))
+  redis.call('ZUNIONSTORE', total, PERIODS, unpack(read_keys))
   local top = redis.call('ZRANGE', total, 0, TOP - 1, 'REV', 'WITHSCORES')
   redis.call('UNLINK', total)
-  for i = 1, #top, 2 do
-    local age = BUCKETS - 1
-    while age > 0 and not redis.call('ZSCORE', keys[age + 1], top[i]) do age = age - 1 end
-    ranking[#ranking + 1] = {top[i], tonumber(top[i + 1]), math.max(1000, now - (bucket - age) * BUCKET)}
-  end
+  for i = 1, #top, 2 do ranking[#ranking + 1] = {top[i], tonumber(top[i + 1]), counted} end
   return cmsgpack.pack(ranking)
 end
 
@@ -65,12 +70,11 @@ if math.abs(now - ranked) >= RANK_EVERY then
 end
 
 -- One process a second is handed the pinned rows, to refresh those that are due.
-local pins = redis.call('EXISTS', fleet .. ':pins')
-if pins == 1 then redis.call('PEXPIRE', fleet .. ':pins', 30 * DAY) end
-local tends = pins_due and redis.call('SET', fleet .. ':tender', process, 'PX', 1000, 'NX') and 1 or 0
+local pins = redis.call('PEXPIRE', pins_key, 30 * DAY)
+local tends = pins_due and take('tender', 1000, false) or 0
 
 redis.call('PEXPIRE', fleet, 2 * DAY)
 return {
-  now, type(info) == 'string' and info or false, tonumber(redis.call('HGET', fleet, 'replaced')), audited,
+  now, tonumber(redis.call('HGET', fleet, 'replaced')), audited,
   ranked, ranked ~= ranking_seen and redis.call('HGET', fleet, 'ranking'), pins, tends,
 }

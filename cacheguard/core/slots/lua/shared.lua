@@ -2,14 +2,17 @@
 --   v<variant>  a value, the sentinel "<>", or "!" for a value that can't be cached
 --   m<variant>  "<its fill token> <logical expiry> <hard deadline or 0> <identity><generations>"
 --   t<variant>  the fill token: "<token> <granted at> <identity>"
+--   s<variant>  "<lock token> <stamp of the row that it dropped>", while nobody else has touched the slot
 --   n           reads since the last write, where a policy counts them
+--   o           a token that changes with every write, for versions.lua
 --   q<process>  a process that waits for a fill
---   l<holder>   a read lease: "<token> <deadline>"; the holder is a process's channel, or "#<copy>"
+--   h<holder>   until when the holder may keep a value; the holder is a process's channel, or "#<copy>"
+--   u           the last write: "<time> <1 if the slot is written too often to be held, or 0> <process>"
 --   w           the write locks: MessagePack {token: deadline}
 -- Invariants: a slot with a live write lock has no value and no fill token, and the key's TTL covers
--- every deadline inside it. Every release must keep the meaning of l and w, and drop all other fields
+-- every deadline inside it. Every release must keep the meaning of h, u and w, and drop all other fields
 -- on a write: that is how releases invalidate each other's slots. Times are milliseconds on this clock.
-local LEASE, LOCK, DOUBT, BRIEF = 1000, 10000, 60000, 1000
+local LOCK, DOUBT, BRIEF = 10000, 60000, 1000
 local identity = ARGV[1]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -56,41 +59,31 @@ local function locks_of(key)
   return locks, live, doubtful
 end
 
--- A lease's token and time left. One that ran out is removed.
-local function lease_in(key, field)
-  local token, deadline = string.match(redis.call('HGET', key, field) or '', '^(%S+) (%d+)$')
-  if token and tonumber(deadline) > now then return token, deadline - now end
-  redis.call('HDEL', key, field)
-end
-
 local function wake(key, field)
   redis.call('HDEL', key, field)
   redis.pcall('PUBLISH', string.sub(field, 2), 'filled')
 end
 
--- Drop every value and fill token, and tell the lease holders other than `own`.
--- Returns: whether a row was there, the longest of their leases, and the slot's copies.
-local function revoke(key, own)
-  local had_row, longest, copies = 0, 0, ''
+-- Drop every value and fill token. Returns the slot's holders, and the m field of each row by its variant.
+local function revoke(key)
+  local holders, rows, dropped = {}, {}, {}
   -- A script that starts with a delete may go on writing when Redis is full.
   ask('HDEL', key, 'n')
   for _, field in ipairs(redis.call('HKEYS', key)) do
-    local kind, holder = string.sub(field, 1, 1), string.sub(field, 2)
-    if kind == 'l' then
-      local token, left = lease_in(key, field)
-      if token and string.sub(holder, 1, 1) == '#' then
-        copies = copies .. holder
-      elseif token and holder ~= own then
-        longest = math.max(longest, left)
-        redis.pcall('PUBLISH', holder, 'revoked ' .. token .. ' ' .. key)
-      end
+    local kind, rest = string.sub(field, 1, 1), string.sub(field, 2)
+    if kind == 'h' then
+      holders[#holders + 1] = rest
     elseif kind == 'q' then
       wake(key, field)
-    elseif field ~= 'w' then
-      if kind == 'v' and is_value(redis.call('HGET', key, field)) then had_row = 1 end
-      redis.call('HDEL', key, field)
+    elseif field ~= 'w' and field ~= 'u' then
+      dropped[#dropped + 1] = field
+      -- No sentinel is that long, so a large row need not be read.
+      if kind == 'v' and (redis.call('HSTRLEN', key, field) > 4096 or is_value(redis.call('HGET', key, field))) then
+        rows[rest] = redis.call('HGET', key, 'm' .. rest) or ''
+      end
     end
   end
-  return had_row, longest, copies
+  for _, field in ipairs(dropped) do redis.call('HDEL', key, field) end
+  return holders, rows
 end
 

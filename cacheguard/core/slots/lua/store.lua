@@ -1,43 +1,76 @@
--- Store a value only if the caller's fill token is still the slot's, then end the fill.
--- ARGV[2 + i] is the value; an empty one only gives the token up. `life`, if not 0, is a hard deadline
--- counted from the token's grant. Replies 1 for each value stored.
-local MAX_FIELDS = 8192
-local token, variant, generations, refresh_after, life, ttls = unpack(cmsgpack.unpack(ARGV[2]))
-local replies, ended = {}, {}
+-- Store the values ARGV[2 + i] of one source, where no write can have overtaken them. `proof` says how that is known:
+--   token     the caller's fill token is still the slot's. The fill ends, and an empty value only ends it.
+--   log       the log, which is the last key, has not named the slot since `position`, and it has no lock.
+--   checked   none is needed, since every reader checks such a value.
+-- `life`, if not 0, is a hard deadline counted from the token's grant.
+-- Two replies for each key: the stored value's fill token or 0, and for how long the caller may hold it.
+local MAX_FIELDS, MAX_ENTRIES = 8192, 200
+local token, holder, longest, generations, life, proof, position, policy = unpack(cmsgpack.unpack(ARGV[2]))
+local variant, stamp, slots = policy[VARIANT], identity .. generations, #ARGV - 2
 
-for i, key in ipairs(KEYS) do
-  local held, granted, place = string.match(ask('HGET', key, 't' .. variant) or '', '^(%S+) (%d+) (.*)$')
-  replies[i] = 0
-  if held == token and place == identity then
-    ended[i] = true
-    if ARGV[2 + i] ~= '' then
-      local _, _, doubtful = locks_of(key)
-      local deadline = life > 0 and granted + life or doubtful and granted + BRIEF or 0
-      local meta = token .. ' ' .. (now + refresh_after) .. ' ' .. deadline .. ' ' .. identity .. generations
-      -- No delete comes before this write, so a full Redis refuses it.
-      replies[i] = type(redis.pcall('HSET', key, 'v' .. variant, ARGV[2 + i], 'm' .. variant, meta)) == 'number' and 1 or 0
-    end
+-- The keys that were locked or unlocked since `position`, or nil if that can't be told quickly.
+local function written_since(log)
+  local seen, epoch = string.match(position, '^(%d+) (.*)$')
+  local state = ask('HMGET', log, 'epoch', 'head', 'tail')
+  if state[1] ~= epoch or string.match(epoch, '^%S*') ~= identity then return end
+  if seen - state[3] < 0 or state[2] - seen > MAX_ENTRIES then return end
+  local written = {}
+  for number = seen + 1, tonumber(state[2]) do
+    for _, key in ipairs(cmsgpack.unpack(string.sub(redis.call('HGET', log, number), 2))[2]) do written[key] = true end
+  end
+  return written
+end
+
+local written = proof == 'log' and written_since(KEYS[slots + 1])
+
+-- The fill token and the deadline to store a value with, if it may be stored.
+local function admit(key, payload)
+  if proof == 'token' then
+    local held, granted, place = string.match(ask('HGET', key, 't' .. variant) or '', '^(%S+) (%d+) (.*)$')
+    if not (held == token and place == identity) then return end
+    local _, _, doubtful = locks_of(key)
+    granted = granted or now
+    return token, life > 0 and granted + life or doubtful and granted + BRIEF or 0
+  end
+  local fill, present, _, deadline = current(key, 'v' .. variant, 'm' .. variant, stamp)
+  if present == payload then return fill, deadline end
+  if (proof == 'checked' or (written and not written[key])) and not next((locks_of(key))) then return token, 0 end
+end
+
+-- No delete comes before these writes, so a full Redis refuses them.
+local outcomes = {}
+for i = 1, slots do
+  local fill, deadline = admit(KEYS[i], ARGV[2 + i])
+  outcomes[i] = {fill, deadline}
+  if fill and ARGV[2 + i] ~= '' then
+    outcomes[i][3], outcomes[i][4] = put(KEYS[i], policy, ARGV[2 + i], fill, deadline, stamp)
   end
 end
 
-for i, key in ipairs(KEYS) do
-  if ended[i] then
-    redis.call('HDEL', key, 't' .. variant)
+local replies = {}
+for i = 1, slots do
+  local key, payload, fill, deadline, due, ttl = KEYS[i], ARGV[2 + i], unpack(outcomes[i], 1, 4)
+  replies[2 * i - 1], replies[2 * i] = 0, 0
+  if fill then
+    if proof == 'token' then redis.call('HDEL', key, 't' .. variant) end
     local fields, alone = redis.call('HKEYS', key), true
     for _, field in ipairs(fields) do
       if string.sub(field, 1, 1) == 'q' then
         wake(key, field)
-      elseif field ~= 'v' .. variant and field ~= 'm' .. variant and field ~= 'n' then
+      elseif field ~= 'v' .. variant and field ~= 'm' .. variant and field ~= 'n' and field ~= 'u' then
         alone = false
       end
     end
     if #fields > MAX_FIELDS then
       revoke(key)
-    elseif replies[i] == 1 then
-      local ttl = life > 0 and life or ttls[is_value(ARGV[2 + i]) and 1 or 2]
-      -- Each key draws its own expiry, so that rows filled together don't expire together.
-      if life == 0 then ttl = ttl[1] + tonumber(string.sub(redis.sha1hex(token .. key), 1, 10), 16) % (ttl[2] + 1) end
+    elseif due then
+      ttl = life > 0 and life or ttl
       if alone then redis.call('PEXPIRE', key, ttl) else cover(key, ttl) end
+      replies[2 * i - 1] = fill
+      -- A sentinel is held from its second read, or a scan of missing keys would outgrow its quota.
+      if is_value(payload) then
+        replies[2 * i] = hold(key, holder, hold_length(longest, lifetime(policy, payload), due, deadline), policy)
+      end
     end
   end
 end

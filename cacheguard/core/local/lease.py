@@ -1,0 +1,118 @@
+"""The process lease, after "Volume Leases" (Yin, Alvisi, Dahlin and Lin, 1999).
+
+A slot lists its holders for minutes, but a process serves from memory only under one short lease. Each renewal
+brings the invalidation log up to date. So a writer waits only for holders whose lease is live, and only
+until that lease ends.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from time import monotonic
+
+from cacheguard.core.audit import Audit
+from cacheguard.core.errors import RedisAway, Unserved
+from cacheguard.core.local.tier import LocalEntry, LocalTier
+from cacheguard.core.slots.log import InvalidationLog, Position
+from cacheguard.core.slots.source import milliseconds
+from cacheguard.core.threads import Loop
+
+LENGTH = 0.1
+# A lease is counted from before it was asked for, and only this share is used: clocks drift.
+USED = 0.95
+# A hit after this share of the lease has it renewed in the background.
+RENEW_AT = 0.5
+# How long a slot lists a holder. A young process gets less, since a job that exits leaves its name behind.
+FIRST_HOLD, LONGEST_HOLD = 120.0, 1800.0
+
+
+class ProcessLease:
+    def __init__(
+        self, log: InvalidationLog, local: LocalTier, require: Callable[[Audit, float], None]
+    ) -> None:
+        """`require` returns once an audit is trusted, or raises."""
+        self._log = log
+        self._local = local
+        self._require = require
+        self._seen: Position | None = None
+        self._born = self._lapsed = monotonic()
+        self._renewing = threading.Lock()
+        self._extending = threading.Lock()
+        self._is_due = False
+        self.loop = Loop("lease", self._renew_if_due, pause=None)
+        local.renew_ahead = self._renew_ahead
+
+    def recall(self, key: Hashable) -> LocalEntry | None:
+        """As `LocalTier.recall`, but first renew the lease and the audit if only they are in the way."""
+        entry, now = self._local.entries.get(key), monotonic()
+        if entry is None or now >= entry.expires:
+            return None
+        try:
+            if isinstance(audit := entry.trust, Audit) and now >= audit.trusted_until:
+                audit.used = now
+                self._require(audit, now)
+            if now >= self._local.leased_until:
+                self.renew(now)
+        except Unserved:
+            return None
+        return self._local.recall(key, now)
+
+    def hold_length(self, now: float) -> int:
+        """Return for how many milliseconds this process asks to be listed as a holder."""
+        if self.loop.stopped:
+            return 0
+        if self._seen is None:  # nothing can be kept until there is a position to follow the log from
+            try:
+                self.renew(now)
+            except RedisAway:
+                return 0
+        return milliseconds(min(FIRST_HOLD + 4 * (now - self._born), LONGEST_HOLD))
+
+    def renew(self, needed_until: float) -> None:
+        """Renew the lease, unless another thread has made it last beyond `needed_until` meanwhile."""
+        local = self._local
+        with self._renewing:
+            if needed_until < local.leased_until or self.loop.stopped:
+                return
+            asked = monotonic()
+            seen, slots = self._log.renew(LENGTH, self._seen)
+            self._drop_logged(slots)
+            self._seen = seen
+            with self._extending:
+                if asked >= self._lapsed:
+                    local.leased_until, local.renew_at = asked + LENGTH * USED, asked + LENGTH * RENEW_AT
+
+    def _drop_logged(self, slots: list[str] | None) -> None:
+        if slots is None:
+            self._local.revoke_all()
+        else:
+            self._local.revoke(slots)
+
+    def lapse(self) -> None:
+        """Serve nothing from memory until the log has been read again."""
+        with self._extending:
+            self._lapsed = monotonic()
+            self._local.leased_until = self._local.renew_at = 0.0
+
+    def _renew_ahead(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self.loop.wake()
+
+    def _renew_if_due(self) -> None:
+        try:
+            if self._is_due and monotonic() >= self._local.renew_at:
+                with suppress(RedisAway):
+                    self.renew(self._local.leased_until)
+        finally:
+            self._is_due = False
+
+    def end(self) -> None:
+        """Give the lease up for good, so that no writer waits for this process."""
+        self.loop.stop()
+        with self._renewing:
+            was_live = monotonic() < self._local.leased_until
+            self.lapse()
+            if was_live:
+                with suppress(RedisAway):
+                    self._log.renew(-1, None)

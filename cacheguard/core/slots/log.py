@@ -1,0 +1,157 @@
+"""Write locks, the invalidation log and process leases as Python calls. lua/log.lua describes the log."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder, encode
+
+from cacheguard.core.client.link import Link
+from cacheguard.core.client.script import Script
+from cacheguard.core.slots import scripts
+from cacheguard.core.slots.source import Source, milliseconds
+from cacheguard.core.slots.tokens import Tokens
+
+LOG = "{log}"
+_KEYS = (LOG, f"{LOG}:leases")
+
+# For each slot, the source and the encoded value of its new row.
+Rows = Mapping[str, tuple[Source, bytes]]
+
+
+class Wakeup(NamedTuple):
+    """One message that told a holder to drop slots."""
+
+    request: str
+    holder: str
+
+
+class Position(NamedTuple):
+    epoch: bytes
+    entry: int
+
+
+class _Reply(Struct, array_like=True):
+    had_rows: list[str]
+    contended: list[str]
+    stored: list[str]
+    copies: list[tuple[str, str]]
+    # Whether the slots are yet to be logged, and their holders to be woken.
+    must_post: bool
+    holders: list[tuple[str, list[str]]]
+    woken: list[tuple[str, int]]
+
+
+_decode_reply = Decoder(_Reply).decode
+_decode_woken = Decoder(list[tuple[str, int]]).decode
+_decode_entry = Decoder(tuple[str, list[str]]).decode
+
+
+@dataclass(slots=True)
+class Revoked:
+    """What came of locking or unlocking slots."""
+
+    # The slots that were asked for, and then their copies.
+    names: list[str]
+    had_rows: set[str] = field(default_factory=set)
+    contended: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    # For each wakeup, when the lease that its holder had at that moment ends.
+    woken: dict[Wakeup, float] = field(default_factory=dict)
+
+
+def copy_prefix(number: int | str) -> str:
+    return f"copy:{number}:"
+
+
+class InvalidationLog:
+    def __init__(self, link: Link, tokens: Tokens) -> None:
+        self._link = link
+        self._tokens = tokens
+
+    def lock(self, names: Iterable[str], token: str) -> Revoked:
+        return self._revoke(scripts.LOCK, names, token, False, {})
+
+    def unlock(self, names: Iterable[str], token: str, has_waited: bool, rows: Rows) -> Revoked:
+        """`has_waited` says that the caller has waited for every holder that its lock found."""
+        return self._revoke(scripts.UNLOCK, names, token, has_waited, rows)
+
+    def _revoke(
+        self, script: Script, names: Iterable[str], token: str, has_waited: bool, rows: Rows
+    ) -> Revoked:
+        link, revoked, done = self._link, Revoked(list(names)), 0
+        size, log = (1, ()) if link.sharded else (scripts.BATCH, _KEYS)
+        unposted: list[str] = []
+        holders: dict[str, list[str]] = defaultdict(list)
+        while todo := revoked.names[done:]:
+            done += len(todo)
+            batches = {self._tokens.new(): todo[at : at + size] for at in range(0, len(todo), size)}
+            calls = [
+                (script, [*batch, *log], self._arguments(batch, token, request, has_waited, rows))
+                for request, batch in batches.items()
+            ]
+            for (request, batch), packed in zip(batches.items(), link.run_all(calls), strict=True):
+                reply = _decode_reply(packed)
+                self._note(revoked, request, reply)
+                if reply.must_post:
+                    unposted += batch
+                    for holder, keys in reply.holders:
+                        holders[holder] += keys
+        if unposted:
+            revoked.woken |= self.post(unposted, holders)
+        return revoked
+
+    def _arguments(
+        self, names: Sequence[str], token: str, request: str, has_waited: bool, rows: Rows
+    ) -> list[bytes]:
+        found = [rows.get(name) for name in names] if rows else []
+        policies = [row[0].options if row else 0 for row in found]
+        options = encode((token, self._tokens.channel, request, len(names), has_waited, policies))
+        return [options, *(row[1] if row else b"" for row in found)]
+
+    def _note(self, revoked: Revoked, request: str, reply: _Reply) -> None:
+        revoked.had_rows.update(self.names_of(reply.had_rows))
+        revoked.contended.update(self.names_of(reply.contended))
+        revoked.stored.update(self.names_of(reply.stored))
+        for key, number in reply.copies:
+            if (name := copy_prefix(number) + key.removeprefix(self._link.prefix)) not in revoked.names:
+                revoked.names.append(name)
+        revoked.woken |= _deadlines(request, reply.woken)
+
+    def names_of(self, keys: Iterable[str]) -> list[str]:
+        start = len(self._link.prefix)
+        return [key[start:] for key in keys]
+
+    def post(self, names: Iterable[str], holders: Mapping[str, list[str]]) -> dict[Wakeup, float]:
+        """Log slots, and wake their holders. `holders` has the whole keys that each process holds."""
+        request, keys = self._tokens.new(), [self._link.prefix + name for name in names]
+        options = encode((self._tokens.channel, request, keys, list(holders.items())))
+        return _deadlines(request, _decode_woken(self._link.run(scripts.POST, _KEYS, [options])))
+
+    def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:
+        """Set this process's lease, and return the log's position and the slots that others logged since `seen`.
+
+        The slots are None if some of those entries are gone.
+        """
+        channel, known = self._tokens.channel, seen or Position(b"", 0)
+        options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry))
+        epoch, head, entries = self._link.run(scripts.LEASE, _KEYS, [options])
+        if entries is None:
+            return Position(epoch, head), None
+        # A process drops its own copies as it writes.
+        keys = {key for writer, keys in map(_decode_entry, entries) if writer != channel for key in keys}
+        return Position(epoch, head), self.names_of(keys)
+
+    def acknowledge(self, requests: Iterable[tuple[str, str]]) -> None:
+        """Tell each (writer, request) that this process has dropped the slots."""
+        commands = [
+            ("PUBLISH", writer, f"dropped {request} {self._tokens.channel}") for writer, request in requests
+        ]
+        self._link.pipeline(LOG, commands)
+
+
+def _deadlines(request: str, woken: Sequence[tuple[str, int]]) -> dict[Wakeup, float]:
+    return {Wakeup(request, holder): monotonic() + left / 1000 for holder, left in woken}

@@ -1,0 +1,40 @@
+-- What lock.lua and unlock.lua share. The slots are the first `slots` keys. The log and the leases follow,
+-- unless they are on another server. The reply is a `_Reply` of log.py.
+local token, process, request, slots, has_waited, policies = unpack(cmsgpack.unpack(ARGV[2]))
+local had_rows, contended, stored, copies, holders, place_of = {}, {}, {}, {}, {}, {}
+
+-- Note the copies of a slot, and its holders other than this process. Returns whether it has any.
+local function note_holders(key, listed)
+  local found = false
+  for _, holder in ipairs(listed) do
+    if holder ~= process and (tonumber(redis.call('HGET', key, 'h' .. holder)) or 0) >= now then
+      found = true
+      if string.sub(holder, 1, 1) == '#' then
+        copies[#copies + 1] = {key, string.sub(holder, 2)}
+      elseif place_of[holder] then
+        table.insert(holders[place_of[holder]][2], key)
+      else
+        holders[#holders + 1] = {holder, {key}}
+        place_of[holder] = #holders
+      end
+    end
+  end
+  return found
+end
+
+-- How long ago the slot was last written, whether it was written often then, and by which process.
+local function last_write(key)
+  local at, often, writer = string.match(redis.call('HGET', key, 'u') or '', '^(%d+) (%d) (.*)$')
+  return now - (at or 0), often == '1', writer
+end
+
+local function finish(must_post)
+  local log, keys, woken = KEYS[slots + 1], {unpack(KEYS, 1, slots)}, {}
+  if log and must_post then
+    woken, holders, must_post = post(log, KEYS[slots + 2], process, keys, holders, request), {}, false
+  elseif log then
+    append(log, '-', process, keys)
+  end
+  return cmsgpack.pack({had_rows, contended, stored, copies, must_post, holders, woken})
+end
+
