@@ -247,7 +247,10 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         old, new = self._guarded.make_key(key, version), self._guarded.make_key(plain, version + delta)
         source, target = (client or self._guarded.server_for(name) for name in (old, new))
         with self._writing([old, new]):
-            payload, left = source.pipeline().get(old).pttl(old).execute()
+            batch = source.pipeline()
+            batch.get(old)
+            batch.pttl(old)
+            payload, left = batch.execute()
             if payload is None or left in (0, -2):
                 raise ValueError(f"Key {key!r} not found")
             if new != old:

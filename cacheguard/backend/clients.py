@@ -31,7 +31,7 @@ _pools: dict[tuple[int, str], dict[str, redis.ConnectionPool]] = {}
 _clusters: dict[tuple[int, str], redis.RedisCluster] = {}
 
 if TYPE_CHECKING:
-    _Client = DefaultClient
+    from django_redis.client import DefaultClient as _Client
 else:  # the mixins must come before whichever client class the alias names
     _Client = object
 

@@ -34,6 +34,13 @@ def cluster():
         yield servers
 
 
+@pytest.fixture
+def server():
+    """This test's own Redis, to break as it likes."""
+    with Redis() as server:
+        yield server
+
+
 @pytest.fixture(autouse=True)
 def _patience(settings, monkeypatch):
     settings.CACHEGUARD = PATIENT

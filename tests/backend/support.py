@@ -11,6 +11,7 @@ from cacheguard.backend.computing import Computation, Turn
 from tests.helpers import PATIENT
 
 BACKEND = "cacheguard.backend.GuardedCache"
+DJANGO = "django.core.cache.backends.redis.RedisCache"
 DJANGO_REDIS = "django_redis.cache.RedisCache"
 
 

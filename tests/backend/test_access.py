@@ -6,6 +6,7 @@ import traceback
 import pytest
 import redis
 from django.core.exceptions import ImproperlyConfigured
+from redis.exceptions import RedisClusterException
 
 from cacheguard.backend import RedisUnavailable
 from tests.backend.conftest import entry
@@ -98,6 +99,6 @@ def test_no_secret_reaches_an_error_or_a_log(doors, on_group, on_cluster, use, c
         make(on_group, {"PASSWORD": wrong, "SENTINEL_KWARGS": {"username": "nobody", "password": wrong}}),
         make(on_cluster, {"USERNAME": "nobody", "PASSWORD": wrong}),
     ]:
-        with pytest.raises((redis.RedisError, redis.RedisClusterException, ImproperlyConfigured)) as raised:
+        with pytest.raises((redis.RedisError, RedisClusterException, ImproperlyConfigured)) as raised:
             use(cache)
         assert SECRET not in "".join(traceback.format_exception(raised.value)) + caplog.text

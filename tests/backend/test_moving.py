@@ -87,7 +87,8 @@ def test_reads_go_to_the_primary(on_single, on_group, single, group):
 def test_an_exhausted_pool_is_no_outage(on_single):
     params = {**on_single, "OPTIONS": {"CONNECTION_POOL_KWARGS": {"max_connections": 1}}}
     cache = make(params)
-    raw(cache).connection_pool.get_connection()
+    listener = raw(cache).pubsub()
+    listener.subscribe("channel")  # which takes the pool's only connection
     assert together(20, lambda: cache.set("key", 1) and cache.get("key")) == [1] * 20
     assert not breaker_is_open(params)
 

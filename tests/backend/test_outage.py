@@ -8,9 +8,11 @@ from redis.crc import key_slot
 
 from cacheguard.backend import RedisUnavailable
 from cacheguard.backend.computing import Computation
+from cacheguard.core.client.node import Wire
+from cacheguard.core.client.topology import SentinelGroup
 from tests.backend.conftest import entry
 from tests.backend.support import breaker_is_open, make, never, store_of, together
-from tools.servers import Redis, RedisCluster, RedisSentinelGroup, wait_until
+from tools.servers import RedisCluster, RedisSentinelGroup, wait_until
 from tools.servers.cluster import ClusterNode
 
 pytestmark = pytest.mark.once
@@ -28,12 +30,6 @@ WRITES = [
     lambda cache: cache.sadd("key", 1),
     lambda cache: cache.clear(),
 ]
-
-
-@pytest.fixture
-def server():
-    with Redis() as server:
-        yield server
 
 
 def succeeds(write):
@@ -219,3 +215,28 @@ def test_it_follows_a_hash_slot_that_moves():
             node.cluster("SETSLOT", slot, "NODE", target.cluster("MYID"))
         assert cache.set("key", 4)
         assert (target.client().get(key), breaker_is_open(params)) == (b"4", False)
+
+
+def test_a_call_on_a_connection_that_breaks_is_repeated_only_if_that_is_harmless(on_single, monkeypatch):
+    cache, receive = make(on_single), Wire.receive
+
+    def break_once(wire):
+        monkeypatch.setattr(Wire, "receive", receive)
+        receive(wire)
+        raise redis.ConnectionError("Connection reset by peer")
+
+    cache.set("count", 1)
+    monkeypatch.setattr(Wire, "receive", break_once)
+    assert cache.get("count") == 1
+    monkeypatch.setattr(Wire, "receive", break_once)
+    with pytest.raises(RedisUnavailable):
+        cache.incr("count")
+    assert cache.get("count") == 2
+
+
+def test_plain_values_stay_with_their_primary_while_no_redis_sentinel_answers(on_group, monkeypatch):
+    cache = make(on_group)
+    cache.set("key", 1)
+    monkeypatch.setattr(SentinelGroup, "ANSWER_LIFE", 0)
+    monkeypatch.setattr(SentinelGroup, "_ask", ask := mock.Mock(side_effect=redis.ConnectionError))
+    assert (cache.incr("key"), ask.called) == (2, True)

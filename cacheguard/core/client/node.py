@@ -8,7 +8,16 @@ from weakref import WeakSet
 
 import hiredis
 import redis
-from redis.exceptions import AskError, ClusterDownError, NoPermissionError, ReadOnlyError, ResponseError
+from redis.connection import DefaultParser
+from redis.exceptions import (
+    AskError,
+    ClusterDownError,
+    MovedError,
+    NoPermissionError,
+    ReadOnlyError,
+    ResponseError,
+    TryAgainError,
+)
 
 from cacheguard.core.client.options import Options
 
@@ -34,6 +43,18 @@ def _close_inherited() -> None:
 
 
 os.register_at_fork(after_in_child=_close_inherited)
+
+
+class _Parser(DefaultParser):  # type: ignore[misc, valid-type]
+    """Older releases of redis-py know a Cluster's errors only on their own Cluster client's connections."""
+
+    EXCEPTION_CLASSES = {
+        **DefaultParser.EXCEPTION_CLASSES,
+        "ASK": AskError,
+        "MOVED": MovedError,
+        "TRYAGAIN": TryAgainError,
+        "CLUSTERDOWN": ClusterDownError,
+    }
 
 
 class Wire:
@@ -92,7 +113,7 @@ class Node:
 
     def connect(self) -> Any:
         """Open a connection that is the caller's own."""
-        connection = self._connection_class(**self._options)
+        connection = self._connection_class(**self._options, parser_class=_Parser)
         _connections.add(connection)
         connection.connect()
         return connection

@@ -188,8 +188,7 @@ def _for_connection(given: Options, timeouts: Mapping[str, float]) -> Options:
         for name, value in given.items()
         if name in _CONNECTION_OPTIONS or name.startswith(_CONNECTION_OPTION_FAMILIES)
     }
-    protocol = {"protocol": 2} if redis.VERSION >= (5,) else {}  # older ones know no other
-    return {**kept, **timeouts, **protocol}
+    return {**kept, **timeouts, "protocol": 2}
 
 
 def _sentinel_group(

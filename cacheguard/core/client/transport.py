@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from redis.exceptions import ResponseError
+from redis.exceptions import AskError
 
 from cacheguard.core.client.breaker import Breaker
 from cacheguard.core.client.exchange import Request, exchange
@@ -100,7 +100,7 @@ class Transport(ABC):
 
     def open_breakers(self) -> dict[Node | None, Breaker]:
         """Return the breakers that are open, by their shard. That of the whole of Redis is under None."""
-        breakers = {None: self.breaker, **self._shard_breakers}
+        breakers: dict[Node | None, Breaker] = {None: self.breaker, **self._shard_breakers}
         return {node: breaker for node, breaker in breakers.items() if breaker.is_open}
 
     def is_fit(self, shard: Node | None = None) -> bool:
@@ -147,8 +147,10 @@ class Transport(ABC):
         return error
 
     def _failed(self, node: Node | None, error: BaseException) -> RedisAway:
-        if node and not isinstance(error, ResponseError):
-            node.disconnect()
+        if isinstance(error, AskError) and not self.topology.sharded:
+            error = ConnectionError(
+                'The server is part of a Redis Cluster, so OPTIONS needs "CLUSTER": True.'
+            )
         self._breaker_of(node).open(error)
         return RedisAway()
 
