@@ -72,7 +72,7 @@ class Command(BaseCommand):
             action = add(name, description)
             action.add_argument("model", help="such as shop.Product")
             action.add_argument("pks", nargs="*", metavar="pk", help="default: every row")
-        one = add("inspect", "Show one row's tier, expiry, locks and leases. Changes nothing.")
+        one = add("inspect", "Show one row's tier, expiry, locks and holders. Changes nothing.")
         one.add_argument("model", help="such as shop.Product")
         one.add_argument("pk")
         verify = add(

@@ -119,7 +119,7 @@ def inspection(found: Inspection) -> str:
     lines += [
         ("Write locks", _deadlines(found.write_locks)),
         ("Table locks", _deadlines(found.table_locks)),
-        ("Read leases", _deadlines(found.leases)),
+        ("Holders", _deadlines(found.holders)),
         ("Fill token", "granted" if found.has_fill_token else "none"),
         ("Variants", str(found.variants)),
         ("Pinned by", " and ".join(found.pinned_by) or "nobody"),

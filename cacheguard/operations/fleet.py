@@ -8,7 +8,6 @@ from time import time
 from cacheguard.core.hotkeys.heat import parse_ranking
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.stats import BUCKET_SECONDS
-from cacheguard.operations.snapshots import hash_in, milliseconds
 
 # The ranking covers a minute, and is renewed only while some process has traffic.
 RANKING_LIFE = 60
@@ -84,6 +83,11 @@ def total(buckets: list[Counter[str]]) -> Counter[str]:
     return summed
 
 
+def _hash_in(reply: object) -> dict[bytes, bytes]:
+    """Read a reply to HGETALL. A key of another type counts as empty."""
+    return dict(zip(reply[::2], reply[1::2], strict=True)) if isinstance(reply, list) else {}
+
+
 def history(runtime: Runtime, minutes: int, step: int) -> History:
     """In buckets of `step` seconds. The last one is still filling."""
     now, length = int(time()), minutes * 60 // step
@@ -92,7 +96,7 @@ def history(runtime: Runtime, minutes: int, step: int) -> History:
     commands = [("HGETALL", runtime.link.key(f"{runtime.fleet}:counts:{start}")) for start in starts]
     found: dict[str, list[Counter[str]]] = defaultdict(lambda: [Counter() for _ in range(length)])
     for start, reply in zip(starts, runtime.link.pipeline(runtime.fleet, commands), strict=True):
-        for name, count in hash_in(reply).items():
+        for name, count in _hash_in(reply).items():
             label, _, event = name.decode().partition(" ")
             found[label][(start - first) // step][event] += int(count)
     return dict(found)
@@ -116,7 +120,7 @@ class Fleet:
         self._runtime = runtime
         commands = [("TIME",), ("HGETALL", runtime.link.key(runtime.fleet))]
         clock, state = runtime.link.pipeline(runtime.fleet, commands)
-        self._now, self._state = milliseconds(clock), hash_in(state)
+        self._now, self._state = int(clock[0]) * 1000 + int(clock[1]) // 1000, _hash_in(state)
 
     def _age(self, field: str) -> float | None:
         at = self._state.get(field.encode())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from cacheguard.core.slots.inspection import Stored, describe, served
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE
-from cacheguard.operations import snapshots
 from cacheguard.operations.targets import Refused, parse_pk, select
 from cacheguard.orm.maintenance import keys_of, reaching
 from cacheguard.orm.reads.rows import CachedModel
@@ -17,7 +17,7 @@ class Inspection:
     model: str
     pk: str
     key: str
-    # The nearest tier that has the row. "memory" means that some process holds a lease on it.
+    # The nearest tier that has the row. "memory" means that some process is listed as holding it.
     tier: str
     holds: str
     size: int | None
@@ -25,7 +25,7 @@ class Inspection:
     expires_in: float | None
     write_locks: list[float]
     table_locks: list[float]
-    leases: list[float]
+    holders: list[float]
     has_fill_token: bool
     variants: int
     pinned_by: list[str]
@@ -42,23 +42,21 @@ def inspect(model: ModelClass, pk: str, database: str | None = None) -> Inspecti
 def _describe(cached: CachedModel, key: str) -> Inspection:
     link, source = cached.runtime.link, cached.rows
     name = source.prefix + key
-    taken = snapshots.take(link, [name, *source.generations])
-    slot, stored = taken[name], snapshots.served(link, source, [key]).get(key)
-    (ttl,) = link.pipeline(name, [("PTTL", link.key(name))])
+    slot, stored = describe(link, name, source.variant), served(cached.runtime.slots, source, [key]).get(key)
     return Inspection(
         model=cached.label,
         pk=key,
         key=link.key(name).decode(),
-        tier="database" if not stored else "memory" if slot.leases() else "redis",
-        holds=_holds(stored, slot.fields.get(b"v" + source.variant.encode())),
+        tier="database" if not stored else "memory" if slot.holders else "redis",
+        holds=_holds(stored, slot.payload),
         size=len(stored.payload) if stored else None,
-        refresh_in=(stored.refresh_at - slot.now) / 1000 if stored else None,
-        expires_in=ttl / 1000 if stored and ttl >= 0 else None,
-        write_locks=slot.write_locks(),
-        table_locks=[left for each in source.generations for left in taken[each].write_locks()],
-        leases=slot.leases(),
-        has_fill_token=b"t" + source.variant.encode() in slot.fields,
-        variants=sum(field.startswith(b"v") for field in slot.fields),
+        refresh_in=stored.refresh_in if stored else None,
+        expires_in=slot.ttl if stored else None,
+        write_locks=slot.write_locks,
+        table_locks=[left for each in source.generations for left in describe(link, each, "").write_locks],
+        holders=slot.holders,
+        has_fill_token=slot.has_fill_token,
+        variants=slot.variants,
         pinned_by=[
             pin.by
             for pin in cached.runtime.pins.all()
@@ -67,7 +65,7 @@ def _describe(cached: CachedModel, key: str) -> Inspection:
     )
 
 
-def _holds(stored: snapshots.Stored | None, payload: bytes | None) -> str:
+def _holds(stored: Stored | None, payload: bytes | None) -> str:
     if stored:
         return "sentinel" if stored.payload.startswith(SENTINEL) else "row"
     return "nothing" if payload is None else "uncacheable" if payload == UNCACHEABLE else "outdated"

@@ -12,6 +12,7 @@ from cacheguard.core.client.link import Link
 from cacheguard.core.client.node import Command, Node
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.slots import scripts
+from cacheguard.core.slots.quotas import QUOTA_PREFIX
 from cacheguard.operations.targets import guarded_models
 from cacheguard.orm.reads.routing import locate
 
@@ -114,7 +115,7 @@ def largest(link: Link, sample: int = SAMPLE) -> Largest:
     """Among about `sample` of each primary's keys."""
     top: list[tuple[int, bytes]] = []
     examined, complete = 0, True
-    prefix, bookkeeping = link.key(""), (link.key("{fleet"), link.key("quota:"))
+    prefix, bookkeeping = link.key(""), (link.key("{"), link.key(QUOTA_PREFIX))
     for node in _primaries(link):
         ended = False
         for keys, ended in _scan(link, node, sample):  # noqa: B007

@@ -15,9 +15,8 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import NamedTuple
 
+from cacheguard.core.slots.inspection import Stored, served
 from cacheguard.core.slots.source import SENTINEL, CodecError, Source, Value, Verdict
-from cacheguard.core.write_lock import WriteLock
-from cacheguard.operations.snapshots import Stored, served
 from cacheguard.orm.dependencies import Change
 from cacheguard.orm.reads.rows import CachedModel, Index
 from cacheguard.orm.schema import codec
@@ -70,7 +69,7 @@ class Check(ABC):
         self.source = source
 
     def served(self, keys: Sequence[str]) -> dict[str, Stored]:
-        return served(self.cached.runtime.link, self.source, keys)
+        return served(self.cached.runtime.slots, self.source, keys)
 
     def load(self, keys: Iterable[str]) -> dict[str, Value | Verdict]:
         return _load(self.index, list(keys), [""] * len(self.index.source.generations))
@@ -204,7 +203,7 @@ class Verification:
             self._runtime.heartbeat.require(audit, now)
 
     def _drop(self, names: Iterable[str]) -> None:
-        lock = WriteLock(self._runtime, list(names))
+        lock = self._runtime.write_lock(list(names))
         try:
             lock.acquire()
         finally:

@@ -2,11 +2,10 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from cacheguard.core import audit as audit_module
-from cacheguard.core.write_lock import WriteLock
 from cacheguard.operations import fleet, health
 from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
-from tests.helpers import cached, keep_in_memory, queries, runtime
+from tests.helpers import cached, queries, runtime
 from tests.operations.unseen import behind_djangos_back
 from tools.servers import RedisCluster, wait_until
 
@@ -25,7 +24,7 @@ def read_item(pk, times):
 
 def everything_in(redis):
     return {
-        key: (redis.dump(key), redis.pexpiretime(key)) for key in redis.scan_iter() if b"{fleet" not in key
+        key: (redis.dump(key), redis.pexpiretime(key)) for key in redis.scan_iter() if b":cg:{" not in key
     }
 
 
@@ -129,27 +128,21 @@ def test_inspect_follows_a_row_through_its_life(cacheguard):
 
     Item.objects.create(pk=7, name="s3cret")
     assert inspected("tier", "holds", "expires_in") == ["database", "nothing", None]
-    Item.objects.get(pk=7)
+    keep_in_memory(lambda: Item.objects.get(pk=7))
     tier, holds, refresh_in, expires_in = inspected("tier", "holds", "refresh_in", "expires_in")
-    assert (tier, holds) == ("redis", "row")
+    assert (tier, holds) == ("memory", "row")
     assert 3000 < refresh_in <= 3600
     assert 23 * 3600 < expires_in <= 28 * 3600
     assert "s3cret" not in cacheguard("inspect", "app.item", 7)
-
-    def is_seen_leased():
-        keep_in_memory(lambda: Item.objects.get(pk=7))
-        tier, leases = inspected("tier", "leases")
-        return tier == "memory" and len(leases) == 1
-
-    wait_until(is_seen_leased, "a lease")
-    lock = WriteLock(runtime(), [locate(Item, None, {})[0].rows.prefix + "7"])
+    assert len(inspected("holders")[0]) == 1
+    lock = runtime().write_lock([locate(Item, None, {})[0].rows.prefix + "7"])
     lock.acquire()
     assert "Write locks  1, for up to" in cacheguard("inspect", "app.item", 7)
     assert inspected("tier") == ["database"]
     lock.release()
 
     cacheguard("pin", "app.item", 7)
-    assert inspected("pinned_by", "write_locks", "holds") == [["hand"], [], "row"]
+    assert inspected("pinned_by", "write_locks", "holds", "tier") == [["hand"], [], "row", "redis"]
     cacheguard("unpin", "app.item", 7)
     cacheguard("invalidate", "app.item")
     assert inspected("pinned_by", "tier", "holds") == [[], "database", "outdated"]

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cacheguard import Unavailable, signals
 from tests.app.models import Item
+from tests.helpers import PATIENT
 from tests.operations.web_server import gunicorn
 from tests.processes import ROOT
 from tools.servers import wait_until
@@ -86,7 +87,8 @@ def test_metrics_are_not_public(client, staff, settings):
     assert type(client)().get("/metrics", headers=BEARER).status_code == 200
 
 
-def test_every_event_is_counted_and_no_key_becomes_a_label(scrape):
+def test_every_event_is_counted_and_no_key_becomes_a_label(scrape, settings, long_trust):
+    settings.CACHEGUARD = PATIENT | {"LOCAL": False}
     Item.objects.create(pk=1)
     for pk in [1, 1, 2, 2, *range(100, 150)]:
         list(Item.objects.filter(pk=pk))

@@ -16,6 +16,7 @@ WITH_TOOLBAR = """
 from debug_toolbar.settings import PANELS_DEFAULTS
 
 DEBUG, INTERNAL_IPS = True, ["127.0.0.1"]
+CACHEGUARD["LOCAL"] = False
 INSTALLED_APPS += ["debug_toolbar"]
 MIDDLEWARE += ["debug_toolbar.middleware.DebugToolbarMiddleware"]
 DEBUG_TOOLBAR_PANELS = [*PANELS_DEFAULTS, "cacheguard.operations.toolbar.CacheguardPanel"]
