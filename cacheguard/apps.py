@@ -6,7 +6,9 @@ class CacheguardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cacheguard import checks  # noqa: F401
+        import cacheguard.backend.checks
+        import cacheguard.checks
+        import cacheguard.orm.database_checks  # noqa: F401
         from cacheguard.orm.install import install
 
         install(self)

@@ -2,16 +2,42 @@ from django.db import models
 
 
 class Record(models.Model):
-    """A commit that Redis may not have heard of. Both fields are JSON lists of slots' names."""
+    """A committed change that Redis may not have heard of. The next audit replays it and deletes it."""
 
-    generations = models.TextField()
-    slots = models.TextField()
+    # The table whose generation covers the change, and a digest of the changed table's key and scopes.
+    root = models.CharField(max_length=128)
+    layout = models.CharField(max_length=12)
+    # JSON that names the rows. NULL means that anything in the table may have changed.
+    payload = models.TextField(null=True)  # noqa: DJ001
+    # The transaction or the connection in which a trigger made it. NULL if cacheguard made it.
+    origin = models.BigIntegerField(null=True)
+
+    class Meta:
+        db_table = "cacheguard_change"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Record {self.pk}"
+
+
+class Watch(models.Model):
+    """What the audits know of one guarded table."""
+
+    name = models.CharField(max_length=128, primary_key=True)
+    root = models.CharField(max_length=128)
+    # The cache that the database serves, and since when, in milliseconds of Unix time.
+    cache_id = models.BigIntegerField()
+    claimed_at = models.BigIntegerField()
+    # Whether the triggers pass over the statements that this cache has marked as its own.
+    accepts_marks = models.BooleanField()
+    # A digest of the table's catalogue entry. It is empty while the table has yet to be invalidated.
+    fingerprint = models.CharField(max_length=12)
 
     class Meta:
         default_permissions = ()
 
     def __str__(self) -> str:
-        return f"Record {self.pk}"
+        return self.name
 
 
 class Dashboard(Record):

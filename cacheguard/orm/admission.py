@@ -1,40 +1,193 @@
-"""Decides whether this caller, on this connection and at this moment, may be served from the cache."""
+"""Decides whether this caller, on this connection and at this moment, may be served from the cache.
+
+Every read passes through here, so the usual case runs no query and creates no object.
+"""
 
 from asyncio import _get_running_loop
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
 
-from django.db import connections
+from django.db import Error, connections
 
 from cacheguard.core.errors import Bypass
-from cacheguard.orm import process
 from cacheguard.orm.database import Database
-from cacheguard.orm.schema.tables import Table
-from cacheguard.orm.writes.tracker import in_transaction, tracker_of
+from cacheguard.orm.internals.connections import sync_threads, thread_connection
+from cacheguard.orm.process import Process, current
+from cacheguard.orm.refusals import Refusal
+from cacheguard.orm.session import Session, address_of, session_of, session_on
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.tracker import tracker_of
 from cacheguard.orm.writes.write_set import WriteSet
 
+
+@dataclass(slots=True)
+class Request:
+    """The HTTP request that a read is part of."""
+
+    may_write: bool
+    is_admin: bool = False
+    # For each database that has been looked at: whether the cache has heard of every commit before the look.
+    looked_at: dict[Database, bool] = field(default_factory=dict)
+
+
+request: ContextVar[Request | None] = ContextVar("cacheguard_request", default=None)
 # Set while Django refreshes or validates an instance.
 bypassing: ContextVar[str] = ContextVar("cacheguard_bypassing", default="")
 
 
-def viewpoint(alias: str) -> str:
-    """Return what tells this connection's rows from those that another connection would see."""
-    return process.current().tenant()
+class Admission(NamedTuple):
+    database: Database
+    # Tells this caller's rows from those of any other server, role, schema, time zone or tenant.
+    viewpoint: str
+    in_transaction: bool
+    # What the open transaction has written, if anything.
+    written: WriteSet | None
 
 
-def admit(database: Database, tables: list[Table], alias: str) -> tuple[bool, WriteSet | None]:
-    """Whether the caller is in a transaction, and what it wrote there. Raises if it must bypass."""
-    if reason := bypassing.get():
+class _Admitted(NamedTuple):
+    """What a session has been found to be, with its two usual answers."""
+
+    process: Process
+    database: Database
+    outside: Admission
+    inside: Admission
+
+
+def admit(alias: str, primary: str, for_request: bool = True) -> Admission:
+    """Admit a read that Django would send to `alias` and that a fill sends to `primary`, or raise `Bypass`.
+
+    Without `for_request`, the caller wants the cache itself, so the rules for the admin and POST don't apply.
+    """
+    if type(alias) is Database:  # OLD FORM
+        alias.refuse_known(primary)
+        return admit(for_request, alias.alias)[2:]
+    process = current()
+    if reason := process.refusal or bypassing.get():
         raise Bypass(reason)
     if _get_running_loop():  # Django's own error is owed
-        raise Bypass("async context")
-    database.refuse_known(tables)
-    is_open, written = False, None
-    if in_transaction:
-        for each in dict.fromkeys((alias, database.alias)):
-            tracker = tracker_of(connections[each])
-            if tracker.is_open:
-                written = tracker.admit()
-                is_open = (
-                    len(tracker.connection.atomic_blocks) != tracker.test_depth or not tracker.test_depth
-                )
-    return is_open, written
+        raise Bypass(Refusal.ASYNC)
+    asking = request.get() if for_request else None
+    if asking is not None and asking.is_admin:  # whose forms save every value that they showed
+        raise Bypass(Refusal.ADMIN)
+    connection = thread_connection(primary)
+    session = session_of(connection)
+    if connection.connection is None:
+        session.follow_settings()
+    known = session.admitted
+    if (
+        type(known) is not _Admitted
+        or known.process is not process
+        or monotonic() > known.database.confirmed_until
+    ):
+        known = _get_to_know(process, session)
+    admission = known.outside
+    tracker = tracker_of(connection)
+    if tracker.is_open:
+        if (written := tracker.admit()) is not None:
+            admission = Admission(known.database, admission.viewpoint, _old_in_transaction(tracker), written)
+        elif _old_in_transaction(tracker):
+            admission = known.inside
+    if alias != primary:
+        admission = _through_replica(admission, thread_connection(alias))
+    if process.has_tenants:
+        admission = admission._replace(viewpoint=admission.viewpoint + process.tenants.current())
+    if asking is not None and asking.may_write:
+        if known.database not in asking.looked_at:
+            asking.looked_at[known.database] = _is_up_to_date(known.database, session)
+        if not asking.looked_at[known.database]:
+            raise Bypass(Refusal.PENDING_RECORDS)
+    return admission
+
+
+def admit_in_loop(alias: str, primary: str) -> Admission | None:
+    """Admit a hit from memory on an event loop's thread, without I/O. None means that a thread has to decide."""
+    process, asking = current(), request.get()
+    known = process.new_sessions.get(primary)
+    if known is None or process.refusal or process.has_tenants or bypassing.get():
+        return None
+    address, database, viewpoint = known
+    if monotonic() > database.confirmed_until or address != address_of(connections.settings[primary]):
+        return None
+    if asking is not None and (asking.is_admin or (asking.may_write and not asking.looked_at.get(database))):
+        return None
+    # Only the connections on which this task's query would have run can matter.
+    threads = sync_threads()
+    if threads is None:
+        return None
+    for thread in threads:
+        for session in filter(None, (session_on(thread, alias), session_on(thread, primary))):
+            is_elsewhere = session.connection.alias == primary and session.address != address
+            if is_elsewhere or session.is_changed or tracker_of(session.connection).is_open:
+                return None
+    return Admission(database, viewpoint, False, None)
+
+
+def _get_to_know(process: Process, session: Session) -> _Admitted:
+    connection = session.connection
+    if connection.needs_rollback or session.vendor.has_failed(connection):  # Django's own error is owed
+        raise Bypass(Refusal.BROKEN_TRANSACTION)
+    if session.is_unsettled and session.vendor.reports_transactions and not session.in_transaction():
+        session.transaction_ended()
+    if session.is_unsettled:
+        raise Bypass(Refusal.SESSION_CHANGED)
+    if session.hides_table:
+        raise Bypass(Refusal.TABLE, "a temporary table")
+    session.follows_search_path = not process.has_tenants
+    database = process.database(connection)
+    if database.refusal:
+        database.runtime.warn(f"The database {database.alias!r} is not cached: {database.refusal}.")
+        raise Bypass(Refusal.DATABASE)
+    state = session.state()
+    if state.database != database.real_name:
+        raise Bypass(Refusal.DATABASE_CHANGED)
+    if state.isolation == "read uncommitted":
+        raise Bypass(Refusal.UNCOMMITTED_READS)
+    viewpoint = database.viewpoint(state, "")
+    if not session.is_changed:
+        process.new_sessions[connection.alias] = session.address, database, viewpoint
+    answers = (Admission(database, viewpoint, in_transaction, None) for in_transaction in (False, True))
+    session.admitted = known = _Admitted(process, database, *answers)
+    return known
+
+
+def _through_replica(admission: Admission, replica: Connection) -> Admission:
+    """The read would have run on the replica's connection, so its session and its transaction count too."""
+    if session_of(replica).is_changed:
+        raise Bypass(Refusal.SESSION_CHANGED)
+    tracker = tracker_of(replica)
+    if not tracker.is_open:
+        return admission
+    written = tracker.admit()
+    return admission._replace(
+        in_transaction=admission.in_transaction or _old_in_transaction(tracker),
+        written=written if admission.written is None else admission.written,
+    )
+
+
+def _is_up_to_date(database: Database, session: Session) -> bool:
+    """Whether the cache has heard of every commit so far, or will have before it answers."""
+    if session.is_changed or monotonic() > database.audit.trusted_until:
+        # Another role may not be allowed to read the records, and an audit is due anyway.
+        database.audit.doubt()
+        database.runtime.lease.lapse()
+        return True
+    try:
+        are_replayed = database.records.are_replayed(session.connection)
+    except Error:
+        database.audit.doubt()
+        if session.vendor.has_failed(session.connection):
+            raise
+        return False
+    # A writer can't wait for this process if Redis has lost its slot. The invalidation log tells of those.
+    database.runtime.lease.lapse()
+    return are_replayed
+
+
+def viewpoint(alias):  # OLD FORM
+    return admit(alias, alias, False).viewpoint
+
+
+def _old_in_transaction(tracker):  # OLD FORM
+    return len(tracker.connection.atomic_blocks) != tracker.test_depth or not tracker.test_depth

@@ -1,87 +1,306 @@
-"""One database as this process knows it: its name, its audit, and which tables may be served."""
+"""One database as this process knows it: its slots, its audit, and which of its tables may be served."""
 
 import logging
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
+
+from msgspec import json
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Bypass
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.source import Value
+from cacheguard.orm.cache_identity import CacheIdentity
 from cacheguard.orm.dependencies import SlotNames
-from cacheguard.orm.schema.tables import Table
-from cacheguard.orm.schema.vendors import vendor_of
-from cacheguard.orm.writes.records import DatabaseLedger
+from cacheguard.orm.internals.connections import Row, execute_untracked, in_test_case
+from cacheguard.orm.ledger import DatabaseLedger, Target
+from cacheguard.orm.refusals import Refusal
+from cacheguard.orm.schema.catalogue import (
+    Catalogue,
+    Relation,
+    SessionState,
+    digest,
+    layout_of,
+    names_schema,
+    relation_name,
+    wants_triggers,
+)
+from cacheguard.orm.schema.tables import Table, registry
+from cacheguard.orm.session import session_of
+from cacheguard.orm.tenants import Tenants
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.records import Records
+from cacheguard.orm.writes.triggers import triggers_of
 
 logger = logging.getLogger("cacheguard")
 
-# How long what the catalogue said of a table holds, when no generation tells of a change.
-CATALOGUE_LIFE = 1.0
-REFUSAL_LIFE = 60.0
-# Options that decide which tables a name refers to.
-_SCHEMA_OPTIONS = ("service", "options", "assume_role", "read_default_file", "unix_socket", "init_command")
+# How long a writer goes by what the catalogue said.
+CATALOGUE_LIFE = 30.0
+# How long a database or a table that was refused is left alone.
+REFUSAL_LIFE = 2.0
+
+
+class Problem(NamedTuple):
+    reason: Refusal
+    advice: str
+
+
+class FillCheck(NamedTuple):
+    """A SELECT of one value that has to run with a fill, and what raises `Bypass` if that value is wrong."""
+
+    sql: str
+    verify: Callable[[str], None]
 
 
 class Database:
-    def __init__(self, runtime: Runtime, connection: Any, under_tests: bool) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        connection: Connection,
+        state: SessionState,
+        tenants: Tenants,
+        under_tests: bool,
+    ) -> None:
+        session = session_of(connection)
         self.alias: str = connection.alias
-        self.vendor = vendor_of(connection)
-        name, self.refusal = self.vendor.describe(connection)
-        in_memory = not name
-        self.name = name or f"memory-{secrets.token_hex(6)}"
+        self.runtime = runtime
+        self.vendor = session.vendor
+        self.triggers = triggers_of(connection)
+        # Databases that share a name share their invalidations, but never their values: see `viewpoint`.
+        self.real_name = self.vendor.database_name(session.address[0], state)
+        self.name = self.real_name or f"memory-{secrets.token_hex(6)}"
         self.slots = SlotNames(self.name)
-        self.configured_name = connection.settings_dict["NAME"]
-        # Databases that share a name share their invalidations, but never their values.
-        given = connection.settings_dict
-        self.place = repr(
-            [given["HOST"], str(given["PORT"]), given["USER"], *map(given["OPTIONS"].get, _SCHEMA_OPTIONS)]
-        )
+        self.server = state.server
+        # Why it can't be cached.
+        self.refusal = state.problem
+        # From this time on, the server has to be asked again who it is.
+        self.confirmed_until = 0.0
         # No thread of ours may hold a test database open, or meet a test runner's blocker.
-        self.inline = in_memory or under_tests
-        audit = Audit(
-            f"{self.name} at {given['HOST'] or 'localhost'}:{given['PORT']}",
-            DatabaseLedger(self.alias, self.inline),
+        self.inline = under_tests or not self.real_name
+        # A test's database is written by nothing but the test.
+        self.needs_triggers = not under_tests
+        self.is_new = True
+        self.place = ""  # OLD FORM
+        self._tenants = tenants
+        self._cache = CacheIdentity(runtime, self.name)
+        self.records = Records(self.triggers, self._cache, self.catalogue)
+        target = Target(
+            self.alias,
+            dict(connection.settings_dict),
+            session.address,
+            self.slots,
+            self._cache,
+            self.triggers,
+            runtime.stats,
+            self._compare,
+            self.forget_catalogue,
         )
-        self.audit = runtime.audits.setdefault(audit.name, audit)
-        self._vetted: dict[str, tuple[str | None, float]] = {}
-        self._refused: dict[str, tuple[str, float]] = {}
+        _, host, port, *_ = session.address
+        place = digest(self.alias, self.server, session.address)[:6]
+        self.audit = Audit(
+            f"{self.name} at {host or 'localhost'}:{port} ({place})", DatabaseLedger(target, self.inline)
+        )
+        self._catalogue = Catalogue()
+        self._catalogue_until = 0.0
+        # By table: the generation in which its relations were read, and those relations.
+        self._vetted: dict[str, tuple[str | None, list[Relation]]] = {}
+        self._refused: dict[str, tuple[Refusal, float]] = {}
+        self._logged: dict[str, str] = {}
 
-    def refuse_known(self, tables: list[Table]) -> None:
-        for table in tables:
-            if (refused := self._refused.get(table.name)) and monotonic() < refused[1]:
-                raise Bypass(refused[0])
+    def _compare(self, state: SessionState) -> str:
+        """Return why a session with this state is not on this database. Then no connection is presumed to be."""
+        cause = state.problem
+        if (state.database, state.server) != (self.real_name, self.server):
+            cause = "its address now leads to another server or database, or the server has restarted"
+        if cause:
+            self.confirmed_until = 0.0
+        return cause
+
+    def viewpoint(self, state: SessionState, tenant: str) -> str:
+        """Return what tells a session's rows from those of any other server, role, schema or time zone."""
+        schemas = "" if self._tenants.exist else state.search_path
+        return digest(self.name, self.server, state.role, state.settings, schemas) + tenant
+
+    # Writing
+
+    def catalogue(self, connection: Connection) -> Catalogue:
+        if monotonic() > self._catalogue_until and self.vendor.supported:
+            vendor, tables = self.vendor, registry().tables.values()
+            names = {relation_name(table) for table in tables}
+            sql = f"SELECT ({vendor.catalogue_sql(names)}), ({vendor.relations_sql(names)})"
+            ((catalogue, answer),) = execute_untracked(connection, sql)
+            relations = vendor.relations(names, answer)
+            recorded = frozenset(
+                table.name
+                for table in tables
+                if (found := relations[relation_name(table)])
+                and all(layout_of(table) in each.layouts for each in found)
+            )
+            self._catalogue = vendor.catalogue(catalogue)._replace(recorded=recorded)
+            self._catalogue_until = monotonic() + CATALOGUE_LIFE
+        return self._catalogue
+
+    def forget_catalogue(self) -> None:
+        self._catalogue_until = 0.0
+        self._refused.clear()
+
+    def marked(self, connection: Connection, table: Table, sql: str) -> AbstractContextManager[str]:
+        """Yield a statement that leaves no record. The caller has to invalidate what it changes in `table`."""
+        catalogue = self.catalogue(connection)
+        if table.name in catalogue.indirect or not (cache := self._cache.number()):
+            return nullcontext(sql)
+        return self.triggers.marked(connection, catalogue, table, cache, sql)
+
+    # Reading
+
+    def refuse_known(self, tables: Iterable[Table]) -> None:
+        """Save the trip to Redis for a table whose last fill was refused."""
+        if self._refused:
+            for table in tables:
+                if (refused := self._refused.get(table.name)) and monotonic() < refused[1]:
+                    raise Bypass(refused[0], table.label)
 
     def select(
         self,
-        connection: Any,
+        connection: Connection,
         sql: str,
-        params: Sequence[Any],
+        params: Sequence[object],
         tables: Iterable[Table],
         generations: Mapping[str, str],
-    ) -> list[Value]:
+        viewpoint: str = "",
+    ) -> list[Row]:
         """Run a SELECT whose rows other callers may be given, or raise `Bypass` if they must not be.
 
         `generations` has the values of those generations that were read before the SELECT.
         """
-        for table in tables:
-            self._vet(connection, table, generations.get(self.slots.generation(table)))
         if self.vendor.holds_snapshot(connection):
-            raise Bypass("snapshot transaction")
-        with connection.cursor() as cursor:
-            cursor.execute(sql, params)
-            return list(cursor.fetchall())
+            raise Bypass(Refusal.SNAPSHOT)
+        connection.ensure_connection()
+        viewpoint = viewpoint or self.viewpoint(
+            session_of(connection).state(), self._tenants.current()
+        )  # OLD FORM
+        check = self.fill_check(connection, tables, generations, viewpoint)
+        found = self.vendor.select_with(connection, sql, params, check.sql)
+        if found is None:
+            raise Bypass(Refusal.REWRITTEN)
+        check.verify(found[1])
+        return found[0]
 
-    def _vet(self, connection: Any, table: Table, generation: str | None) -> None:
-        """Refuse a table whose rows depend on more than its writes. DDL changes the generation."""
-        seen, at = self._vetted.get(table.name, (None, -CATALOGUE_LIFE))
-        if generation == seen if generation else monotonic() - at < CATALOGUE_LIFE:
+    def fill_check(
+        self,
+        connection: Connection,
+        tables: Iterable[Table],
+        generations: Mapping[str, str],
+        viewpoint: str,
+        own_write: bool = False,
+    ) -> FillCheck:
+        """Return the check of what only the server knows. With `own_write`, it goes with the write itself.
+
+        A change in the catalogue invalidates a table's generation, so the catalogue is read once in each.
+        """
+        vendor, quote = self.vendor, connection.ops.quote_name
+        stamps = {table: generations.get(self.slots.generation(table)) for table in tables}
+        known = {table: self._vetted.get(table.name, (None, [])) for table in stamps}
+        unvetted = {
+            relation_name(table) for table, stamp in stamps.items() if not stamp or known[table][0] != stamp
+        }
+        parts = [
+            vendor.as_text(vendor.session_sql(connection)),
+            vendor.as_text(vendor.relations_sql(unvetted)) if unvetted else "NULL",
+            *(vendor.oid_sql(quote(table.db_table)) for table in stamps),
+        ]
+
+        def verify(answer: str) -> None:
+            session, read, *oids = json.decode(answer)
+            self._verify_session(connection, vendor.session(connection, session), viewpoint, own_write)
+            relations = vendor.relations(unvetted, read) if unvetted else {}
+            for (table, stamp), oid in zip(stamps.items(), oids, strict=True):
+                found = relations.get(relation_name(table), known[table][1])
+                if relation_name(table) in relations and found != known[table][1] != []:
+                    self.forget_catalogue()
+                self._vetted[table.name] = stamp, found
+                self._verify_table(table, found, oid)
+
+        return FillCheck(
+            f"SELECT CAST({vendor.json_array}({', '.join(parts)}) AS {vendor.text_type})", verify
+        )
+
+    def _verify_session(
+        self, connection: Connection, state: SessionState, viewpoint: str, own_write: bool
+    ) -> None:
+        session = session_of(connection)
+        if self._compare(state):
+            session.forget()
+            raise Bypass(Refusal.DATABASE_CHANGED)
+        if self.viewpoint(state, self._tenants.current()) != viewpoint:
+            session.doubt()
+            raise Bypass(Refusal.SESSION_CHANGED)
+        if state.isolation == "read uncommitted":
+            raise Bypass(Refusal.UNCOMMITTED_READS)
+        if (
+            own_write
+            or not self.vendor.in_transaction(connection, False)
+            or (self.inline and in_test_case(connection))
+        ):
             return
-        connection.cursor().close()  # a tenant's backend chooses the schema here
-        if cause := self.vendor.table_refusal(connection, table.db_table):
-            if table.name not in self._refused:
-                logger.warning("%s is not cached: %s is %s.", table.label, table.db_table, cause)
-            self._refused[table.name] = ("uncacheable table", monotonic() + REFUSAL_LIFE)
-            raise Bypass("uncacheable table")
-        self._vetted[table.name] = (generation, monotonic())
+        if state.isolation != "read committed":
+            raise Bypass(Refusal.SNAPSHOT)
+        if state.may_have_records and self.triggers.has_records(connection):
+            raise Bypass(Refusal.UNSEEN_WRITE)
+
+    def _verify_table(self, table: Table, relations: list[Relation], oid: int) -> None:
+        meant = [each for each in relations if each.oid == oid]
+        problem = self._problem(table, meant)
+        if problem is None and len(relations) > 1 and not names_schema(table):
+            if not self._tenants.is_named(meant[0].schema):
+                schemas = ", ".join(each.schema for each in relations[:3])
+                problem = Problem(Refusal.SCHEMAS, _SCHEMAS.format(table=table.db_table, schemas=schemas))
+        if problem is None:
+            return
+        self._vetted.pop(table.name, None)
+        if len(relations) <= 1 or not self._tenants.exist:  # or another tenant may still be served
+            self._refused[table.name] = problem.reason, monotonic() + REFUSAL_LIFE
+        if self._logged.get(table.name) != problem.advice:
+            self._logged[table.name] = problem.advice
+            logger.warning("%s is not cached: %s", table.label, problem.advice)
+        raise Bypass(problem.reason, table.label)
+
+    def _problem(self, table: Table, relations: Collection[Relation]) -> Problem | None:
+        if cause := next(
+            (each.problem for each in relations if each.problem), "" if relations else "temporary"
+        ):
+            return Problem(Refusal.TABLE, f"{table.db_table} is {cause}.")
+        is_recorded = all(layout_of(table) in each.layouts for each in relations)
+        if not is_recorded and self.needs_triggers and wants_triggers(table):
+            return Problem(
+                Refusal.NO_TRIGGERS, _NO_TRIGGERS.format(table=table.db_table, rights=self.triggers.rights)
+            )
+        return None
+
+    def problems(self, connection: Connection) -> dict[str, str]:
+        """Ask the catalogue which guarded tables can't be served. Return what to do, by the model's label."""
+        tables = registry().tables.values()
+        if not self.vendor.supported:
+            return {}
+        relations = self.vendor.ask_relations(connection, {relation_name(table) for table in tables})
+        problems = {}
+        for table in tables:
+            found = relations[relation_name(table)]
+            if len(found) > 1 and not names_schema(table) and not self._tenants.exist:
+                schemas = ", ".join(each.schema for each in found[:3])
+                problems[table.label] = _SCHEMAS.format(table=table.db_table, schemas=schemas)
+            elif found and (problem := self._problem(table, found)):
+                problems[table.label] = problem.advice
+        return problems
+
+
+_NO_TRIGGERS = (
+    "{table} lacks its triggers. Run `manage.py migrate` with {rights}. "
+    "If nothing but Django ever writes this table, set triggers=False instead."
+)
+_SCHEMAS = (
+    "several schemas have a table {table} ({schemas}), and the cache has no KEY_FUNCTION "
+    "that puts the current schema's name in its keys."
+)

@@ -1,27 +1,45 @@
-"""What `migrate` does beyond the migrations."""
+"""What `migrate` does beyond the migrations: it installs, mends and removes the triggers."""
 
-from typing import Any
+import logging
+from collections.abc import Sequence
 
+from django.core.management.base import CommandError
 from django.db import connections
+from django.db.migrations import Migration
 
-from cacheguard.orm import process
-from cacheguard.orm.dependencies import Change
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.writes.tracker import tracker_of
-from cacheguard.orm.writes.write_set import WriteSet
+from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.writes import triggers
+
+logger = logging.getLogger("cacheguard")
+
+# Each migration, and whether it is being unapplied.
+Plan = Sequence[tuple[Migration, bool]]
 
 
-def after_migrate(using: str, plan: Any = None, **_: Any) -> None:
-    """Until the record table existed, a write that Redis missed left no record."""
+def before_migrate(using: str, plan: Plan = (), **_: object) -> None:
+    """Remove the triggers if the record table is about to go, or if they might be in a migration's way.
+
+    SQLite refuses to alter a table while any trigger names a column that is missing.
+    """
     connection = connections[using]
-    if any(migration.app_label == "cacheguard" for migration, _ in plan or ()) and process.current().tracks(
-        connection
+    is_leaving = any(migration.app_label == "cacheguard" and backwards for migration, backwards in plan)
+    if (is_leaving or (plan and connection.vendor == "sqlite")) and (
+        errors := triggers.uninstall(connection)
     ):
-        names = process.current().database(connection).slots
+        causes = "; ".join(f"{table}: {error}" for table, error in errors.items())
+        raise CommandError(f"cacheguard's triggers could not be removed. Run `migrate` again. ({causes})")
 
-        def note(write_set: WriteSet) -> None:
-            for table in registry().tables.values():
-                write_set.add(names, Change(table))
 
-        connection.ensure_connection()
-        tracker_of(connection).invalidate(note)
+def after_migrate(using: str, plan: Plan | None = None, **_: object) -> None:
+    """Install the triggers, but not after `flush`, which has no plan, nor where they would slow tests down."""
+    connection = connections[using]
+    if plan is None or tests.own(connection):
+        return
+    for table, error in triggers.install(connection).items():
+        logger.warning(
+            "The triggers on %s could not be brought up to date (%s). Until they are, its rows come from the "
+            "database. Run `migrate` again once no long transaction holds the table, with %s.",
+            table,
+            error,
+            triggers.triggers_of(connection).rights,
+        )

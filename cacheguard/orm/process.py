@@ -1,24 +1,28 @@
 """What this process has worked out from the settings, until they change or it forks."""
 
-import logging
+import math
 import os
-from typing import Any
+import threading
+from time import monotonic
 
 from django.conf import settings
-from django.core.cache.backends.base import get_key_func
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.utils.module_loading import import_string
 
 from cacheguard import conf
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import close_runtimes, runtime_for
-from cacheguard.orm.database import Database
+from cacheguard.orm.database import REFUSAL_LIFE, Database
 from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.refusals import Refusal
 from cacheguard.orm.schema.tables import registry
-
-logger = logging.getLogger("cacheguard")
+from cacheguard.orm.session import Address, Session, forget_defaults, session_of
+from cacheguard.orm.tenants import Tenants
+from cacheguard.orm.types import Connection
 
 BACKEND = "cacheguard.backend.GuardedCache"
+# A process that has seen more databases forgets the earliest.
+MAX_DATABASES = 1000
 
 
 def is_guarded_backend(path: object) -> bool:
@@ -38,37 +42,64 @@ class Process:
         params = settings.CACHES.get(self.project.cache, {})
         self.runtime = runtime_for(params) if is_guarded_backend(params.get("BACKEND")) else None
         self.version = params.get("VERSION", 1)
-        self._prefix = params.get("KEY_PREFIX", "")
-        self._key_function = get_key_func(params["KEY_FUNCTION"]) if params.get("KEY_FUNCTION") else None
-        self.has_tenants = self._key_function is not None
+        self.tenants = Tenants(params)
+        self.has_tenants = self.tenants.exist
         # Why no read is served.
         self.refusal = ""
         if self.runtime is None:
-            self.refusal = "no guarded cache"
+            self.refusal = Refusal.NO_CACHE
         elif self.under_tests and not tests.serving:
-            self.refusal = "under tests"
-        self.databases: dict[str, Database] = {}
+            self.refusal = Refusal.UNDER_TESTS
+        # For each alias: the address, the database and the viewpoint that a new connection was seen to have.
+        self.new_sessions: dict[str, tuple[Address, Database, str]] = {}
+        # Where each alias and address was last seen to lead, and every database that they have led to.
+        self._current: dict[tuple[str, Address], Database] = {}
+        self._seen: dict[tuple[object, ...], Database] = {}
+        self._lock = threading.Lock()
 
-    def tenant(self) -> str:
-        return str(self._key_function("cacheguard", self._prefix, self.version)) if self._key_function else ""
-
-    def tracks(self, connection: Any) -> bool:
+    def tracks(self, connection: Connection) -> bool:
         # That connection only creates and drops databases. The tables of a new one are created in view.
         if self.runtime is None or connection.alias == NO_DB_ALIAS:
             return False
         return not self.under_tests or tests.serving or not tests.own(connection)
 
-    def database(self, connection: Any) -> Database:
-        if connection.alias not in self.databases:
-            assert self.runtime is not None
-            self.databases.setdefault(connection.alias, Database(self.runtime, connection, tests.running))
-            if tests.serving:
+    def database(self, connection: Connection) -> Database:
+        """Return the database that the connection leads to. The server is asked only if that is in doubt."""
+        session = session_of(connection)
+        if connection.connection is None:
+            session.follow_settings()
+        database = self._current.get((connection.alias, session.address))
+        if database is None or monotonic() > database.confirmed_until:
+            database = self._identify(session)
+            if tests.serving and database.is_new:
+                database.is_new = False
                 self.forget_test_rows(connection)
-        return self.databases[connection.alias]
+        return database
 
-    def forget_test_rows(self, connection: Any) -> None:
+    def _identify(self, session: Session) -> Database:
+        assert self.runtime is not None
+        connection, state, audits = session.connection, session.ask(), self.runtime.audits
+        place = connection.alias, session.address
+        key = *place, session.vendor.database_name(session.address[0], state), state.server, state.problem
+        with self._lock:
+            database = self._seen.pop(key, None) or Database(
+                self.runtime, connection, state, self.tenants, tests.running
+            )
+            self._seen[key] = self._current[place] = database
+            if not state.problem:
+                database.audit = audits.setdefault(database.audit.name, database.audit)
+            database.confirmed_until = monotonic() + REFUSAL_LIFE if state.problem else math.inf
+            if len(self._seen) > MAX_DATABASES:
+                oldest = self._seen.pop(next(iter(self._seen)))
+                oldest.confirmed_until = 0.0
+                self._current = {place: each for place, each in self._current.items() if each is not oldest}
+                if audits.get(oldest.audit.name) is oldest.audit:
+                    del audits[oldest.audit.name]
+        return database
+
+    def forget_test_rows(self, connection: Connection) -> None:
         """Tests' rows come and go unseen: before serving() begins, and by a TestCase's rollback."""
-        database = self.databases.get(connection.alias)
+        database = self._current.get((connection.alias, session_of(connection).address))
         if self.runtime is None or database is None:
             return
         try:
@@ -76,19 +107,13 @@ class Process:
                 {database.slots.generation(table) for table in registry().tables.values()}
             )
         except RedisAway:
-            self.refusal = "Redis was away when the test began"
+            self.refusal = Refusal.TEST_WITHOUT_REDIS
 
     def notice_schema_switch(self) -> None:
-        if not self.has_tenants:
-            self.stop_serving(
-                "schemas without KEY_FUNCTION",
-                "a connection switched schemas, and the cache has no KEY_FUNCTION to tell tenants apart",
-            )
+        pass
 
     def stop_serving(self, refusal: str, cause: str) -> None:
-        if not self.refusal:
-            self.refusal = refusal
-            logger.warning("Nothing is served from the cache: %s.", cause)
+        pass
 
 
 _current: Process | None = None
@@ -105,13 +130,15 @@ def reset() -> None:
     global _current  # noqa: PLW0603
     _current = None
     registry.cache_clear()
+    forget_defaults()
     close_runtimes()
 
 
-def notice_connection(connection: Any) -> None:
-    """A test runner announces itself only by pointing an alias at another database."""
+def notice_connection(connection: Connection) -> None:
+    """Follow a new connection's session. A test runner announces itself only by opening one."""
+    session = session_of(connection)
+    session.connected()
     if _current is not None:
-        database = _current.databases.get(connection.alias)
-        renamed = database is not None and database.configured_name != connection.settings_dict["NAME"]
-        if connection.alias in settings.DATABASES and (renamed or _current.under_tests != tests.running):
+        session.follows_search_path = not _current.has_tenants
+        if connection.alias in settings.DATABASES and _current.under_tests != tests.running:
             reset()

@@ -1,149 +1,191 @@
-"""The record table: commits that Redis may not have heard of, until an audit replays them."""
+"""The record table: committed changes that Redis may not have heard of, until an audit replays them.
+
+Triggers add most records. A Django write adds its own when it can't reach Redis.
+"""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
 
-from django.db import Error, connections
-from msgspec import json
+from django.db import Error
+from msgspec import DecodeError, Struct, json
 
-from cacheguard.core.audit import LedgerError
-from cacheguard.orm.schema.vendors import execute_untracked
+from cacheguard.orm.cache_identity import CacheIdentity
+from cacheguard.orm.dependencies import Change
+from cacheguard.orm.internals.connections import end_driver_transaction, execute_untracked
+from cacheguard.orm.schema.catalogue import RECORDS, WATCHES, Catalogue, layout_of
+from cacheguard.orm.schema.keys import Key
+from cacheguard.orm.schema.tables import Table, registry
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.triggers import Triggers
+from cacheguard.orm.writes.triggers.base import MAX_KEYS, MAX_RECORDS
 
 logger = logging.getLogger("cacheguard")
 
-TABLE = "cacheguard_record"
-# Past these, a record names whole tables, and the records are merged into one.
-MAX_SLOTS = 200
-MAX_RECORDS = 1000
-# Past this many slots, a backlog is replayed as invalidations of whole tables.
-MAX_REPLAYED = 1000
+Part = int | str
 
 
-class Record(NamedTuple):
-    """A commit that Redis may not have heard of."""
+class Payload(Struct):
+    """A `Change` as it is stored. Each key is a list of its columns' values."""
 
-    id: int
-    generations: list[str]
-    slots: list[str]
-
-
-def _insert(connection: Any, generations: Collection[str], slots: Collection[str]) -> None:
-    lists = [
-        json.encode(sorted(each)).decode()
-        for each in (generations, generations if len(slots) > MAX_SLOTS else slots)
-    ]
-    execute_untracked(connection, f"INSERT INTO {TABLE} (generations, slots) VALUES (%s, %s)", lists)
+    keys: list[list[Part]]
+    scopes: Mapping[str, Sequence[Part | None]]
+    # Only PostgreSQL's JSON is sure to have booleans.
+    membership: bool | int
+    columns: list[str] | None = None
 
 
-def _read(connection: Any) -> list[Record]:
-    rows = execute_untracked(connection, f"SELECT id, generations, slots FROM {TABLE}")
-    return [Record(id_, json.decode(generations), json.decode(slots)) for id_, generations, slots in rows]
+def encode(change: Change) -> tuple[str, str, str | None]:
+    """Return a record's root, layout and payload."""
+    table, payload = change.table, None
+    if change.keys is not None and len(change.keys) <= MAX_KEYS:
+        payload = Payload(
+            [table.key.params(key) for key in change.keys],
+            {
+                column: [table.scope_columns[column].params(value)[0] for value in values]
+                for column, values in change.scopes.items()
+                if column in table.scope_columns and len(values) <= MAX_KEYS
+            },
+            change.membership,
+            None if change.columns is None else list(change.columns),
+        )
+    return table.root, layout_of(table), payload and json.encode(payload).decode()
 
 
-def _delete(connection: Any, records: Sequence[Record]) -> None:
-    ids = ", ".join(str(id_) for id_ in sorted(record.id for record in records))
-    execute_untracked(connection, f"DELETE FROM {TABLE} WHERE id IN ({ids})")
-
-
-def backlog(connection: Any) -> int:
-    return int(execute_untracked(connection, f"SELECT COUNT(*) FROM {TABLE}")[0][0])
-
-
-def record_within(connection: Any, generations: Collection[str], slots: Collection[str]) -> None:
-    """Record a write in its own open transaction. Without the table nothing is cached, so nothing is owed."""
-    execute_untracked(connection, "SAVEPOINT cacheguard")
-    try:
-        _insert(connection, generations, slots)
-    except Error as error:
+def decode(records: Iterable[Sequence[str]]) -> Iterator[Change]:
+    """Yield the changes of (root, layout, payload) records. What can't be understood invalidates its table."""
+    tables = {layout_of(table): table for table in registry().tables.values()}
+    for root, layout, payload in records:
         try:
-            execute_untracked(connection, "ROLLBACK TO SAVEPOINT cacheguard")
-        except Error:  # the whole transaction is gone, as after a deadlock
-            raise error from None
-        if TABLE in connection.introspection.table_names():
-            raise
+            yield _decode(tables[layout], json.decode(payload or "", type=Payload))
+        except (DecodeError, LookupError, ValueError):
+            yield Change(table_named(root))
+
+
+def table_named(root: str) -> Table:
+    """Another release may guard a table that this one doesn't. Its name is enough to invalidate it."""
+    known = registry().tables.get(root)
+    return known if known and known.root == root else Table(root, root, Key([]), "", root, set())
+
+
+def _decode(table: Table, payload: Payload) -> Change:
+    scopes = {
+        column: {_spell(table.scope_columns[column], [value]) for value in values if value is not None}
+        for column, values in payload.scopes.items()
+    }
+    keys = {_spell(table.key, parts) for parts in payload.keys}
+    return Change(table, keys, payload.columns, bool(payload.membership), scopes)
+
+
+def _spell(key: Key, parts: Sequence[Part]) -> str:
+    spelled = key.spell(parts)
+    if spelled is None:
+        raise ValueError("The column no longer has its model's type.")
+    return spelled
+
+
+class Records:
+    """One database's records, as a writer or a request reaches them on its own connection."""
+
+    def __init__(
+        self, triggers: Triggers, cache: CacheIdentity, catalogue: Callable[[Connection], Catalogue]
+    ) -> None:
+        self._triggers = triggers
+        self._cache = cache
+        self._catalogue = catalogue
+
+    def _prefix(self, connection: Connection) -> str:
+        """A tenant's search path may leave out the schema of our tables."""
+        home = self._catalogue(connection).home
+        return f"{home}." if home else ""
+
+    def backlog(self, connection: Connection) -> int:
+        return int(
+            execute_untracked(connection, f"SELECT COUNT(*) FROM {self._prefix(connection)}{RECORDS}")[0][0]
+        )
+
+    def are_replayed(self, connection: Connection) -> bool:
+        """Whether every commit so far has reached this cache."""
+        prefix = self._prefix(connection)
+        sql = f"""
+            SELECT NOT EXISTS (SELECT 1 FROM {prefix}{RECORDS}) AND EXISTS (SELECT 1 FROM {prefix}{WATCHES})
+            AND {self._triggers.serves_sql(self._cache.number(), prefix)}
+        """
+        return bool(execute_untracked(connection, sql)[0][0])
+
+    def take(self, connection: Connection) -> list[Change]:
+        """Return what the triggers recorded in the open transaction. The caller now has to invalidate it."""
+        return list(
+            decode(self._triggers.take(connection, self._catalogue(connection), self._cache.number()))
+        )
+
+    def add_within(self, connection: Connection, changes: Iterable[Change]) -> None:
+        """Record changes in their open transaction. Without the table nothing is cached, so nothing is owed."""
+        execute_untracked(connection, "SAVEPOINT cacheguard")
+        try:
+            self._insert(connection, changes)
+        except Error as error:
+            try:
+                execute_untracked(connection, "ROLLBACK TO SAVEPOINT cacheguard")
+            except Error:  # the whole transaction is gone, as after a deadlock
+                raise error from None
+            if self._triggers.vendor.ask_relations(connection, [RECORDS])[RECORDS]:
+                raise
+
+    def add_alone(self, connection: Connection, changes: Iterable[Change]) -> None:
+        with _by_itself(connection):
+            self._insert(connection, changes)
+
+    def compact(self, connection: Connection) -> None:
+        """Merge a long backlog. The merged records are in before the others go, so an audit sees either."""
+        with _by_itself(connection):
+            if self.backlog(connection) > MAX_RECORDS:
+                prefix = self._prefix(connection)
+                sql = f"SELECT id, root FROM {prefix}{RECORDS} ORDER BY id LIMIT {10 * MAX_RECORDS}"
+                if rows := execute_untracked(connection, sql):
+                    self._insert(connection, (Change(table_named(root)) for root in {row[1] for row in rows}))
+                    self._triggers.delete(connection, [row[0] for row in rows], prefix)
+
+    def _insert(self, connection: Connection, changes: Iterable[Change]) -> None:
+        if records := [encode(change) for change in changes]:
+            table, values = self._prefix(connection) + RECORDS, ", ".join(["(%s, %s, %s)"] * len(records))
+            sql = f"INSERT INTO {table} (root, layout, payload) VALUES {values}"
+            execute_untracked(connection, sql, [value for record in records for value in record])
 
 
 @contextmanager
-def _by_itself(connection: Any) -> Iterator[None]:
-    """Our statements between two of the caller's transactions. They never fail the caller."""
+def _by_itself(connection: Connection) -> Iterator[None]:
+    """Surround our statements between two of the caller's transactions. They never fail the caller."""
     try:
         yield
-        with connection.wrap_database_errors:
-            connection.connection.commit()
+        end_driver_transaction(connection, commit=True)
     except Error as error:
-        logger.warning("Could not write to %s: %s", TABLE, error)
-        with suppress(Error), connection.wrap_database_errors:
-            connection.connection.rollback()
+        logger.warning("Could not write to %s: %s", RECORDS, error)
+        with suppress(Error):
+            end_driver_transaction(connection, commit=False)
 
 
-def record_alone(connection: Any, generations: Collection[str], slots: Collection[str]) -> None:
-    with _by_itself(connection):
-        _insert(connection, generations, slots)
+# OLD FORM
+TABLE = RECORDS
 
 
-def compact(connection: Any) -> None:
-    """The merged record is in before the others go, so an audit sees one or the other."""
-    with _by_itself(connection):
-        if backlog(connection) > MAX_RECORDS and (records := _read(connection)):
-            generations = {name for record in records for name in record.generations}
-            _insert(connection, generations, generations)
-            _delete(connection, records)
+def _old(connection):
+    from cacheguard.orm.process import current
+
+    return current().database(connection).records
 
 
-class DatabaseLedger:
-    """Reads the records on an autocommit connection of its own, unless it is `inline`."""
+def backlog(connection):
+    return _old(connection).backlog(connection)
 
-    def __init__(self, alias: str, inline: bool) -> None:
-        self._alias = alias
-        self.inline = inline
-        self._own: Any = None
 
-    def _connection(self) -> Any:
-        if self.inline:
-            return connections[self._alias]
-        if self._own is None:
-            shared = connections[self._alias]
-            # It stays outside the pool, which may be exhausted just when an audit is due.
-            options = {
-                name: value for name, value in shared.settings_dict["OPTIONS"].items() if name != "pool"
-            }
-            self._own = type(shared)(
-                {**shared.settings_dict, "AUTOCOMMIT": True, "OPTIONS": options}, self._alias
-            )
-            self._own.inc_thread_sharing()
-        return self._own
+def record_within(connection, generations, slots):
+    _old(connection).add_within(connection, [Change(table_named(g.split(":")[-2])) for g in generations])
 
-    def replay(self, invalidate: Callable[[set[str]], object]) -> None:
-        """Replay the records, then delete the very ones that were read: a lower id can commit later."""
-        if records := self.read():
-            slots = {slot for record in records for slot in record.slots}
-            if len(slots) > MAX_REPLAYED:
-                slots = {generation for record in records for generation in record.generations}
-            invalidate(slots)
-            self.delete(records)
 
-    def read(self) -> list[Record]:
-        try:
-            return _read(self._connection())
-        except Error as error:
-            self.close()
-            cause = str(error).partition("\n")[0]
-            raise LedgerError(
-                f"{TABLE} can't be read. Has `migrate` run? Is the database up? ({cause})"
-            ) from error
+def record_alone(connection, generations, slots):
+    _old(connection).add_alone(connection, [Change(table_named(g.split(":")[-2])) for g in generations])
 
-    def delete(self, records: Sequence[Record]) -> None:
-        """Records that stay are replayed again, which does no harm."""
-        try:
-            _delete(self._connection(), records)
-        except Error as error:
-            logger.warning("Could not delete from %s: %s", TABLE, error)
-            self.close()
 
-    def close(self) -> None:
-        own, self._own = self._own, None
-        if own is not None:
-            with suppress(Error):
-                own.close()
+def compact(connection):
+    _old(connection).compact(connection)

@@ -1,0 +1,91 @@
+"""The triggers that record every write which cacheguard did not name itself, and their installation."""
+
+from collections.abc import Collection
+
+from django.db import Error
+
+from cacheguard.orm.internals.connections import execute_untracked
+from cacheguard.orm.schema.catalogue import RECORDS, relation_name, wants_triggers
+from cacheguard.orm.schema.tables import Table, registry
+from cacheguard.orm.schema.vendors import vendor_of
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.triggers.base import Trigger, Triggers
+from cacheguard.orm.writes.triggers.mysql import MySQLTriggers
+from cacheguard.orm.writes.triggers.postgresql import PostgreSQLTriggers
+from cacheguard.orm.writes.triggers.sqlite import SQLiteTriggers
+
+__all__ = ["Triggers", "install", "triggers_of", "uninstall"]
+
+_VENDORS = {"postgresql": PostgreSQLTriggers, "mysql": MySQLTriggers, "sqlite": SQLiteTriggers}
+
+
+def triggers_of(connection: Connection) -> Triggers:
+    return _VENDORS.get(connection.vendor, Triggers)(vendor_of(connection))
+
+
+def install(connection: Connection) -> dict[str, str]:
+    """Give each guarded table its triggers, and take them off any other. Return the errors, by table.
+
+    A table that already has the right triggers is not locked.
+    """
+    triggers = triggers_of(connection)
+    if not triggers.vendor.supported or RECORDS not in connection.introspection.table_names():
+        return {}
+    wanted = {
+        trigger: sql
+        for table in _migrated(
+            connection, [each for each in registry().tables.values() if wants_triggers(each)]
+        )
+        for trigger, sql in triggers.wanted(connection, table).items()
+    }
+    return _change(connection, triggers, wanted)
+
+
+def uninstall(connection: Connection) -> dict[str, str]:
+    """Remove every trigger and function of ours. Return the errors, by table."""
+    triggers = triggers_of(connection)
+    if not (errors := _change(connection, triggers, {})):
+        with triggers.changing(connection):
+            triggers.remove_shared(connection)
+    return errors
+
+
+def _migrated(connection: Connection, tables: Collection[Table]) -> list[Table]:
+    """Return the real tables that have every column which their triggers would read."""
+    vendor, names = vendor_of(connection), [relation_name(table) for table in tables]
+    relations = vendor.ask_relations(connection, names)
+    found = []
+    for table in tables:
+        if any(not relation.problem for relation in relations[relation_name(table)]):
+            # PostgreSQL's triggers find their columns as they run.
+            if connection.vendor == "postgresql" or _has_columns(connection, table):
+                found.append(table)
+    return found
+
+
+def _has_columns(connection: Connection, table: Table) -> bool:
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT * FROM {connection.ops.quote_name(relation_name(table))} LIMIT 0")
+        present = {column[0].lower() for column in cursor.description}
+    return all(column.lower() in present for column in (*table.key_columns, *table.scope_columns))
+
+
+def _change(connection: Connection, triggers: Triggers, wanted: dict[Trigger, str]) -> dict[str, str]:
+    installed = triggers.installed(connection)
+    missing = [each for each in wanted if not installed.get(each)]
+    obsolete = [each for each in installed if each not in wanted]
+    errors = {}
+    is_prepared = not missing
+    for table in sorted({each.table for each in (*missing, *obsolete)}):
+        try:
+            with triggers.changing(connection):
+                if not is_prepared:
+                    triggers.prepare(connection)
+                for trigger in (each for each in obsolete if each.table == table):
+                    triggers.drop(connection, trigger)
+                for trigger in (each for each in missing if each.table == table):
+                    execute_untracked(connection, wanted[trigger])
+            is_prepared = True
+        except Error as error:
+            errors[table] = str(error).partition("\n")[0]
+    return errors

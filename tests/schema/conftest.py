@@ -1,0 +1,41 @@
+import pytest
+from django.db import connection
+
+from cacheguard.orm import process
+from cacheguard.orm.writes import triggers
+from tests.app.models import Item
+from tests.helpers import PATIENT
+from tests.schema.support import database, outside, stock, warm
+from tests.writes.conftest import project, reconnect, start  # noqa: F401
+
+
+@pytest.fixture
+def patient(settings, long_trust):
+    """Audits happen when a test asks for one."""
+    settings.CACHEGUARD = PATIENT
+
+
+@pytest.fixture
+def items(patient, serving):
+    """Items 1 and 2, cached, with 10 in stock. Triggers are required, as they are outside tests."""
+    database().needs_triggers = True
+    Item.objects.bulk_create(Item(pk=pk, name=f"item {pk}", stock=10) for pk in (1, 2))
+    assert warm(lambda: stock(1)) == warm(lambda: stock(2)) == 10
+
+
+@pytest.fixture
+def ddl(items):
+    """Runs DDL from outside. `undo` is run after the test, and then the triggers are mended."""
+    undoing = []
+
+    def run(*statements, undo=()):
+        undoing[:0] = [undo] if isinstance(undo, str) else undo
+        if statements:
+            outside(*statements)
+
+    yield run
+    connection.close()
+    if undoing:
+        outside(*undoing)
+    assert triggers.install(connection) == {}
+    process.reset()
