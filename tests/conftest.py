@@ -59,7 +59,7 @@ def instant_reads(monkeypatch):
 
 @pytest.fixture
 def long_lease(monkeypatch):
-    """For counting round trips: the process lease needs no renewal. Another process's write waits for our word."""
+    """The process lease needs no renewal, so round trips can be counted. Only we can let a writer go on."""
     monkeypatch.setattr(lease, "LENGTH", 600)
 
 

@@ -42,6 +42,8 @@ class Audit(Trust):
         self.name = name
         self.ledger = ledger
         self.is_auditor = False
+        # Whether an audit has been running for so long that nobody waits for it any more.
+        self.is_stalled = False
         # When this process's latest complete audit began.
         self.began = 0.0
         self.doubted = 0.0

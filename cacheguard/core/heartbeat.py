@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.auditor import Auditor
 from cacheguard.core.client.link import Link
 from cacheguard.core.errors import Contended, CoreReason, RedisAway
 from cacheguard.core.local.listener import Listener
@@ -18,6 +20,8 @@ IDLE_AFTER = 5.0
 # How long callers wait for a beat, counted from its start, and how long a failed audit is left alone.
 PATIENCE = 1.0
 RETRY_AFTER = 0.5
+# After this share of that wait a beat goes on without its audit, to hear whether another process has run one.
+STALLED_SHARE = 0.6
 
 
 class Heartbeat:
@@ -34,6 +38,7 @@ class Heartbeat:
         self._pulse = pulse
         self._listener = listener
         self._invalidate = invalidate
+        self._auditors: dict[Audit, Auditor] = {}
         self.loop = Loop("heartbeat", self._step, INTERVAL)
         self._beating = threading.RLock()
         self._beaten = threading.Condition()
@@ -49,7 +54,7 @@ class Heartbeat:
             if audit.ledger.inline:
                 with self._beating:
                     self._beat([audit], inline=True)
-            elif not self.loop.stopped:
+            elif not (self.loop.stopped or audit.is_stalled):
                 self._await_beat(audit, now)
         if monotonic() >= audit.trusted_until:
             raise RedisAway if self._link.breaker.is_open else Contended(CoreReason.NOT_AUDITED)
@@ -78,10 +83,9 @@ class Heartbeat:
                 if audits or self._pulse.is_due:
                     with suppress(RedisAway):
                         self._beat(audits, inline=False)
-                for audit in list(self._audits.values()):
+                for audit in list(self._auditors):
                     if not (audit.is_auditor and audit in audits):
-                        audit.is_auditor = False
-                        audit.ledger.close()
+                        self._rest(audit)
         except Exception:
             self._end_step()
             raise
@@ -99,8 +103,10 @@ class Heartbeat:
         if not self._beating.acquire(timeout=PATIENCE):
             return
         try:
-            while self._audits:
-                self._audits.popitem()[1].ledger.close()
+            self._audits.clear()
+            for audit, auditor in list(self._auditors.items()):
+                auditor.stop()
+                self._rest(audit)
             self._pulse.collect()
             with suppress(RedisAway):
                 while self._pulse.has_news:
@@ -112,10 +118,14 @@ class Heartbeat:
         link = self._link
         with link.guarded():
             link.topology.keep_up()
+        for audit, auditor in self._auditors.items():
+            audit.is_stalled = auditor.is_busy
         ours = [
             each
             for each in audits
-            if each.ledger.inline == inline and monotonic() - each.failed > RETRY_AFTER
+            if each.ledger.inline == inline
+            and not each.is_stalled
+            and monotonic() - each.failed > RETRY_AFTER
         ]
         for audit in audits:
             if audit.began < link.breaker.changed:
@@ -129,18 +139,35 @@ class Heartbeat:
         for audit in ours:
             if audit not in first and (audit.is_auditor or audit.trusted_until < monotonic()):
                 self._run(audit)
-                audit.trust_from(audit.began)
+                if not audit.is_stalled:
+                    audit.trust_from(audit.began)
 
     def _run(self, audit: Audit) -> None:
+        if audit.ledger.inline:
+            self._audit(audit)
+            return
+        if audit not in self._auditors:
+            self._auditors[audit] = Auditor(partial(self._audit, audit))
+        self._auditors[audit].run(PATIENCE * STALLED_SHARE)
+        audit.is_stalled = self._auditors[audit].is_busy
+
+    def _audit(self, audit: Audit) -> None:
         began = monotonic()
         try:
             audit.run(self._invalidate)
         except RedisAway:
-            if self._link.breaker.is_open:
-                raise
-            audit.fail("a write is recorded for a Redis shard that does not answer")
+            if not self._link.breaker.is_open:
+                audit.fail("a write is recorded for a Redis shard that does not answer")
         else:
             self._link.latency.note_database(monotonic() - began)
+
+    def _rest(self, audit: Audit) -> None:
+        """End the thread and the database connection of an audit that this process is not to run."""
+        audit.is_auditor = False
+        if not self._auditors[audit].is_busy:
+            self._auditors.pop(audit).stop()
+            audit.is_stalled = False
+            audit.ledger.close()
 
     def _hear(self, audits: list[Audit]) -> bool:
         """Send a pulse. Returns False if a server has no identity, in which case nothing is trusted."""

@@ -87,14 +87,17 @@ class Pulse:
         self._quotas.protect(results)
 
     def send(self, audits: Sequence[Audit]) -> list[tuple[float, bool]]:
-        """Return for each database when its latest audit began, and whether this process is to run the next."""
+        """Return for each database when its latest audit began, and whether we are to run the next."""
         link = self._link
         if self._report is _NO_REPORT and (self._reads or self._stats.has_unsent):
             self._reports += 1
             self._report, self._reads = _Report(self._reports, self._reads, self._stats.take_unsent()), []
         number, reads, counts = self._report
         period = int(time() * 1000 if self._offset is None else monotonic() * 1000 + self._offset) // PERIOD
-        dated = [(each.name, self._date(each), not (each.failure or each.ledger.inline)) for each in audits]
+        dated = [
+            (each.name, self._date(each), not (each.failure or each.is_stalled or each.ledger.inline))
+            for each in audits
+        ]
         told = (dated, period * PERIOD, number, reads, list(counts.values()), self._ranked, self._pins.due)
         with link.guarded():
             node = link.topology.node_for(link.key(self._fleet))

@@ -102,7 +102,7 @@ class Runtime:
         self.link.topology.disconnect()
 
     def abandon(self) -> None:
-        """In a forked child, make the parent's runtime answer nothing. It takes no lock, as one may be held."""
+        """In a forked child, make the parent's runtime answer nothing. Its locks may be held for good."""
         self.closed = True
         self.local.leased_until = self.local.renew_at = 0.0
         self.link.abandon()
@@ -112,7 +112,7 @@ _runtimes: dict[tuple[int, str, str], Runtime] = {}
 
 
 def runtime_for(params: Mapping[str, Any], timeouts: Mapping[str, float] | None = None) -> Runtime:
-    """Return the runtime of an entry of `CACHES`. `timeouts` are connection options that replace the project's.
+    """Return the runtime of an entry of `CACHES`. `timeouts` replace the project's.
 
     A forked child gets its own. Its parent's stays listed, so that no finaliser closes the parent's sockets.
     """

@@ -107,12 +107,18 @@ class Workers:
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], object]] = deque()
-        self._places = threading.Semaphore(self.BACKLOG)
+        # One item for each job that is queued or running.
+        self._unfinished: list[None] = []
         self._loops = [Loop(f"worker-{number}", self._work, pause=None) for number in range(self.THREADS)]
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
     def submit(self, job: Callable[[], object]) -> bool:
-        if self._loops[0].stopped or not self._places.acquire(blocking=False):
+        if self._loops[0].stopped or len(self._unfinished) >= self.BACKLOG:
             return False
+        self._unfinished.append(None)
         self._jobs.append(job)
         for loop in self._loops:
             loop.wake()
@@ -130,8 +136,10 @@ class Workers:
                 pass
             except Exception:
                 logger.exception("A background refresh failed.")
-            self._places.release()
-            connections.close_all()
+            try:
+                connections.close_all()
+            finally:
+                self._unfinished.pop()
 
     def stop(self) -> None:
         for loop in self._loops:

@@ -1,8 +1,8 @@
 """The process lease, after "Volume Leases" (Yin, Alvisi, Dahlin and Lin, 1999).
 
-A slot lists its holders for minutes, but a process serves from memory only under one short lease. Each renewal
-brings the invalidation log up to date. So a writer waits only for holders whose lease is live, and only
-until that lease ends.
+A slot lists its holders for minutes, but a process serves from memory only under one short lease. Each
+renewal reads what is new in the invalidation log. So a writer waits only for holders whose lease is live, and
+only until that lease ends.
 """
 
 import threading

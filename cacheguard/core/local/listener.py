@@ -80,7 +80,7 @@ class Listener:
     def _hear(self, connection: AbstractConnection) -> None:
         requests: list[tuple[str, str]] = []
         for _ in range(BATCH):
-            *_, message = connection.read_response()  # type: ignore[no-untyped-call]
+            *_, message = connection.read_response()
             verb, _, body = message.partition(b" ") if isinstance(message, bytes) else (b"", b"", b"")
             if verb == b"filled":
                 self._fill_notifier.ring()

@@ -134,7 +134,7 @@ class LocalTier:
             return True
 
     def keep_stale(self, key: Hashable, value: object, size: int, until: float) -> None:
-        """Keep a value that no write ends, for the policies that allow an old one. `recall` never gives it."""
+        """Keep a value that no write ends, for a policy that allows an old one. `recall` never gives it."""
         self.keep(key, LocalEntry(value, size, frozenset(), until, _UNTRUSTED), self.version)
 
     def stale(self, key: Hashable) -> Any:

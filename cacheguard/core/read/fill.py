@@ -52,7 +52,7 @@ class Fill:
         self.refused = False
 
     def run(self, load: Loader, store_all: bool = False) -> None:
-        """Unless `store_all`, it stores just enough of a read that is too large for the next one to see that."""
+        """Unless `store_all`, a read that is too large stores only enough for the next one to notice."""
         policy = self.source.policy
         if store_all:
             self._budget = math.inf

@@ -72,7 +72,7 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[Request]) -> list[Ans
         if request.hold:
             for name in request.source.generations + request.source.absence:
                 entry = local.recall((None, name), asked)
-                # One that is past half of its hold is asked for again, or it would cut the values' holds short.
+                # Past half of its hold it is asked for again, or it would cut the values' holds short.
                 if entry is not None and 2 * asked < entry.created + (expires := entry.expires):
                     held[name] = (entry.value, expires)
                     request.known[name] = entry.value

@@ -24,7 +24,7 @@ class Step(Struct, eq=False):
     source: Source
     # The token that filled each key.
     fills: dict[str, bytes]
-    # All the slots that they depend on, until when this process holds them, and the local tier's version before.
+    # The slots that they depend on, until when we hold them, and the local tier's version before the read.
     slots: list[str]
     held_until: float
     version: int

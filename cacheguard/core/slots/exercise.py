@@ -18,7 +18,7 @@ _PULSE_KEYS = 16
 
 
 def exercise(link: Link) -> None:
-    """Fill, read and write one slot, renew a lease and send a pulse. Raises `RedisAway` if any of it fails."""
+    """Fill, read and write one slot, renew a lease and send a pulse. Raises `RedisAway` on a failure."""
     tokens = Tokens(link.prefix)
     token = tokens.new()
     log = InvalidationLog(link, tokens)

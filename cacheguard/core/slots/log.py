@@ -132,7 +132,7 @@ class InvalidationLog:
         return _deadlines(request, _decode_woken(self._link.run(scripts.POST, _KEYS, [options])))
 
     def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:
-        """Set this process's lease, and return the log's position and the slots that others logged since `seen`.
+        """Set our lease, and return the log's position and the slots that others logged since `seen`.
 
         The slots are None if some of those entries are gone.
         """

@@ -46,7 +46,7 @@ class Quotas:
         return (scripts.ENROL, [quota], (limit, milliseconds(life), 0, *names)) if names else None
 
     def evict(self, source: Source, oldest: Sequence[bytes]) -> None:
-        """Remove the slots that fell out of the source's quota. The caller waits only if the workers are busy."""
+        """Remove the slots that fell out of the source's quota. A worker does it, if one is free."""
         if oldest:
             job = partial(self._evict, [name.decode() for name in oldest], "all" if source.is_result else "")
             if not self._workers.submit(job):
