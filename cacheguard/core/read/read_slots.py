@@ -15,6 +15,9 @@ from cacheguard.core.slots.source import SENTINEL, Source, Value
 
 # A hold is counted from before it was asked for, and only this share is used: clocks drift.
 HOLD_USED = 0.95
+# A held generation stamps other reads for this long, and is then read with them again. That extends its
+# hold, which bounds theirs, and brings the processes back to one value if Redis has evicted it.
+GENERATION_REUSE = 10.0
 
 
 class Answer(Struct):
@@ -72,9 +75,8 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[Request]) -> list[Ans
         if request.hold:
             for name in request.source.generations + request.source.absence:
                 entry = local.recall((None, name), asked)
-                # Past half of its hold it is asked for again, or it would cut the values' holds short.
-                if entry is not None and 2 * asked < entry.created + (expires := entry.expires):
-                    held[name] = (entry.value, expires)
+                if entry is not None and asked < entry.created + GENERATION_REUSE:
+                    held[name] = (entry.value, entry.expires)
                     request.known[name] = entry.value
     answers = []
     for request, reply in zip(requests, runtime.slots.read(requests, token), strict=True):
