@@ -118,6 +118,7 @@ class Command(BaseCommand):
             slow_log, largest = server.slow_log(link), server.largest(link, sample)
         now = health()
         unserved = {label: why for label, model in guarded_models().items() if (why := why_not_served(model))}
+        unserved |= {label: why for each in now.databases for label, why in each.tables.items()}
         labels = [] if now.breaker_open else sorted({*guarded_models(), *history})
         models = {label: fleet.figures(fleet.total(history.get(label, []))) for label in labels}
         data = {name: value for name, value in asdict(now).items() if name != "rows"}

@@ -72,7 +72,7 @@ def figures(counts: Counter[str]) -> Figures:
         invalidated_rows=counts["invalidated:row"],
         invalidated_tables=counts["invalidated:table"],
         invalidations=counts["invalidated:row"] + counts["invalidated:table"],
-        outside_writes=counts["outside_write"],
+        outside_writes=counts["outside"],
     )
 
 

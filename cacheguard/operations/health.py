@@ -1,7 +1,7 @@
 """Whether the cache can serve: the breaker, Redis, and each database's audit. Never raises for an outage."""
 
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from django.db import Error, connections, router, transaction
@@ -13,11 +13,12 @@ from cacheguard.operations.fleet import Fleet, Row
 from cacheguard.operations.targets import guarded_models, runtime
 from cacheguard.orm.process import current
 from cacheguard.orm.reads.routing import locate
+from cacheguard.orm.schema.catalogue import RECORDS
 from cacheguard.orm.types import ModelClass
-from cacheguard.orm.writes import records
 
 # A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
 FAILURE_SHOWN = 5.0
+MAX_TABLES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class DatabaseHealth:
     audit_age: float | None = None
     backlog: int | None = None
     problem: str = ""
+    # By model: why its table can't be served, such as missing triggers, and what to run or grant.
+    tables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,12 @@ class Health:
     def problems(self) -> list[str]:
         away = [f"Redis is away, and reads go to the database. {self.breaker_cause}"] * self.breaker_open
         databases = [f"Database {each.alias}: {each.problem}" for each in self.databases if each.problem]
-        return away + self.redis_problems + databases
+        tables = [
+            f"{label} is not served: {why}" for each in self.databases for label, why in each.tables.items()
+        ]
+        if more := len(tables[MAX_TABLES_SHOWN:]):
+            tables[MAX_TABLES_SHOWN:] = [f"Nor are {more:,} more tables. `cacheguard status` lists them all."]
+        return away + self.redis_problems + databases + tables
 
 
 def health() -> Health:
@@ -66,14 +74,14 @@ def _database(alias: str, fleet: Fleet | None) -> DatabaseHealth:
     try:
         database = current().database(connection)
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
-            backlog = records.backlog(connection)
+            backlog, tables = database.records.backlog(connection), database.problems(connection)
     except Error:
-        problem = f"{records.TABLE} can't be read. Has `migrate` run? Is the database up?"
+        problem = f"{RECORDS} can't be read. Has `migrate` run? Is the database up?"
         return DatabaseHealth(alias, problem=problem)
     audit = database.audit
     failure = audit.failure if monotonic() - audit.failed < FAILURE_SHOWN else ""
     age = fleet.audit_age(audit.name) if fleet else None
-    return DatabaseHealth(alias, age, backlog, database.refusal or failure)
+    return DatabaseHealth(alias, age, backlog, database.refusal or failure, tables)
 
 
 def why_not_served(model: ModelClass) -> str:

@@ -58,7 +58,7 @@ _EVENTS: dict[str, tuple[Counter, *tuple[str, ...]]] = {
     "invalidated:row": (INVALIDATIONS, "row"),
     "invalidated:table": (INVALIDATIONS, "table"),
     "recorded": (RECORDED,),
-    "outside_write": (OUTSIDE,),
+    "outside": (OUTSIDE,),
 }
 
 

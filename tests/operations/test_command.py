@@ -5,8 +5,8 @@ from cacheguard.core import audit as audit_module
 from cacheguard.operations import fleet, health
 from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
-from tests.helpers import cached, queries, runtime
-from tests.operations.unseen import behind_djangos_back
+from tests.helpers import cached, keep_in_memory, queries, runtime
+from tests.operations.unseen import behind_djangos_back, from_outside
 from tools.servers import RedisCluster, wait_until
 
 once = pytest.mark.once
@@ -23,9 +23,7 @@ def read_item(pk, times):
 
 
 def everything_in(redis):
-    return {
-        key: (redis.dump(key), redis.pexpiretime(key)) for key in redis.scan_iter() if b":cg:{" not in key
-    }
+    return {key: (redis.dump(key), redis.pexpiretime(key)) for key in redis.scan_iter(":cg:[^{]*app_*")}
 
 
 @once
@@ -303,12 +301,20 @@ def test_without_redis_status_reports_and_an_invalidation_is_kept(cacheguard, st
         assert (output.status, "redis away" in output.error) == (2, True)
 
 
+def test_status_counts_outside_writes(cacheguard):
+    Item.objects.create(pk=1)
+    Item.objects.get(pk=1)
+    from_outside("UPDATE app_item SET stock = 5")
+    wait_until(lambda: Item.objects.get(pk=1).stock == 5, "the audit")
+    wait_until(lambda: cacheguard("status", "--json").json["models"]["app.Item"]["outside_writes"] == 1, "it")
+
+
 def test_status_says_when_migrate_has_not_run(cacheguard):
-    behind_djangos_back("ALTER TABLE cacheguard_record RENAME TO elsewhere")
+    from_outside("ALTER TABLE cacheguard_change RENAME TO elsewhere")
     try:
         status = cacheguard("status")
     finally:
-        behind_djangos_back("ALTER TABLE elsewhere RENAME TO cacheguard_record")
+        from_outside("ALTER TABLE elsewhere RENAME TO cacheguard_change")
     assert (status.status, "Has `migrate` run?" in status.error) == (1, True)
 
 

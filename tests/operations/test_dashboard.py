@@ -15,7 +15,7 @@ from shop.admin import ProductAdmin
 from shop.models import Category, Product
 from tests.app.models import Book, Tag, Ticket
 from tests.helpers import cached, runtime, tier_of
-from tests.operations.unseen import behind_djangos_back
+from tests.operations.unseen import behind_djangos_back, from_outside
 from tools.servers import wait_until
 
 once = pytest.mark.once
@@ -87,7 +87,7 @@ def test_counts_are_summed_and_charted_for_the_chosen_period(staff, redis_server
     now = int(time()) // 10 * 10
     monkeypatch.setattr(fleet, "time", lambda: now)  # or a new minute would shift the bars
     reported = {
-        now - 3000: {"outside_write": 6},
+        now - 3000: {"outside": 6},
         now - 4000: {"memory": 5000},
         now - 1800: {"memory": 600, "redis": 300, "miss": 40, "shared": 10, "sentinel": 7, "fill_wait": 2},
         now - 60: {"bypass:write lock": 50, "lease_wait": 1, "invalidated:row": 4, "invalidated:table": 1},
@@ -174,11 +174,11 @@ def test_the_dashboard_opens_without_redis(staff, lamp, stop_redis):
 def test_the_dashboard_opens_when_a_listed_rows_table_cannot_be_read(staff, lamp):
     Product.objects.pin()
     client = staff("view_dashboard", "view_product")
-    behind_djangos_back("ALTER TABLE shop_product RENAME TO elsewhere")
+    from_outside("ALTER TABLE shop_product RENAME TO elsewhere")
     try:
         assertContains(client.get(PAGE), "shop.Product 7")
     finally:
-        behind_djangos_back("ALTER TABLE elsewhere RENAME TO shop_product")
+        from_outside("ALTER TABLE elsewhere RENAME TO shop_product")
 
 
 @once

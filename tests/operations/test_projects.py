@@ -1,5 +1,6 @@
 """Projects set up otherwise than the tests' own, each in a process of its own."""
 
+import io
 import re
 import sys
 from html import unescape
@@ -95,3 +96,22 @@ def test_the_command_needs_neither_the_admin_nor_an_extra(project):
     Item.objects.create(pk=1)
     child = project("INSTALLED_APPS, MIDDLEWARE, TEMPLATES = ['cacheguard', 'tests.app'], [], []")
     assert child.call(run_commands) == set()
+
+
+def look_at_health():
+    from django.contrib.auth.models import User
+    from django.core.management import CommandError, call_command
+
+    client = Client()
+    client.force_login(User.objects.create(username="root", is_staff=True, is_superuser=True))
+    with pytest.raises(CommandError) as failure:
+        call_command("cacheguard", "status", stdout=(printed := io.StringIO()))
+    return failure.value.returncode, printed.getvalue(), client.get("/admin/cacheguard/dashboard/").text
+
+
+def test_tables_without_their_triggers_are_named_with_what_to_run(project):
+    child = project('CACHEGUARD["MODELS"] = {"auth.*": {}}\nROOT_URLCONF = "shop.urls"')  # never migrated so
+    status, printed, page = child.call(look_at_health)
+    assert status == 1
+    assert re.search(r"auth\.User +auth_user lacks its triggers\. Run `manage.py migrate` with", printed)
+    assert "lacks its triggers. Run `manage.py migrate` with" in page

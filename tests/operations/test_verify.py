@@ -5,10 +5,9 @@ from django.db import connection
 
 from cacheguard.operations import verification
 from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.writes import records
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, slot_key
-from tests.operations.unseen import behind_djangos_back
+from tests.operations.unseen import behind_djangos_back, from_outside
 
 INSERT_ITEM = "INSERT INTO app_item (id, name, slug, stock, active, notes) VALUES (%s, '', %s, 0, true, '')"
 
@@ -144,13 +143,11 @@ def test_a_writer_that_commits_before_every_select_raises_no_alarm(cacheguard, s
 
 
 @pytest.mark.once
-def test_a_write_that_missed_redis_and_awaits_its_audit_raises_no_alarm(cacheguard, monkeypatch):
+def test_a_write_from_outside_that_awaits_its_audit_raises_no_alarm(cacheguard, monkeypatch):
     monkeypatch.setattr(verification, "HEALED_WITHIN", 1.1)  # just past the audit's trust
     Item.objects.create(pk=1)
     Item.objects.warm()
-    rows = locate(Item, None, {})[0].rows
-    behind_djangos_back("UPDATE app_item SET stock = 5")
-    records.record_alone(connection, rows.generations, [rows.prefix + "1"])
+    from_outside("UPDATE app_item SET stock = 5")
     output = cacheguard("verify", "app.item", "--json")
     assert (output.status, output.json["compared"]) == (0, {"rows": 1})
 
