@@ -8,7 +8,6 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register  # n
 from django.core.exceptions import ImproperlyConfigured
 
 from cacheguard import conf
-from cacheguard.core.client.topology import topology_for
 from cacheguard.orm import process
 from cacheguard.orm.internals import test_runner
 from cacheguard.orm.schema.tables import registry
@@ -32,23 +31,13 @@ def _check_cache(project: conf.Project) -> Iterator[CheckMessage]:
             f"CACHEGUARD['CACHE'] must be an alias from CACHES: one of {list(settings.CACHES)}.",
             id="cacheguard.E002",
         )
-    elif not process.is_guarded_backend(params.get("BACKEND")):
-        if not test_runner.tests.running:  # test settings often swap the backend, and then nothing is cached
-            yield Error(
-                f"The cache {project.cache!r} uses {params.get('BACKEND')!r}, so no model is cached.",
-                hint=f"Set its BACKEND to {process.BACKEND!r}, or name another cache in CACHEGUARD['CACHE'].",
-                id="cacheguard.E003",
-            )
-    else:
-        try:
-            topology_for(params, project.timeout)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            # The error's own text may quote the password.
-            yield Error(
-                f"The LOCATION or the OPTIONS of the cache {project.cache!r} don't name a Redis server.",
-                hint="LOCATION is a URL that starts with redis://, rediss:// or unix://.",
-                id="cacheguard.E004",
-            )
+    elif not process.is_guarded_backend(params.get("BACKEND")) and not test_runner.tests.running:
+        # Test settings often swap the backend, and then nothing is cached.
+        yield Error(
+            f"The cache {project.cache!r} uses {params.get('BACKEND')!r}, so no model is cached.",
+            hint=f"Set its BACKEND to {process.BACKEND!r}, or name another cache in CACHEGUARD['CACHE'].",
+            id="cacheguard.E003",
+        )
 
 
 def _check_names(project: conf.Project) -> Iterator[CheckMessage]:

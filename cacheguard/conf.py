@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -151,4 +151,11 @@ def policy(options: Mapping[str, Any] | None = None, where: str = "GuardedManage
     chosen = defaults | _validated(options or {}, POLICY_RULES, where)
     if defaults.get("serve") is False:  # the kill switch beats every model's own word
         chosen["serve"] = False
-    return Policy(**chosen)
+    found = Policy(**chosen)
+    if found.triggers:
+        return found
+    # Only a reload shows a write from outside, and a value that nobody reads is not reloaded.
+    longest = found.refresh_after + 60
+    return replace(
+        found, expiry=min(found.expiry, longest), expiry_jitter=min(found.expiry_jitter, longest / 10)
+    )

@@ -1,30 +1,31 @@
-import threading
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Generic, TypeVar
-
-from cachetools import LRUCache
 
 T = TypeVar("T")
 
 
 class Memo(Generic[T]):
-    """An LRU cache that threads can share, bounded by the sum of its entries' sizes."""
+    """A bounded cache that threads can share without a lock, and whose hit is one dictionary lookup.
+
+    New and reused entries go into the young half. When that is full, the old half is forgotten.
+    """
 
     def __init__(self, limit: int) -> None:
-        self._entries: LRUCache[Hashable, tuple[T, int]] = LRUCache(limit, getsizeof=lambda entry: entry[1])
-        self._lock = threading.Lock()
+        self._half = limit // 2
+        self._young: dict[Hashable, T] = {}
+        self._old: dict[Hashable, T] = {}
 
     def get(self, key: Hashable) -> T | None:
-        with self._lock:
-            entry = self._entries.get(key)
-        return entry[0] if entry else None
+        value = self._young.get(key)
+        if value is None and (value := self._old.get(key)) is not None:
+            self.put(key, value)
+        return value
 
-    def put(self, key: Hashable, value: T, size: int = 1) -> T:
-        with self._lock, suppress(ValueError):  # too large to keep
-            self._entries[key] = (value, size)
+    def put(self, key: Hashable, value: T) -> T:
+        if len(self._young) >= self._half:
+            self._old, self._young = self._young, {}
+        self._young[key] = value
         return value
 
     def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
+        self._young, self._old = {}, {}

@@ -13,7 +13,7 @@ from cacheguard.orm.reads.routing import locate
 from cacheguard.orm.reads.rows import Index
 from cacheguard.orm.schema.vendors import execute_untracked
 from tests.app.models import Book, Item, Stocking, Tag
-from tests.core.support import after_each_select, in_thread, leases, outcome, set_stock, stock, warm
+from tests.core.support import after_each_select, holders, in_thread, outcome, set_stock, stock, warm
 from tests.helpers import cached, keep_in_memory, runtime, slot_key
 from tests.hot.support import age, forget_reads, hot_pks, make_hot, write_unseen
 from tests.processes import pause
@@ -59,7 +59,7 @@ def hold_refreshes():
 def release_refreshes():
     state = runtime()
     state.release.set()
-    state.workers._pool.shutdown()
+    wait_until(lambda: state.workers.is_idle, "the refreshes to end")
     return len(state.loads), [each.connection for each in state.connections]
 
 
@@ -189,7 +189,7 @@ def keep_stale(pk):
 def test_under_max_stale_a_writer_waits_for_nobody_and_readers_lag_that_long_at_most(configure, pk, client):
     configure(max_stale=1.5)
     keep_stale(pk)
-    assert leases(client, slot_key(Item, pk)) == []
+    assert holders(client, slot_key(Item, pk)) == []
     set_stock(pk, 2)
     committed = monotonic()
 

@@ -1,26 +1,39 @@
 """Compares a read with what plain Django gives, by value, type, order and exception."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from inspect import isfunction
 from unittest import mock
 
 from django.db import connection
 from django.db.models import Manager, Model, QuerySet
 from django.db.models.fields.files import FieldFile
+from django.db.models.query import ModelIterable
+from django.db.models.sql import Query
+from django.db.models.sql.compiler import SQLCompiler
 
-from cacheguard import GuardedQuerySet, explain
-from cacheguard.orm.managers import ServingManager
+from cacheguard import explain
+from cacheguard.orm.internals.deferred import DeferredQuery
 from tests.helpers import queries, runtime
 from tools.servers import wait_until
 
 STATE = ("db", "adding", "fields_cache", "fetch_mode")
 
 
+def patches_on(owner):
+    """Return what we replaced on the class, by name."""
+    ours = lambda method: isfunction(method) and "cacheguard.orm" in method.__globals__["__name__"]
+    return {name: method.__wrapped__ for name, method in vars(owner).items() if ours(method)}
+
+
 @contextmanager
 def plain_django():
-    stock = {
-        name: getattr(QuerySet, name) for name in ("get", "aget", "in_bulk", "count", "exists", "_fetch_all")
-    }
-    with mock.patch.multiple(GuardedQuerySet, **stock), mock.patch.object(ServingManager, "get", Manager.get):
+    """Take our patches off Django's reads, so that a fault in them can't show on both sides."""
+    with ExitStack() as stack:
+        for owner in (QuerySet, Manager, ModelIterable, SQLCompiler):
+            stack.enter_context(mock.patch.multiple(owner, **patches_on(owner)))
+        # For querysets that were made before.
+        aggregating = {"get_count": Query.get_count, "get_aggregation": Query.get_aggregation}
+        stack.enter_context(mock.patch.multiple(DeferredQuery, **aggregating))
         yield
 
 
@@ -53,7 +66,7 @@ def truth(read):
 
 def tiers_of(read, expected):
     with explain() as reads:
-        assert outcome(read) == expected, reads
+        assert outcome(read) == expected, (reads, read())  # an error shows with its traceback
     return {each.tier for each in reads}
 
 

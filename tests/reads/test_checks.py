@@ -1,16 +1,18 @@
 """Misconfiguration is a system check that names its cause."""
 
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
-from django.apps import apps
 from django.core.checks import Tags, run_checks
 from django.core.exceptions import ImproperlyConfigured
 from django.test import override_settings
 
 from cacheguard import conf
-from tests.app.models import Item
-from tests.reads.oracle import assert_not_served
+from cacheguard.orm.schema.tables import registry
+from tests.app.models import Item, Sale
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.once
 
@@ -46,6 +48,7 @@ def test_right_settings_raise_no_error(settings):
         ({"CACHE": "redis://:secret@127.0.0.1"}, "E002", "one of ['default']"),
         ({"DATABASES": ["nowhere"]}, "E005", "'nowhere'"),
         ({"MODELS": {"User": {}}}, "E006", "'User'"),
+        ({"MODELS": {"nowhere.*": {}}}, "E006", "'nowhere.*', which matches no installed model"),
         ({"MODELS": {"app.Item": {"wait": -1}}}, "E007", "wait must be seconds"),
         ({"MODELS": {"app.Item": {"timeout": 1}}}, "E007", "set CACHEGUARD['TIMEOUT']"),
         ({"MODELS": {"app.Item": {"fallback": dict}}}, "E007", "an exception class"),
@@ -91,7 +94,52 @@ def test_a_model_that_cannot_be_cached_is_a_warning():
     assert messages()["cacheguard.W001"].startswith("zoo.Slogan: ")
 
 
-def test_without_the_app_a_check_says_so_and_nothing_is_served(monkeypatch):
-    monkeypatch.setattr(apps, "is_installed", lambda name: name != "cacheguard")
-    assert [each.id for each in Item.check()] == ["cacheguard.E008"]
-    assert_not_served(lambda: Item.objects.get(pk=1))
+WITHOUT_THE_APP = """
+import django
+from django.conf import settings
+from django.db import connection
+
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+settings.configure(INSTALLED_APPS=["tests.app"], DATABASES={"default": database}, DEBUG=True)
+django.setup()
+from tests.app.models import Shelf
+
+with connection.schema_editor() as editor:
+    editor.create_model(Shelf)
+connection.queries_log.clear()
+counts = [Shelf.objects.uncached().count() + Shelf.objects.count() for _ in range(3)]
+print(Shelf.check()[0].id, counts, len(connection.queries))
+"""
+
+
+def test_without_the_app_a_check_says_so_and_nothing_is_served():
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_APP], cwd=ROOT, text=True)
+    assert printed == "cacheguard.E008 [0, 0, 0] 6\n"
+
+
+def guarded(settings, models):
+    settings.CACHEGUARD = {"MODELS": models}
+    assert errors() == {}
+    return {model._meta.label: options for model, options in registry().guarded.items()}
+
+
+def test_the_most_specific_entry_of_models_wins(settings):
+    listed = {
+        "*": {"queries": True},
+        "auth.*": {"wait": 1},
+        "auth.group": None,
+        "admin.*": None,
+        "app.Book": None,
+    }
+    found = guarded(settings, listed)
+    assert found["app.Sale"] == found["contenttypes.ContentType"] == {"queries": True}
+    assert found["auth.User"] == {"wait": 1}
+    assert found["app.Item"] == {"queries": True}  # its manager says nothing of it
+    assert found.keys().isdisjoint({"auth.Group", "admin.LogEntry", "app.Book"})
+
+
+def test_a_star_passes_over_sessions_and_what_cannot_be_cached(settings, monkeypatch):
+    monkeypatch.setattr(Sale._meta, "managed", False)
+    found = guarded(settings, {"*": {}})
+    assert found.keys().isdisjoint({"sessions.Session", "app.Sale", "cacheguard.Dashboard"})
+    assert "sessions.Session" in guarded(settings, {"sessions.*": {}})

@@ -66,6 +66,8 @@ def test_a_descriptor_with_a_setter_is_called():
 
 
 def test_a_filter_by_key_alone_is_answered_without_another_query_being_built(pk):
+    for _ in range(2):  # a call is remembered once it has come twice
+        Item.objects.filter(pk=pk).get()
     chosen = Item.objects.filter(pk=pk)
     with mock.patch.object(Query, "clone", side_effect=AssertionError):
         assert cached(chosen.get).pk == pk

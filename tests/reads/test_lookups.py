@@ -138,7 +138,8 @@ def test_one_to_ones_and_keys_to_other_fields_are_served_both_ways():
 def test_select_related_is_assembled_from_rows(items):
     read = lambda: Item.objects.select_related("shelf").in_bulk([1, 2, 3])
     assert_served(read)
-    assert_hit(lambda: Item.objects.select_related("shelf").only("slug", "shelf__name").get(pk=1))
+    assert_served(lambda: Item.objects.select_related("shelf").only("slug", "shelf__name").get(pk=1))
+    assert_hit(read)
     Shelf.objects.filter(pk=1).update(name="renamed")
     with queries() as seen:
         assert read()[1].shelf.name == "renamed"

@@ -66,7 +66,7 @@ def test_a_hit_compiles_no_sql(item, configure):
         lambda: Book.objects.filter(active=True).count(),
     ]
     for read in reads:
-        read()
+        read(), read()  # a call is remembered once it has come twice
         with mock.patch.object(SQLCompiler, "__init__", side_effect=AssertionError):
             read()
 
@@ -241,7 +241,7 @@ def test_explain_names_the_tier_and_the_reason(item):
         Item.objects.get(name="item")
     assert list(map(str, reads)) == [
         "app.Item pk=7: database (miss)",
-        "app.Item pk=7: redis",
+        "app.Item pk=7: memory",
         "app.Item query: database (not a key lookup)",
     ]
 

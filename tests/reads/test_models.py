@@ -3,7 +3,6 @@
 import copy
 import pickle
 from datetime import date
-from unittest import mock
 
 import pytest
 from django.apps import apps
@@ -21,7 +20,6 @@ from django.db.models.signals import post_init
 from django.utils import timezone, translation
 
 from cacheguard import GuardedManager, GuardedQuerySet
-from cacheguard.orm.managers import serve_through_own_managers
 from tests.app.models import Book, Item, Place, Restaurant, Shelf, Stocking, Ticket
 from tests.reads.oracle import (
     assert_cached,
@@ -228,12 +226,13 @@ def test_a_querysets_own_code_runs_for_a_warm_row(kind):
 
 
 @pytest.mark.once
-def test_a_queryset_that_chooses_its_own_database_is_not_served():
+def test_a_queryset_that_chooses_another_database_is_not_served():
     class Sharded(GuardedQuerySet):
-        db = "default"
+        db = "other"
 
-    Note.objects.create(pk=1)
-    assert_not_served(lambda: Sharded(Note).get(pk=1))
+    Item.objects.create(pk=1)
+    assert_served(lambda: Item.objects.get(pk=1))
+    assert_not_served(lambda: Sharded(Item).get(pk=1))
 
 
 @pytest.mark.once
@@ -257,8 +256,7 @@ def test_querysets_and_rows_can_be_copied_and_pickled(duplicate):
     for manager in (Note.mine, Note.mixed, Note.derived):
         rows = duplicate(manager.all())
         assert_cached(lambda: rows.by(1).filter(pk=1).get())
-        with mock.patch("cacheguard.orm.reads.planner.evaluate", side_effect=AssertionError):
-            assert duplicate(manager.uncached()).filter(pk=1).get().pk == 1
+        assert_not_served(lambda: duplicate(manager.uncached()).filter(pk=1).get())
     assert_cached(lambda: duplicate(Shelf.objects.filter(books__active=True)).get())
     assert picture(duplicate(Note.objects.get(pk=1))) == picture(duplicate(Note.objects.uncached().get(pk=1)))
 
@@ -288,7 +286,6 @@ def test_a_listed_models_manager_keeps_its_own_queryset_and_methods():
             return where
 
     manager = manager_of(Note, Pinning())
-    serve_through_own_managers(mock.Mock(__mro__=(), **{"_meta.managers": [manager]}))
     assert_cached(lambda: manager.by(1).get(pk=1))
     assert manager.pin("top") == "top"
 
@@ -363,8 +360,8 @@ def test_a_deferred_column_need_not_exist(create_report):
         assert_cached(read)
     sql("ALTER TABLE zoo_report DROP COLUMN owner")
     for read in reads:
-        assert_not_served(transaction.atomic(read))
-        assert_not_served(read)
+        assert_right(transaction.atomic(read))
+        assert_cached(read)
 
 
 @pytest.mark.databases("postgresql")

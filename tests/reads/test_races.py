@@ -8,6 +8,8 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard.core.read.read_through import ReadThrough
+from cacheguard.orm.internals import queryset_hooks
+from cacheguard.orm.reads import executor
 from cacheguard.orm.reads.rows import Index
 from tests.app.models import Book, Item, Shelf
 from tests.helpers import be_patient, keep_in_memory, runtime
@@ -85,7 +87,7 @@ RACES = [
 @contextmanager
 def after_step(number, action):
     """Run `action` once a read has had that many answers from slots. Yields whether it ran."""
-    get, steps, action = ReadThrough.get, count(1), mock.Mock(side_effect=action)
+    get, steps, action = ReadThrough.get_many, count(1), mock.Mock(side_effect=action)
 
     def step(*args):
         found = get(*args)
@@ -93,7 +95,12 @@ def after_step(number, action):
             action()
         return found
 
-    with mock.patch.object(ReadThrough, "get", step):
+    # An answer that is ready in memory takes no steps.
+    with (
+        mock.patch.object(ReadThrough, "get_many", step),
+        mock.patch.object(executor, "recall", return_value=None),
+        mock.patch.object(queryset_hooks, "recall", return_value=None),
+    ):
         yield action
 
 

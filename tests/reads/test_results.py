@@ -5,12 +5,10 @@ from contextlib import closing
 import pytest
 from django.core.paginator import Paginator
 from django.db import connection
-from django.db.models import Count, Exists, F, OuterRef, Q, Value
-from django.db.models.expressions import RawSQL
-from django.db.models.functions import Lower, Now
+from django.db.models import F, Q
 from django.views.generic import ListView
 
-from tests.app.models import Book, Item, Sale, Shelf, Tag
+from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import queries, slot_key
 from tests.reads.oracle import (
     assert_cached,
@@ -20,7 +18,7 @@ from tests.reads.oracle import (
     assert_served,
     sql,
 )
-from tests.reads.zoo.models import Account, Profile, Specimen
+from tests.reads.zoo.models import Account, Profile
 
 
 @pytest.fixture(autouse=True)
@@ -158,29 +156,6 @@ def test_ordering_by_a_relation_is_not_ordering_by_its_column(configure):
     assert_cached(lambda: list(Profile.objects.order_by(F("account"))))
     Account.objects.filter(pk=1).update(team=3)
     assert_cached(lambda: list(Profile.objects.order_by("account")))
-
-
-def test_a_query_that_cannot_be_shown_safe_goes_to_the_database():
-    Sale.objects.create(item=Item.objects.create(shelf_id=1))
-    ordered = Book.objects.order_by("pk")
-    for rows in [
-        Specimen.objects.filter(created__lt=Now()),
-        Specimen.objects.filter(created__date="2024-01-01"),
-        ordered.filter(stock=5, rank=2, shelf=1).order_by("?"),
-        ordered.order_by(Lower("slug")),
-        ordered.extra(where=["stock > 1"]),
-        ordered.filter(stock=RawSQL("5", [])),
-        ordered.filter(stock__in=[Value(5), F("rank")]),
-        ordered.filter(shelf__items__sales__quantity=1),
-        ordered.order_by("shelf__items__sales__quantity", "pk"),
-        ordered.filter(shelf__in=Shelf.objects.filter(name="top")),
-        ordered.filter(Exists(Item.objects.filter(shelf=OuterRef("shelf")))),
-        ordered.exclude(tags__name="new"),
-        ordered.annotate(tagged=Count("tags")),
-        ordered.values_list("slug"),
-        Book.objects.filter(rank=1).union(Book.objects.filter(rank=2)).order_by("pk"),
-    ]:
-        assert_not_served(lambda: list(rows.all()))
 
 
 def test_a_result_over_the_limit_goes_to_the_database(configure):

@@ -2,29 +2,27 @@
 
 from collections.abc import Sequence
 from inspect import getattr_static
-from typing import Any
 
 from django.db.models import Model, signals
 from django.db.models.base import ModelBase, ModelState
 from django.db.models.fields.related_descriptors import ForeignKeyDeferredAttribute
+
+from cacheguard.orm.types import ModelClass
 
 _FROM_DB = Model.from_db.__func__  # type: ignore[attr-defined]
 _INIT = Model.__init__
 
 
 class Maker:
-    def __init__(self, model: Any, attnames: Sequence[str]) -> None:
+    def __init__(self, model: ModelClass, attnames: Sequence[str]) -> None:
         self._model = model
         self._attnames = attnames
         self._is_plain = _is_plain(model, attnames) and not self._is_watched() and self._agrees_with_django()
 
-    @property
-    def is_stock(self) -> bool:
-        """Whether `from_db` is Django's own, and so needs no further arguments."""
-        return getattr(self._model.from_db, "__func__", None) is _FROM_DB
-
-    def make(self, rows: Sequence[Sequence[object]], alias: str) -> list[Any]:
-        """For a model that `is_stock`."""
+    def make(self, rows: Sequence[Sequence[object]], alias: str) -> list[Model] | None:
+        """Return None for a model with a `from_db` of its own, which only Django knows how to call."""
+        if getattr(self._model.from_db, "__func__", None) is not _FROM_DB:
+            return None
         if self._is_plain and not self._is_watched():
             return self._assemble(rows, alias)
         return [self._model.from_db(alias, self._attnames, row) for row in rows]
@@ -38,7 +36,7 @@ class Maker:
             or (after.receivers and after.has_listeners(model))
         )
 
-    def _assemble(self, rows: Sequence[Sequence[object]], alias: str) -> list[Any]:
+    def _assemble(self, rows: Sequence[Sequence[object]], alias: str) -> list[Model]:
         model, attnames, instances = self._model, self._attnames, []
         for row in rows:
             state = ModelState()
@@ -58,7 +56,7 @@ class Maker:
         return list(vars(ours)) == list(vars(theirs)) and vars(ours._state) == theirs_state
 
 
-def _is_plain(model: Any, attnames: Sequence[str]) -> bool:
+def _is_plain(model: ModelClass, attnames: Sequence[str]) -> bool:
     hooks = {"__new__", "__init__", "__setattr__", "__del__"}
     if any(hooks & vars(base).keys() for base in model.__mro__ if base not in (Model, object)):
         return False

@@ -1,97 +1,71 @@
-"""Patches to models and relations: which of Django's own reads are served, and which never are."""
+"""Patches that keep the cache out of the reads by which Django decides a write, or refreshes an instance."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import TypeVar
 
 from django.apps import apps
 from django.db.models import Model
 from django.db.models.deletion import Collector
-from django.db.models.fields.related_descriptors import (
-    ForwardManyToOneDescriptor,
-    ReverseManyToOneDescriptor,
-    ReverseOneToOneDescriptor,
-)
+from django.db.models.fields import related_descriptors
+from django.db.models.sql.compiler import SQLUpdateCompiler
 
-from cacheguard.core.errors import Bypass
 from cacheguard.orm.admission import bypassing
+from cacheguard.orm.internals import compiler_hooks, queryset_hooks
 from cacheguard.orm.internals.patching import wrap
-from cacheguard.orm.internals.queryset import for_a_write, guard
-from cacheguard.orm.managers import serve_through_own_managers
 from cacheguard.orm.reads import staleness
-from cacheguard.orm.reads.routing import policy_of
-from cacheguard.orm.schema.tables import registry
+from cacheguard.orm.reasons import QueryReason
+
+T = TypeVar("T")
+
+_MANAGER_FACTORIES = ("create_forward_many_to_many_manager", "create_reverse_many_to_one_manager")
+# These list a relation's members to work out which rows to change.
+_CHANGING = ("set", "set_base", "_add_items", "_clear", "_clear_base", "_remove_items", "clear")
 
 
 @cache
 def install() -> None:
-    for descriptor in (ForwardManyToOneDescriptor, ReverseOneToOneDescriptor):
-        wrap(descriptor, "get_queryset", _follow_relation)
+    compiler_hooks.install()
+    queryset_hooks.install()
     wrap(Model, "refresh_from_db", _refresh)
     for name in ("clean_fields", "validate_unique", "validate_constraints"):
-        wrap(Model, name, _validate)
-    # These read through the base manager, which `Meta.base_manager_name` may make a guarded one.
-    wrap(Model, "_do_update", _update_row)
-    wrap(Collector, "related_objects", _find_dependants)
+        wrap(Model, name, partial(_bypass, QueryReason.VALIDATION))
+    for owner, name in ((Model, "_save_table"), (Collector, "collect"), (SQLUpdateCompiler, "pre_sql_setup")):
+        wrap(owner, name, _for_a_write)
+    for name in _MANAGER_FACTORIES:
+        wrap(related_descriptors, name, _create_manager)  # type: ignore[arg-type]
     if apps.is_installed("django.contrib.contenttypes"):
-        from django.contrib.contenttypes.fields import GenericRelation
+        from django.contrib.contenttypes import fields
 
-        wrap(GenericRelation, "bulk_related_objects", _find_dependants)
-    if apps.is_installed("django.contrib.admin"):
-        from django.contrib.admin.options import BaseModelAdmin
-
-        wrap(BaseModelAdmin, "get_queryset", _administer)
-
-
-def _follow_relation(get_queryset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    queryset = get_queryset(*args, **kwargs)
-    return guard(queryset) if queryset.model in registry().guarded else queryset
+        wrap(fields, "create_generic_related_manager", _create_manager)  # type: ignore[arg-type]
+    for model in apps.get_models():
+        for descriptor in vars(model).values():
+            if isinstance(descriptor, related_descriptors.ReverseManyToOneDescriptor):
+                vars(descriptor).pop("related_manager_cls", None)  # it was made before the patch
 
 
-def _update_row(update: Callable[..., Any], instance: Model, base_qs: Any, *args: Any, **kwargs: Any) -> Any:
-    return update(instance, for_a_write(base_qs), *args, **kwargs)
-
-
-def _find_dependants(find: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return for_a_write(find(*args, **kwargs))
-
-
-def _administer(get_queryset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The admin saves what it shows."""
-    queryset = get_queryset(*args, **kwargs)
-    with suppress(Bypass):
-        policy = policy_of(queryset.model)
-        if policy.max_stale or policy.fallback is not None:
-            return for_a_write(queryset)
-    return queryset
-
-
-def _bypass(reason: str, call: Callable[[], object]) -> None:
+def _bypass(reason: str, method: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     token = bypassing.set(reason)
     try:
-        call()
+        return method(*args, **kwargs)
     finally:
         bypassing.reset(token)
 
 
-def _refresh(refresh: Callable[..., None], instance: Model, /, *args: Any, **kwargs: Any) -> None:
-    _bypass("refresh_from_db", lambda: refresh(instance, *args, **kwargs))
-    fields = args[1] if len(args) > 1 else kwargs.get("fields")
-    if fields is None:
+_for_a_write = partial(_bypass, QueryReason.FOR_A_WRITE)
+
+
+def _create_manager(create: Callable[..., type], /, *args: object, **kwargs: object) -> type:
+    manager = create(*args, **kwargs)
+    for name in vars(manager).keys() & _CHANGING:
+        wrap(manager, name, _for_a_write)
+    return manager
+
+
+def _refresh(refresh: Callable[..., None], instance: Model, /, *args: object, **kwargs: object) -> None:
+    _bypass(QueryReason.REFRESH, refresh, instance, *args, **kwargs)
+    if (args[1] if len(args) > 1 else kwargs.get("fields")) is None:
         staleness.unmark(instance)
 
 
-def _validate(validate: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    _bypass("validation", lambda: validate(*args, **kwargs))
-
-
-def serve_listed_models() -> None:
-    listed = tuple(registry().guarded)
-    for model in apps.get_models():
-        if issubclass(model, listed):
-            serve_through_own_managers(model)
-        for descriptor in vars(model).values():
-            if listed and isinstance(descriptor, ReverseManyToOneDescriptor):
-                # It is a subclass of the related model's manager, as that was when first asked for.
-                vars(descriptor).pop("related_manager_cls", None)
+serve_listed_models = queryset_hooks.forget_models  # temporary

@@ -1,147 +1,228 @@
-"""Which of Django's queries we understand, and a cheap fingerprint of them that compiles no SQL."""
+"""One of Django's SELECT queries, as far as the cache needs to know it."""
 
-from collections.abc import Hashable, Iterator
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from typing import Any
-from uuid import UUID
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
-from django.db.models import AutoField, F, OrderBy, lookups
-from django.db.models.expressions import Col, ColPairs
-from django.db.models.fields import related_lookups, tuple_lookups
+from django.core.exceptions import EmptyResultSet
+from django.db import InterfaceError, OperationalError, connections
+from django.db.models import F, OneToOneField, OrderBy, Subquery
+from django.db.models.lookups import YearLookup
+from django.db.models.query import MAX_GET_RESULTS
 from django.db.models.sql import Query
-from django.db.models.sql.where import WhereNode
+from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.sql.datastructures import Join
 
 from cacheguard.core.errors import Bypass
-from cacheguard.orm.schema.keys import innermost
+from cacheguard.orm.internals import analysis
+from cacheguard.orm.internals.deferred import is_resolved_alike_again, recipe_of
+from cacheguard.orm.internals.selection import Selection
+from cacheguard.orm.internals.where import conditions_of, walk
+from cacheguard.orm.reasons import QueryReason
+from cacheguard.orm.schema.conditions import Condition
 from cacheguard.orm.schema.selection import is_djangos
-
-_STOCK_LOOKUPS = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
-_CONSTANTS = frozenset({type(None), bool, float, str, bytes, Decimal, UUID, date, timedelta})
-# The attributes of a query on which nothing was called. Any method sets another, or fills one of these.
-_BLANK = frozenset(vars(Query(None).chain()))
-_FILTERED = _BLANK | {"base_table", "_lookup_joins"}
+from cacheguard.orm.schema.uses import Analysis
+from cacheguard.orm.types import Field, ModelClass
 
 
-def is_blank(query: Any) -> bool:
-    return (
-        type(query) is Query
-        and _BLANK.issuperset(query.__dict__)
-        and not (query.where.children or query.alias_map or query.annotations or query.extra)
+class SimpleQuery(NamedTuple):
+    """A query for a model's rows that filters and orders them by their own columns alone."""
+
+    conditions: list[Condition]
+    # Each column's attname or "pk", and whether it descends. None if an ordering is of any other kind.
+    ordering: list[tuple[str, bool]] | None
+    start: int
+    stop: int | None
+    # Equal for queries that select the same columns and relations. None is the whole row, and no relation.
+    shape: Hashable
+
+
+class Compiled(NamedTuple):
+    sql: str
+    params: Sequence[object]
+    selection: Selection
+
+
+class Select:
+    """Never changes the query that it is given."""
+
+    def __init__(self, query: Query, alias: str, elide_empty: bool = True, limit: int | None = None) -> None:
+        """`limit` is for a caller that could not hold any number of rows."""
+        assert query.model is not None
+        self.model: ModelClass = query.model
+        self.limit = limit
+        # A deferred query would be built by every look inside it.
+        self._query = recipe.query if (recipe := recipe_of(query)) else query
+        self._alias = alias
+        self._elide_empty = elide_empty
+
+    @property
+    def gives_instances(self) -> bool:
+        """Whether each of its rows is a row of the model, perhaps with annotations and related rows."""
+        query = self._query
+        return query.default_cols and not query.combinator and query.compiler == "SQLCompiler"
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether no other package has a say in its SQL."""
+        compiler = connections[self._alias].ops.compiler(self._query.compiler)
+        return (
+            type(self._query).__module__.startswith("django.") and analysis.stock_class(compiler) is compiler
+        )
+
+    def as_simple(self) -> SimpleQuery | None:
+        query = self._query
+        if not self.gives_instances or not self._joins_only_parents() or query.distinct or query.group_by:
+            return None
+        if query.annotations or query.extra or query.extra_tables or query.extra_order_by:
+            return None
+        if not analysis.KNOWN_ATTRIBUTES.issuperset(name for name in vars(query) if "cacheguard" not in name):
+            return None
+        terms = _ordering_of(query)
+        ordering = [
+            (term.removeprefix("-"), term.startswith("-") == query.standard_ordering)
+            for term in terms
+            if type(term) is str
+        ]
+        names, is_deferring = query.deferred_loading
+        is_whole = not (query.select_related or names)
+        return SimpleQuery(
+            conditions_of(query, connections[self._alias]),
+            ordering if len(ordering) == len(terms) else None,
+            query.low_mark,
+            query.high_mark,
+            None
+            if is_whole
+            else (repr(query.select_related), query.max_depth, frozenset(names), is_deferring),
+        )
+
+    def _joins_only_parents(self) -> bool:
+        """Return whether every table in the query holds a part of the queried row itself."""
+        query = self._query
+        return not query._filtered_relations and all(
+            isinstance(join.join_field, OneToOneField) and join.join_field.remote_field.parent_link
+            for alias, join in query.alias_map.items()
+            if isinstance(join, Join) and query.alias_refcount[alias]
+        )
+
+    def selection(self) -> Selection:
+        """Return what a simple query selects, without compiling its filter."""
+        bare = Query(self.model)
+        bare.select_related, bare.max_depth = self._query.select_related, self._query.max_depth
+        bare.deferred_loading = self._query.deferred_loading
+        compiler = bare.get_compiler(self._alias)
+        try:
+            compiler.setup_query()
+        except Exception:
+            raise Bypass(QueryReason.INVALID) from None
+        return Selection(compiler)
+
+    def compile(self) -> Compiled:
+        try:
+            compiler = self._final_query().get_compiler(self._alias, elide_empty=self._elide_empty)
+            sql, params = compiler.as_sql()
+        except EmptyResultSet:
+            raise Bypass(QueryReason.EMPTY) from None
+        except (OperationalError, InterfaceError):
+            raise
+        except Exception:  # Django raises it again, in its own place
+            raise Bypass(QueryReason.INVALID) from None
+        return Compiled(sql, params, Selection(compiler))
+
+    def analyse(self, sql: str, from_slots: bool) -> Analysis:
+        connection = connections[self._alias]
+        return analysis.analyse(self._final_query(), connection, self._elide_empty, sql, from_slots)
+
+    def is_repeatable(self) -> bool:
+        """Return whether the same calls would give the same SQL and parameters to any other caller."""
+        vendor_method = f"as_{connections[self._alias].vendor}"
+        terms = [self._query, *_ordering_of(self._query)]
+        return self.is_stock and all(
+            is_resolved_alike_again(node)
+            and not isinstance(node, YearLookup)  # its parameters follow the current time zone
+            and not (
+                isinstance(node, Subquery)
+                and (hasattr(node, vendor_method) or not is_djangos(node, "as_sql"))
+            )
+            for term in terms
+            for node in walk(term)
+        )
+
+    def _final_query(self) -> Query:
+        recipe = recipe_of(self._query)
+        query = recipe.build() if recipe else self._query.clone()
+        if query.is_sliced and not query.extra_order_by:
+            _break_ties(query)
+        if self.limit is not None:
+            query.set_limits(high=self.limit)
+        return query
+
+
+def _ordering_of(query: Query) -> Sequence[object]:
+    """As in Django, a grouped query leaves the model's own ordering out."""
+    uses_models = query.default_ordering and not query.group_by and query.model
+    return query.order_by or (uses_models and query.get_meta().ordering) or ()
+
+
+def _break_ties(query: Query) -> None:
+    """Give a slice a total order.
+
+    A database may order ties differently after any write. Pages that were cached at different times would
+    then repeat some rows and skip others.
+    """
+    terms = _ordering_of(query)
+    is_get = (
+        not query.default_ordering and not terms and (query.low_mark, query.high_mark) == (0, MAX_GET_RESULTS)
+    )
+    if is_get or not (query.default_cols or query.selected):  # the latter is exists()
+        return
+    meta = query.get_meta()
+    if query.default_cols or not (query.distinct or query.group_by or query.combinator):
+        names = [each.attname for each in meta.pk_fields]
+    else:
+        names = list(query.selected or ())
+    ordered = {term.removeprefix("-") for term in terms if isinstance(term, str)}
+    unique = {"pk", *(each.attname for each in meta.concrete_fields if each.unique and not each.null)}
+    if not ordered.isdisjoint(unique) or ordered.issuperset(names):
+        return
+    # An index that gives the order is read backwards for a descending one, and then so are its ties.
+    is_backwards = (
+        bool(terms) and _is_indexed(query, terms[0]) and _descends(terms[-1]) == query.standard_ordering
+    )
+    sign = "-" if is_backwards == query.standard_ordering else ""
+    query.order_by = (*terms, *(sign + name for name in names if name not in ordered))  # type: ignore[assignment]
+
+
+def _descends(term: object) -> bool:
+    return term.startswith("-") if isinstance(term, str) else bool(getattr(term, "descending", False))
+
+
+def _is_indexed(query: Query, term: object) -> bool:
+    expression = term.expression if isinstance(term, OrderBy) else term
+    name = expression.name if isinstance(expression, F) else str(expression).removeprefix("-")
+    meta = query.get_meta()
+    return any(each.db_index or each.unique for each in meta.concrete_fields if each.attname == name) or any(
+        name in index.fields for index in meta.indexes
     )
 
 
-def sole_integer_key(query: Any) -> int | None:
-    """The primary key, if nothing was called on the query but `filter(pk=<an integer>)`."""
-    if (
-        type(query) is not Query
-        or not _FILTERED.issuperset(query.__dict__)
-        or query.annotations
-        or query.extra
-    ):
-        return None
-    where, pk = query.where, query.get_meta().pk
-    if (
-        len(query.alias_map) != 1
-        or len(where.children) != 1
-        or where.negated
-        or not isinstance(pk, AutoField)
-    ):
-        return None
-    lookup: Any = where.children[0]
-    if (
-        type(lookup) is not lookups.IntegerFieldExact
-        or type(lookup.lhs) is not Col
-        or lookup.lhs.target is not pk
-    ):
-        return None
-    # Another field's preparation might not bear being done twice.
-    return lookup.rhs if type(lookup.rhs) is int and type(pk).__module__ == AutoField.__module__ else None
+class RowQuery(NamedTuple):
+    """A SELECT of a model's columns that lacks only its WHERE clause."""
+
+    sql: str
+    params: Sequence[object]
+    fields: list[Field]
+    # How the SQL names each of them.
+    columns: list[str]
+    selection: Selection
 
 
-def refuse_unknown(query: Any) -> None:
-    if query.select_for_update:
-        raise Bypass("select_for_update")
-    if query.extra or query.extra_tables or query.extra_order_by:
-        raise Bypass("raw SQL")
-    if query.annotations or query.group_by or query.select or not query.default_cols:
-        raise Bypass("annotations or values")
-    if query.combinator or query.distinct_fields or query._filtered_relations or type(query) is not Query:
-        raise Bypass("unsupported query")
-
-
-def ordering_of(query: Any) -> tuple[Any, ...]:
-    return tuple(query.order_by or (query.default_ordering and query.get_meta().ordering) or ())
-
-
-def fingerprint(query: Any, ordered: bool) -> Hashable:
-    """Equal for queries of one model that select the same rows in the same order."""
-    joins = [_join(join) for alias, join in query.alias_map.items() if query.alias_refcount[alias]]
-    order = (tuple(map(_order, ordering_of(query))), query.standard_ordering) if ordered else None
-    return tuple(joins), _condition(query.where), order, query.low_mark, query.high_mark, query.distinct
-
-
-def _join(join: Any) -> object:
-    if not join.parent_alias:
-        return join.table_alias
-    # A field is the same object in an unpickled query. Its reverse relation is not.
-    field = getattr(join.join_field, "field", join.join_field)
-    return join.table_alias, join.parent_alias, join.join_type, id(field), field is join.join_field
-
-
-def _order(term: Any) -> object:
-    if type(term) is str and term != "?":
-        return term
-    kinds = type(term), type(getattr(term, "expression", None))
-    if kinds[0] is F:
-        return (term.name,)  # not as its name: that follows a relation's own ordering
-    if kinds == (OrderBy, F):
-        return term.expression.name, term.descending, term.nulls_first, term.nulls_last
-    raise Bypass("unsupported ordering")
-
-
-def _condition(node: Any) -> object:
-    kind = type(node)
-    if kind is WhereNode:
-        return node.connector, node.negated, *map(_condition, node.children)
-    if kind.__module__ not in _STOCK_LOOKUPS or type(node.lhs) not in (Col, ColPairs):
-        raise Bypass("unsupported filter")
-    return kind, operand(node.lhs), operand(node.rhs)
-
-
-def operand(value: Any) -> object:
-    """Equal only for operands that the database is sent alike. A constant's is the same in every process."""
-    kind = type(value)
-    if kind in _CONSTANTS:
-        return repr(value)
-    if kind is datetime or kind is time:
-        return "at " + value.isoformat()  # a time zone's repr() need not tell its offset
-    if kind is Col:
-        if _is_prepared_plainly(value.target):
-            return value.alias, id(value.target), type(value.output_field)
-    elif isinstance(value, int | str):  # also choices, safe strings and the drivers' own integers
-        return kind.__qualname__, hex(value) if isinstance(value, int) else str.__repr__(value), None
-    elif kind is list or kind is tuple:
-        return tuple(map(operand, value))
-    elif kind is ColPairs:
-        return tuple(map(operand, value.get_cols()))
-    raise Bypass("unsupported filter")
-
-
-def _is_prepared_plainly(field: Any) -> bool:
-    """Any conversion but Django's own may depend on the moment, or on who asks."""
-    inner = field.output_field if field.generated else innermost(field)
-    return is_djangos(field, "get_db_prep_value") and is_djangos(inner, "get_db_prep_value")
-
-
-def columns_in(node: Any) -> Iterator[Col]:
-    """The columns that a fingerprinted condition reads."""
-    if type(node) is Col:
-        yield node
-    elif type(node) is ColPairs:
-        yield from node.get_cols()
-    elif type(node) is WhereNode or type(node) in (list, tuple):
-        for child in getattr(node, "children", node):
-            yield from columns_in(child)
-    elif isinstance(node, lookups.Lookup):
-        yield from columns_in([node.lhs, node.rhs])
+def row_query(model: ModelClass, alias: str, only: Collection[Field] | None) -> RowQuery:
+    query = Query(model)
+    query.clear_ordering(force=True)
+    if only is not None:
+        query.add_immediate_loading([each.name for each in only])
+    compiler: SQLCompiler = query.get_compiler(alias)
+    sql, params = compiler.as_sql()
+    cols = [col for col, _, _ in compiler.select]
+    columns = [compiler.compile(col)[0] for col in cols]
+    return RowQuery(sql, params, [col.target for col in cols], columns, Selection(compiler))

@@ -9,6 +9,7 @@ from django.db.models import Lookup, lookups
 from django.db.models.expressions import Col, ColPairs
 from django.db.models.fields import related_lookups, tuple_lookups
 from django.db.models.sql import Query
+from django.db.models.sql.subqueries import AggregateQuery
 from django.db.models.sql.where import AND, OR, WhereNode
 
 from cacheguard.orm.schema.conditions import Column, Comparison, Condition, Junction
@@ -21,7 +22,8 @@ _OPERATORS = {"exact": "in"} | {name: name for name in ("in", "gt", "gte", "lt",
 def children_of(node: object) -> list[object]:
     """Return the expressions directly inside an expression, a WHERE tree or a subquery."""
     if isinstance(node, Query):
-        return [node.where, *node.annotations.values(), *node.combined_queries]
+        inner = [node.inner_query] if isinstance(node, AggregateQuery) else node.combined_queries
+        return [node.where, *node.annotations.values(), *inner]
     found = [each for each in getattr(node, "get_source_expressions", list)() if each is not None]
     if isinstance(node, Lookup) and type(node.rhs) in (list, tuple):
         found += [each for each in node.rhs if hasattr(each, "resolve_expression")]

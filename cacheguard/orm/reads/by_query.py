@@ -1,210 +1,251 @@
-"""A query that only the database can evaluate. Its slot holds primary keys, or a count.
+"""A query that only the database can evaluate. Its answer is kept in a slot of its own, as a *result*.
 
-The slot is stamped with the generations of its tables' membership and of the columns that it filters,
-joins or orders by. So no writer has to know of it.
-
-A writer that is cut off from Redis can change a row a moment before those generations. So the keys come
-with a digest of the values that the rows were chosen by, and rows that have other values are not returned.
+The slot is stamped with the generations of the query's `ReadSet`, so no writer has to know of it. Of a
+model's rows it holds only the primary keys, since the rows have slots of their own.
 """
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
-from django.core.exceptions import EmptyResultSet
-from django.db.models.expressions import Col, ColPairs, Ref
-from msgspec import msgpack
+from django.db import connections
 
 from cacheguard.core.errors import Bypass, Contended
-from cacheguard.core.local.tier import unshared
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Source, Value, Verdict
-from cacheguard.orm.dependencies import ReadSet, TableRead
-from cacheguard.orm.internals.select import columns_in, fingerprint, operand
-from cacheguard.orm.reads.plans import Plan
-from cacheguard.orm.reads.routing import policy_of
-from cacheguard.orm.reads.rows import CachedModel
-from cacheguard.orm.reads.shapes import Shape, follows_plainly, shape_of
-from cacheguard.orm.schema import codec
-from cacheguard.orm.schema.tables import Table, registry, table_name
+from cacheguard.orm.dependencies import ReadSet, Scope, TableRead
+from cacheguard.orm.internals.select import Compiled, Select
+from cacheguard.orm.memo import Memo
+from cacheguard.orm.profile.shadow import Footprint
+from cacheguard.orm.reads import instants
+from cacheguard.orm.reads.assembly import Assembly
+from cacheguard.orm.reads.plans import Answer, Loaded, Plan
+from cacheguard.orm.reads.results import Layout, Stored
+from cacheguard.orm.reads.routing import guarded_tables, trusts_scopes
+from cacheguard.orm.reads.rows import CachedModel, Index
+from cacheguard.orm.reasons import QueryReason
+from cacheguard.orm.schema.parameters import spell_parameters
+from cacheguard.orm.schema.tables import Table
+from cacheguard.orm.schema.uses import TableUse
 
-Want = Literal["rows", "count", "exists"]
+MAX_TEMPLATES = 4000
+MAX_SOURCES = 40_000
+# A longer text, as from a long list of values, is not worth keeping.
+MAX_SQL = 50_000
+# All of a result's rows together may be this many times `max_bytes`.
+ROWS_WORTH = 4
 
 
-class _Compiled(NamedTuple):
-    sql: str
-    params: Sequence[object]
-    tables: list[Table]
-    source: Source
-    key: str
-    # The positions of the selected columns that the query filters or orders by.
-    tested: list[int]
+class _Template:
+    """All that is known of one SQL text, whatever its parameters are."""
+
+    def __init__(self, root: CachedModel, select: Select, compiled: Compiled) -> None:
+        self.sql, self.selection = compiled.sql, compiled.selection
+        from_slots = select.gives_instances and not self.selection.has_composite_values
+        self.analysis = analysis = select.analyse(self.sql, from_slots)
+        read = guarded_tables([use.db_table for use in analysis.uses])
+        self.reads = list(zip(read, analysis.uses, strict=True))
+        self.assembly = assembly = Assembly(root, self.selection) if from_slots else None
+        self.tables = list(dict.fromkeys([*read, *(assembly.tables if assembly else ())]))
+        models = assembly.models if assembly else []
+        self.row_generations = [name for each in (root, *models) for name in each.rows.generations]
+        if assembly:
+            self.keys = [assembly.key_positions(number) for number in range(len(models))]
+            self.layout = Layout(
+                [*(at for key in self.keys for at in key), *assembly.extras], analysis.tested
+            )
+        else:
+            self.layout = Layout(list(range(self.selection.width)), [])
+        text = repr((self.sql, self.layout, self.row_generations))
+        self.hasher = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16)
+
+    def read_set(self, params: Sequence[object]) -> ReadSet:
+        reads = (
+            TableRead(
+                table,
+                frozenset(table.columns if use.columns is None else use.columns),
+                _scope_of(table, use, params),
+                use.membership,
+            )
+            for table, use in self.reads
+        )
+        return ReadSet(tuple(reads))
+
+
+def _scope_of(table: Table, use: TableUse, params: Sequence[object]) -> Scope | None:
+    """Return the narrowest scope that the parameters confine this use of the table to."""
+    columns = [column for column in use.pins if column in table.scope_columns]
+    if not columns or not trusts_scopes(table):
+        return None
+    column = min(columns, key=lambda each: (len(use.pins[each]), each not in table.key_columns, each))
+    values = [table.scope_columns[column].spell([params[position]]) for position in use.pins[column]]
+    return None if None in values else Scope(column, frozenset(filter(None, values)))
+
+
+# Holds a refusal's reason and culprit for a text that is not served.
+_templates: Memo[_Template | tuple[str, str]] = Memo(MAX_TEMPLATES)
+_sources: Memo[Source] = Memo(MAX_SOURCES)
+
+
+def _template_of(root: CachedModel, select: Select, compiled: Compiled) -> _Template:
+    if len(compiled.sql) > MAX_SQL:
+        raise Bypass(QueryReason.TOO_MANY_VALUES)
+    key = (root, compiled.sql, select.gives_instances)
+    template = _templates.get(key)
+    if template is None:
+        try:
+            template = _templates.put(key, _Template(root, select, compiled))
+        except Bypass as bypass:
+            if isinstance(bypass.reason, QueryReason):  # any other is about this caller
+                _templates.put(key, (bypass.reason, bypass.culprit))
+            raise
+    if isinstance(template, tuple):
+        raise Bypass(*template)
+    return template
+
+
+def _source_of(root: CachedModel, generations: tuple[str, ...]) -> Source:
+    """There is one for each set of generations, so that a slot keeps its place in the local tier."""
+    key = (root, generations)
+    return _sources.get(key) or _sources.put(key, replace(root.results, generations=generations))
 
 
 class Result(Plan):
-    def __init__(self, cached: CachedModel, query: Any, want: Want) -> None:
-        if want != "rows" and query.is_sliced and query.distinct:
-            raise Bypass("unsupported query")
-        self.cached = cached
-        self.shape = shape_of(cached, query if want == "rows" else None)
-        self._query = query
-        self._want = want
-        self._key = (self.shape, want, fingerprint(query, ordered=want == "rows" or query.is_sliced))
-        plans = cached.plans
-        compiled: _Compiled | None = plans.get(self._key)
-        if compiled is None:
-            compiled = _compile(cached, self.shape, query, want)
-            plans.put(self._key, compiled, size=3000 + 10 * len(repr(compiled[:2])))
-        self._compiled = compiled
+    def __init__(self, root: CachedModel, select: Select) -> None:
+        compiled = select.compile()
+        self.cached = root
+        self._template = template = _template_of(root, select, compiled)
+        self._params = params = compiled.params
+        self._is_cut_short = select.limit is not None
+        self.selection = (
+            template.selection if template.selection.is_like(compiled.selection) else compiled.selection
+        )
+        self.tables = template.tables
+        self.is_static = template.analysis.is_static
+        keyed, self._instants = list(params), []
+        for instant in template.analysis.instants:
+            if (
+                minutes := instants.minutes_from_now(params[instant.position], connections[root.alias])
+            ) is not None:
+                keyed[instant.position] = ("now", minutes)
+                self._instants.append(instant)
+        self.instants = [
+            moment for each in self._instants if (moment := instants.moment_of(params[each.position]))
+        ]
+        hasher = template.hasher.copy()
+        hasher.update(spell_parameters(keyed))
+        self._name = hasher.hexdigest()
+        self.key = (root, self._name)
 
-    def assemble(self, reading: ReadThrough) -> list[Value]:
-        compiled = self._compiled
-        self.cached.database.refuse_known(compiled.tables)
-        value = reading.get(compiled.source, [compiled.key], self._load).get(compiled.key)
-        if value is None:
-            raise Bypass("uncacheable value")
-        if self._want != "rows":
-            return [value]
-        rows = self.shape.assemble(reading, self._rows(reading, list(map(str, value[1:]))))
-        if value[:1] != (self._digest(rows),):
+    @property
+    def _source(self) -> Source:
+        template, names = self._template, self.cached.database.slots
+        generations = [*template.row_generations, *names.read_by(template.read_set(self._params))]
+        return _source_of(self.cached, tuple(dict.fromkeys(generations)))
+
+    def assemble(self, reading: ReadThrough) -> Answer:
+        source = self._source
+        stored = self._read(reading, source)
+        if not instants.are_within(self.instants, stored.intervals):
+            reading.reject(source, [self._name])
+            stored = self._read(reading, source)
+            if not instants.are_within(self.instants, stored.intervals):
+                raise Contended("concurrent write")
+        template = self._template
+        if template.assembly is None or not stored.rows:
+            return Answer(stored.rows, stored.intervals)
+        rows = self._with_models(reading, template.assembly, stored.rows)
+        # A writer that is cut off from Redis can change a row a moment before its generations.
+        if stored.digest != template.layout.digest(rows):
             raise Contended("concurrent write")
+        return Answer(rows, stored.intervals)
+
+    def _read(self, reading: ReadThrough, source: Source) -> Stored:
+        refused: list[list[Value]] = []
+        try:
+            found = reading.get(source, [self._name], partial(self._load, reading, source, refused))
+        except Bypass:
+            if refused and not self._is_cut_short:
+                raise Loaded(QueryReason.TOO_LARGE, refused[0]) from None
+            raise
+        if (stored := self._template.layout.unpack(found.get(self._name, ()))) is None:
+            raise Bypass(QueryReason.UNSUPPORTED_VALUE)
+        return stored
+
+    def _with_models(self, reading: ReadThrough, assembly: Assembly, kept: list[Value]) -> list[Value]:
+        keys: list[list[str | None]] = []
+        wanted: dict[Index, dict[str, None]] = {}
+        start = 0
+        for cached in assembly.models:
+            spell, stop = cached.primary.key.spell, start + len(cached.primary.positions)
+            keys.append([spell(row[start:stop]) for row in kept])  # None where an outer join found no row
+            wanted.setdefault(cached.primary, {}).update((key, None) for key in keys[-1] if key is not None)
+            start = stop
+        found = Index.find_many(reading, {index: list(each) for index, each in wanted.items()})
+        if any(len(found[index]) < len(each) for index, each in wanted.items()):
+            raise Contended("concurrent write")
+        columns = [
+            [(None,) * len(cached.fields) if key is None else found[cached.primary][key] for key in own]
+            for cached, own in zip(assembly.models, keys, strict=True)
+        ]
+        return assembly.join([*columns, [row[start:] for row in kept]] if assembly.extras else columns)
+
+    def _load(
+        self,
+        reading: ReadThrough,
+        source: Source,
+        refused: list[list[Value]],
+        _: Sequence[str],
+        stamp: Sequence[str],
+    ) -> dict[str, Value | Verdict]:
+        template, generations = self._template, dict(zip(source.generations, stamp, strict=True))
+        rows = self._select(generations, "miss")
+        if not self._can_keep(rows):
+            refused.append(rows)
+            return {self._name: Verdict.UNCACHEABLE}
+        intervals: Value = ()
+        if self._instants:
+            sql, params = instants.neighbours_query(
+                self._instants, self._params, connections[self.cached.alias]
+            )
+            (neighbours,) = self.cached.execute(sql, params, self.tables, generations)
+            intervals = instants.intervals_around(self.instants, neighbours)
+        if template.assembly is not None:
+            template.assembly.offer(reading, rows)
+        return {
+            self._name: template.layout.pack(rows, intervals, template.sql, self._params, source.generations)
+        }
+
+    def _can_keep(self, rows: list[Value]) -> bool:
+        policy, template = self.cached.policy, self._template
+        if len(rows) > policy.max_rows:
+            return False
+        size = sum(len(value) for row in rows for value in row if isinstance(value, str | bytes | memoryview))
+        return size <= ROWS_WORTH * policy.max_bytes and all(
+            row[key[0]] is None or cached.primary.key.spell([row[at] for at in key]) is not None
+            for cached, key in (
+                zip(template.assembly.models, template.keys, strict=True) if template.assembly else ()
+            )
+            for row in rows
+        )
+
+    def _select(self, generations: dict[str, str], reason: str) -> list[Value]:
+        footprint = self.footprint if generations else None
+        rows = self.cached.execute(
+            self._template.sql, self._params, self.tables, generations, reason, footprint
+        )
+        width = self.selection.width  # DISTINCT also selects what it is ordered by
+        return [row[:width] for row in rows] if rows and len(rows[0]) > width else rows
+
+    def select(self, reason: str) -> list[Value]:
+        rows = self._select({}, reason)
+        if self._is_cut_short and len(rows) > self.cached.policy.max_rows:
+            raise Bypass(QueryReason.TOO_LARGE)
         return rows
 
-    def _rows(self, reading: ReadThrough, keys: list[str]) -> list[Value]:
-        wanted = list(dict.fromkeys(keys))
-        found = self.cached.primary.find(reading, wanted) if wanted else {}
-        if len(found) < len(wanted):
-            raise Contended("concurrent write")
-        rows = [found[key] for key in keys]
-        return rows if len(rows) == len(wanted) else list(map(unshared, rows))
+    def describe(self) -> tuple[str, str]:
+        return f"result {self._name[:8]}", self._template.sql
 
-    def _digest(self, rows: list[Value]) -> bytes:
-        values = [row[position] for position in self._compiled.tested for row in rows]
-        return hashlib.blake2b(msgpack.encode(values, enc_hook=str), digest_size=8).digest()
-
-    def _load(self, row_keys: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
-        sql, params, tables, source, key, _ = self._compiled
-        rows = self.cached.execute(sql, params, tables, dict(zip(source.generations, stamp, strict=True)))
-        if self._want != "rows":
-            return {key: self._scalar(rows)}
-        index, positions = self.cached.primary, self.shape.key_positions
-        keys = [index.key.spell([row[position] for position in positions]) for row in rows]
-        if len(keys) > index.limit or None in keys:
-            return {key: Verdict.UNCACHEABLE}
-        return {key: (self._digest(rows), *keys)}
-
-    def _scalar(self, rows: list[Value]) -> Value:
-        return (rows[0][0] if self._want == "count" else bool(rows),)
-
-    def select(self) -> list[Value]:
-        sql, params, tables = self._compiled[:3]
-        if self._want != "rows":
-            return [self._scalar(self.cached.execute(sql, params, tables, {}))]
-        return self._select_whole(self._query, tables)
-
-    def key(self) -> Hashable:
-        return self._key
-
-    def describe(self) -> str:
-        return f"{'list' if self._want == 'rows' else self._want} {self._compiled.key[:8]}"
-
-
-def _compile(cached: CachedModel, shape: Shape, query: Any, want: Want) -> _Compiled:
-    try:
-        asked = _query_for(cached, query, want)
-        sql, params = asked.clone().get_compiler(cached.alias).as_sql()
-        tested = _positions_tested(cached, asked.clone()) if want == "rows" else []
-        asked.select_related = False  # those joins choose no rows
-        read = _columns_read(asked, _ordering(asked.get_compiler(cached.alias)))
-    except EmptyResultSet:
-        raise Bypass("empty query") from None
-    except Bypass:
-        raise
-    except Exception:
-        raise Bypass("invalid query") from None
-    if want == "count":
-        sql = f"SELECT COUNT(*) FROM ({sql}) subquery"
-    # Not the parameters' own repr(): a driver's wrapper may shorten it, or show only its address.
-    spelled = repr((want, sql, operand(params))).encode(errors="backslashreplace")
-    tables = list(dict.fromkeys([*shape.tables, *read]))
-    key = hashlib.sha256(spelled).hexdigest()[:32]
-    return _Compiled(sql, params, tables, _source(cached, read), key, tested)
-
-
-def _query_for(cached: CachedModel, query: Any, want: Want) -> Any:
-    if want == "exists":
-        return query.exists()
-    asked = query.clone()
-    if want == "count":
-        asked.set_values([each.attname for each in cached.model._meta.pk_fields])
-        asked.clear_ordering()  # a slice keeps it, as in Django: its joins can add rows
-    else:
-        # Not the keys alone: the database would read them from an index, in another order than usual.
-        asked.set_limits(high=cached.primary.limit + 1)
-    return asked
-
-
-def _ordering(compiler: Any) -> list[Any]:
-    """The columns that a query is ordered by. This adds their joins to the query."""
-    terms = [term.expression for term, _ in compiler.pre_sql_setup()[1]]
-    terms = [term.get_source_expressions()[0] if isinstance(term, Ref) else term for term in terms]
-    if any(type(term) not in (Col, ColPairs) for term in terms):
-        raise Bypass("unsupported ordering")
-    return terms
-
-
-def _positions_tested(cached: CachedModel, query: Any) -> list[int]:
-    compiler = query.get_compiler(cached.alias)
-    tested = {(each.alias, each.target.column) for each in columns_in([query.where, _ordering(compiler)])}
-    return [
-        at for at, (each, _, _) in enumerate(compiler.select) if (each.alias, each.target.column) in tested
-    ]
-
-
-def _source(cached: CachedModel, read: dict[Table, set[str]]) -> Source:
-    """One for each set of generations, so that a slot keeps its place in the local tier."""
-    names = cached.database.slots
-    read_set = ReadSet(tuple(TableRead(table, frozenset(columns)) for table, columns in read.items()))
-    generations = tuple(dict.fromkeys([*cached.rows.generations, *names.read_by(read_set)]))
-    return cached.result_sources.get(generations) or cached.result_sources.put(
-        generations,
-        cached.derive(
-            names.result_prefix(cached.tables[0]),
-            decode=codec.decoder(None),
-            generations=generations,
-            absence=(),
-            is_result=True,
-        ),
-    )
-
-
-def _columns_read(query: Any, ordering: list[Any]) -> dict[Table, set[str]]:
-    joins = {alias: join for alias, join in query.alias_map.items() if query.alias_refcount[alias]}
-    tables = {alias: _served_table(join.table_name) for alias, join in joins.items()}
-    read: dict[Table, set[str]] = defaultdict(set, {table: set() for table in tables.values()})
-    for alias, field in _fields_read(query, joins, ordering):
-        table = tables[alias]
-        read[table] |= table.columns if field.generated else {field.column}
-    return read
-
-
-def _fields_read(query: Any, joins: dict[str, Any], ordering: list[Any]) -> Iterator[tuple[str, Any]]:
-    for alias, join in joins.items():
-        if join.parent_alias:
-            if not follows_plainly(getattr(join.join_field, "field", join.join_field)):
-                raise Bypass("unsupported query")
-            for parent_field, field in join.join_fields:
-                yield from ((join.parent_alias, parent_field), (alias, field))
-    for column in columns_in([query.where, ordering]):
-        yield column.alias, column.target
-
-
-def _served_table(db_table: str) -> Table:
-    """A table that only has its writes tracked may be written by code that doesn't track them yet."""
-    table = registry().tables.get(table_name(db_table))
-    if table is None or table.db_table != db_table:
-        raise Bypass("unguarded table")
-    if not all(policy_of(owner).serve for owner in table.owners):
-        raise Bypass("not serving")
-    return table
+    def footprint(self) -> Footprint:
+        return Footprint(self._name, self._source.generations)

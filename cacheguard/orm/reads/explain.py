@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
+from cacheguard.orm.internals.callers import caller
+from cacheguard.orm.reasons import in_words
+
 Tier = Literal["memory", "redis", "database", "fallback"]
 
 MAX_READS = 10_000
@@ -14,7 +17,12 @@ class Read(NamedTuple):
     model: str
     key: str
     tier: Tier
+    # Why no plain hit answered it, with the culprit if there is one.
     reason: str = ""
+    # The statement that it ran, or would have run, without its parameters.
+    sql: str = ""
+    # The line of the project's code or template that made it.
+    caller: str = ""
 
     def __str__(self) -> str:
         return f"{self.model} {self.key}: {self.tier}" + (f" ({self.reason})" if self.reason else "")
@@ -25,7 +33,7 @@ listeners: ContextVar[tuple[list[Read], ...]] = ContextVar("cacheguard_listeners
 
 @contextmanager
 def explain() -> Iterator[list[Read]]:
-    """Yields a list that gains a `Read` for each read of a guarded queryset, up to 10,000."""
+    """Yield a list that gains a `Read` for each read of a guarded table, up to 10,000."""
     reads: list[Read] = []
     listeners.set((*listeners.get(), reads))
     try:
@@ -34,7 +42,8 @@ def explain() -> Iterator[list[Read]]:
         listeners.set(tuple(other for other in listeners.get() if other is not reads))
 
 
-def tell(read: Read) -> None:
+def tell(model: str, key: str, sql: str, tier: Tier, reason: str = "", culprit: str = "") -> None:
+    read = Read(model, key, tier, in_words(reason, culprit), sql, caller())
     for reads in listeners.get():
         if len(reads) < MAX_READS:
             reads.append(read)

@@ -1,66 +1,61 @@
-"""Answers a queryset whose query has been built."""
+"""Chooses how a query is answered, and remembers the choice for the calls that built it."""
 
-from typing import Any
-
-from django.core.exceptions import EmptyResultSet
+from collections.abc import Callable, Hashable
 
 from cacheguard.core.errors import Bypass
-from cacheguard.orm.internals.select import refuse_unknown
+from cacheguard.orm.internals.select import Select
+from cacheguard.orm.profile.shadow import Footprint
 from cacheguard.orm.reads.by_key import lookup_for
-from cacheguard.orm.reads.by_query import Result, Want
-from cacheguard.orm.reads.conditions import Undecided
-from cacheguard.orm.reads.executor import DATABASE_DOWN, answer, fail_without_database
+from cacheguard.orm.reads.by_query import Result
 from cacheguard.orm.reads.plans import Plan
-from cacheguard.orm.reads.routing import locate
+from cacheguard.orm.reads.routing import NeedsThread, enter, on_event_loop, require_serving_tables
 from cacheguard.orm.reads.rows import CachedModel
+from cacheguard.orm.reasons import QueryReason
+
+# The plans kept for one sequence of calls: one for each tenant or role, and for each aggregate.
+MAX_PLANS = 16
+
+# Holds a refusal's reason and culprit for calls that are never served.
+Plans = dict[Hashable, Plan | tuple[str, str]]
 
 
-def evaluate(queryset: Any, want: Want) -> Any:
-    """The queryset's instances, its count, or whether it has any. May raise `Bypass`."""
-    if queryset._for_write:
-        raise Bypass("read for a write")
-    if queryset._fields is not None:
-        raise Bypass("annotations or values")
-    query = queryset.query
-    if query.model is not queryset.model:
-        raise Bypass("unsupported query")
-    refuse_unknown(query)
-    try:
-        cached, alias = locate(queryset.model, queryset._db, queryset._hints)
-    except DATABASE_DOWN as error:
-        _refuse_unsent(queryset)
-        fail_without_database(queryset.model, error)
-    except AssertionError:  # a SimpleTestCase forbids the connection
-        _refuse_unsent(queryset)
-        raise
-    return _carry_out(cached, alias, queryset, want)
+def plan_for(cached: CachedModel, select: Select) -> Plan:
+    plan = _choose(cached, select)
+    require_serving_tables(plan.tables)
+    return plan
 
 
-def _carry_out(cached: CachedModel, alias: str, queryset: Any, want: Want) -> Any:
-    query = queryset.query
-    if want == "rows" and (lookup := lookup_for(cached, query)):
-        try:
-            return _instances(lookup, alias, queryset)
-        except Undecided:
-            if not cached.policy.queries:
-                raise
+def _choose(cached: CachedModel, select: Select) -> Plan:
+    if on_event_loop.get():  # compiling may ask the database for its features
+        raise NeedsThread
+    if select.limit is None and (plan := lookup_for(cached, select)):
+        return plan
     if not cached.policy.queries:
-        raise Bypass("not a key lookup")
-    plan = Result(cached, query, want)
-    if want == "rows":
-        return _instances(plan, alias, queryset)
-    return answer(plan, alias, lambda rows: rows[0][0])
+        raise Bypass(QueryReason.NOT_A_KEY_LOOKUP)
+    return Result(cached, select)
 
 
-def _instances(plan: Plan, alias: str, queryset: Any) -> Any:
-    return answer(plan, alias, lambda rows: plan.shape.instances(rows, alias, queryset))
-
-
-def _refuse_unsent(queryset: Any) -> None:
-    """Django needs no database for a query that is empty or invalid."""
+def known_plan(plans: Plans, key: Hashable, cached: CachedModel, make_select: Callable[[], Select]) -> Plan:
+    """Return the plan that `plans` has under `key`. A new one is kept there if it holds for every caller."""
+    if (known := plans.get(key)) is not None:
+        if isinstance(known, Plan):
+            return known
+        raise Bypass(*known)
+    select = make_select()
+    if len(plans) >= MAX_PLANS:
+        plans.clear()
     try:
-        queryset.query.clone().get_compiler(queryset.db).as_sql()
-    except DATABASE_DOWN:
-        return
-    except Exception as error:
-        raise Bypass("empty query" if isinstance(error, EmptyResultSet) else "invalid query") from None
+        plan = plan_for(cached, select)
+    except Bypass as bypass:
+        is_lasting = isinstance(bypass.reason, QueryReason) and bypass.reason != QueryReason.INVALID
+        if is_lasting and select.is_repeatable():
+            plans[key] = bypass.reason, bypass.culprit
+        raise
+    if plan.is_static and select.is_repeatable():
+        plans[key] = plan
+    return plan
+
+
+def forecast(select: Select, alias: str) -> Footprint:
+    """Return where the answer would be cached but for `serve=False`, or raise why it would not be."""
+    return _choose(enter(select.model, alias, {})[0], select).footprint()

@@ -2,45 +2,64 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any
-
-from django.core.exceptions import EmptyResultSet
+from datetime import datetime
+from typing import NamedTuple
 
 from cacheguard.core.errors import Bypass
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
+from cacheguard.orm.internals.selection import Selection
+from cacheguard.orm.profile.shadow import Footprint
 from cacheguard.orm.reads.rows import CachedModel
-from cacheguard.orm.reads.shapes import Shape
 from cacheguard.orm.schema.tables import Table
 
 
+class Answer(NamedTuple):
+    """The query's rows, as the database's driver would give them."""
+
+    rows: Sequence[Value]
+    # For a query on the current time, when they hold. See `instants`.
+    intervals: Value = ()
+
+
+class Loaded(Bypass):
+    """The database has given the rows already, but they can't be cached."""
+
+    def __init__(self, reason: str, rows: list[Value]) -> None:
+        super().__init__(reason)
+        self.rows = rows
+
+
 class Plan(ABC):
+    """Threads may share one, so nothing in it changes."""
+
     cached: CachedModel
-    shape: Shape
+    selection: Selection
+    tables: list[Table]
+    # Equal for plans that give the same rows, if the answer's intervals hold for both.
+    key: Hashable
+    # The query's values of the current time, which `key` leaves out.
+    instants: Sequence[datetime] = ()
+    # Whether another call is likely to have this key.
+    comes_again = True
+    # Whether the same calls on a queryset always lead to this plan.
+    is_static = True
     # Whether the model's max_stale covers all that is read.
     may_be_stale = False
-    # The primary keys asked for, if nothing else is asked: then a fallback callable can stand in.
+    # The primary keys asked for, if nothing else is asked. A fallback callable can then stand in.
     bare_keys: Sequence[str] | None = None
 
     @abstractmethod
-    def assemble(self, reading: ReadThrough) -> list[Value]:
-        """The query's rows, from slots."""
+    def assemble(self, reading: ReadThrough) -> Answer:
+        """Return the query's rows, from slots."""
 
     @abstractmethod
-    def select(self) -> list[Value]:
-        """The query's rows, from the primary database."""
+    def select(self, reason: str) -> list[Value]:
+        """Return the query's rows, from the primary database."""
 
     @abstractmethod
-    def key(self) -> Hashable:
-        """Equal for plans of one cached model that give the same rows."""
+    def describe(self) -> tuple[str, str]:
+        """Return a few words that name the answer, and the SQL that it stands for."""
 
     @abstractmethod
-    def describe(self) -> str: ...
-
-    def _select_whole(self, query: Any, tables: Sequence[Table]) -> list[Value]:
-        compiler = query.clone().get_compiler(self.cached.alias)
-        try:
-            sql, params = compiler.as_sql()
-        except EmptyResultSet:
-            raise Bypass("empty query") from None
-        return [row[: compiler.col_count] for row in self.cached.execute(sql, params, tables, {})]
+    def footprint(self) -> Footprint: ...

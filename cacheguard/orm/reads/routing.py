@@ -1,61 +1,65 @@
 """From a model and a queryset's choice of database to the slots that may answer."""
 
-from asyncio import _get_running_loop
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import lru_cache
 
 from django.apps import apps
-from django.db import DEFAULT_DB_ALIAS, connections, router
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, router
 
 from cacheguard import conf
 from cacheguard.core.errors import Bypass
-from cacheguard.orm.admission import viewpoint
+from cacheguard.orm.admission import Admission, admit, admit_in_loop
+from cacheguard.orm.database import Database
 from cacheguard.orm.memo import Memo
-from cacheguard.orm.process import Process, current
+from cacheguard.orm.process import current
 from cacheguard.orm.reads.rows import CachedModel
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.types import ModelClass
+from cacheguard.orm.reasons import QueryReason
+from cacheguard.orm.schema.tables import Registry, Table, registry, table_name
+from cacheguard.orm.types import Hints, ModelClass
+
+# One for each model, database, and tenant or role.
+MAX_CACHED_MODELS = 20_000
+
+# Set while an async read is tried on the event loop's own thread, where it may do no I/O.
+on_event_loop: ContextVar[bool] = ContextVar("cacheguard_on_event_loop", default=False)
+
+_models: Memo[CachedModel] = Memo(MAX_CACHED_MODELS)
 
 
-class _Known:
-    """What has been worked out for reads, until the settings or the models change, or the process forks."""
-
-    def __init__(self, process: Process) -> None:
-        self.process = process
-        self.registry = registry()
-        self.policies: dict[type, conf.Policy] = {}
-        self.models: Memo[CachedModel] = Memo(4096)
-
-
-_known: list[_Known] = []
-
-
-def known() -> _Known:
-    process = current()
-    if not _known or _known[0].process is not process or _known[0].registry is not registry():
-        _known[:] = [_Known(process)]
-    return _known[0]
+class NeedsThread(Exception):
+    """Memory alone can't answer this read, so it has to leave the event loop."""
 
 
 def policy_of(model: ModelClass) -> conf.Policy:
-    policies = known().policies
-    if model not in policies:
-        options = registry().guarded.get(model)
-        if options is None:
-            raise Bypass("model not guarded")
-        policies[model] = conf.policy(options, model._meta.label)
-    return policies[model]
+    return _policy(model, registry())
 
 
-def locate(model: ModelClass, using: str | None, hints: Mapping[str, Any]) -> tuple[CachedModel, str]:
-    """The model in the primary database, and the alias that Django would have read from."""
-    process = current()
-    if process.refusal:
-        raise Bypass(process.refusal)
+@lru_cache(maxsize=MAX_CACHED_MODELS)
+def _policy(model: ModelClass, known: Registry) -> conf.Policy:
+    """A change of the settings makes a new registry."""
+    if model in known.guarded:
+        return conf.policy(known.guarded[model], model._meta.label)
+    if model not in known.links:
+        raise Bypass(QueryReason.UNGUARDED_TABLE, model._meta.label)
+    ends = [_policy(end, known) for end in known.links[model]]
+    return replace(
+        conf.policy({"triggers": all(end.triggers for end in ends)}),
+        serve=all(end.serve for end in ends),
+        queries=any(end.queries for end in ends),
+    )
+
+
+def route(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, str]:
+    """Return the alias that Django would read from, and that of its primary."""
     if not router.routers:
         instance = hints.get("instance") if hints else None
         alias = primary = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
         usual = DEFAULT_DB_ALIAS
+    elif on_event_loop.get() and len(settings.DATABASES) > 1:  # a router may go by its thread's state
+        raise NeedsThread
     else:
         # Where the routers read from one alias and write to another, the first is a replica of the second.
         alias = using or router.db_for_read(model, **hints)
@@ -63,35 +67,89 @@ def locate(model: ModelClass, using: str | None, hints: Mapping[str, Any]) -> tu
             primary = using or router.db_for_write(model, **hints)
             usual = router.db_for_write(model) if using or hints else primary
         except Exception:  # some routers forbid writes in a read-only request
-            raise Bypass("no database for writes") from None
+            raise Bypass(QueryReason.NO_WRITE_DATABASE) from None
     # Any other alias may be a replica, whose writes no connection of ours sees.
-    if primary != usual and primary not in process.project.databases:
-        raise Bypass("database not listed")
-    return cached_model(process, model, primary), alias
+    if primary != usual and primary not in current().project.databases:
+        raise Bypass(QueryReason.NOT_LISTED, primary)
+    return alias, primary
 
 
-def cached_model(process: Process, model: ModelClass, alias: str) -> CachedModel:
-    models, key = known().models, (model, alias, viewpoint(alias))
-    return models.get(key) or models.put(key, _build(process, *key))
+def enter(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str, Admission]:
+    """Return the model's slots, the alias that Django would read from, and the caller's state."""
+    alias, primary = route(model, using, hints)
+    admission = admit_in_loop(alias, primary) if on_event_loop.get() else admit(alias, primary)
+    if admission is None:
+        raise NeedsThread
+    cached = _models.get((model, primary, admission.viewpoint))
+    if cached is None or cached.database is not admission.database:
+        if on_event_loop.get():
+            raise NeedsThread
+        cached = model_in(model, admission.database, admission.viewpoint)
+    return cached, alias, admission
 
 
-def _build(process: Process, model: ModelClass, alias: str, tenant: str) -> CachedModel:
+def require_serving(model: ModelClass) -> None:
+    if not policy_of(model).serve:
+        raise Bypass(QueryReason.NOT_SERVING)
+
+
+def locate(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str]:
+    """Return the model's slots in the primary database, and the alias that Django would read from."""
+    require_serving(model)
+    alias, primary = route(model, using, hints)
+    admission = admit(alias, primary, for_request=False)
+    return model_in(model, admission.database, admission.viewpoint), alias
+
+
+def related_model(root: CachedModel, model: ModelClass) -> CachedModel:
+    """Return another model as the same connection sees it."""
+    return model_in(model, root.database, root.viewpoint)
+
+
+def model_in(model: ModelClass, database: Database, viewpoint: str) -> CachedModel:
+    """Return the model's slots in this database, as connections with this viewpoint see them."""
+    key = (model, database.alias, viewpoint)
+    cached = _models.get(key)
+    if cached is not None and cached.database is database:
+        return cached
+    process, policy = current(), policy_of(model)
     assert process.runtime is not None
-    if not apps.ready or not apps.is_installed("cacheguard"):  # then no write is tracked
-        raise Bypass("app not installed")
-    policy = policy_of(model)
-    if not policy.serve:
-        raise Bypass("not serving")
     if cause := registry().refusals.get(model):
         process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
-        raise Bypass("uncacheable model")
-    # Getting to know the database takes a query, and these two are owed Django's own errors.
-    if _get_running_loop():
-        raise Bypass("async context")
-    if connections[alias].needs_rollback:
-        raise Bypass("broken transaction")
-    database = process.database(connections[alias])
-    if database.refusal:
-        process.runtime.warn(f"The database {alias!r} is not cached: {database.refusal}.")
-        raise Bypass("uncacheable database")
-    return CachedModel(process, database, model, policy, tenant)
+        raise Bypass(QueryReason.UNCACHEABLE_MODEL, model._meta.label)
+    return _models.put(key, CachedModel(process, database, model, policy, viewpoint))
+
+
+def guarded_tables(db_tables: Sequence[str]) -> list[Table]:
+    """Return the tables with these names, or raise `Bypass` with the models that would have to be guarded."""
+    known = registry().tables
+    tables = [
+        table for name in db_tables if (table := known.get(table_name(name))) and table.db_table == name
+    ]
+    if unguarded := set(db_tables).difference(table.db_table for table in tables):
+        labels = {
+            each._meta.db_table: each._meta.label for each in apps.get_models(True) if not each._meta.proxy
+        }
+        raise Bypass(
+            QueryReason.UNGUARDED_TABLE, ", ".join(sorted(labels.get(name, name) for name in unguarded))
+        )
+    for table in tables:
+        if refused := next((owner for owner in table.owners if owner in registry().refusals), None):
+            raise Bypass(QueryReason.UNCACHEABLE_MODEL, refused._meta.label)
+    return tables
+
+
+def require_serving_tables(tables: Iterable[Table]) -> None:
+    for owner in (owner for table in tables for owner in table.owners):
+        if not policy_of(owner).serve:
+            raise Bypass(QueryReason.NOT_SERVING, owner._meta.label)
+
+
+def trusts_scopes(table: Table) -> bool:
+    """Only the triggers catch a writer of another release, which may not know one of the table's scopes."""
+    return all(policy_of(owner).triggers for owner in table.owners)
+
+
+def cached_model(process: object, model: ModelClass, alias: str) -> CachedModel:
+    """Temporary: use locate()."""
+    return locate(model, alias, {})[0]

@@ -1,8 +1,7 @@
 """Instances that may be older than the database: those from a fallback or from `max_stale`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from copy import deepcopy
-from typing import Any
 
 from django.db.models import Model
 
@@ -11,21 +10,14 @@ from cacheguard.exceptions import StaleInstanceError
 _SERVED = "cacheguard_served"
 
 
-def mark(instance: Model, klass_info: Mapping[str, Any] | None = None) -> None:
-    """Remember what it was served with, and likewise for what its query's `klass_info` joined to it.
-
-    Any other related instance is the caller's own, such as the one whose related manager was asked.
-    """
+def mark(instance: Model) -> None:
+    """Remember the values that the instance was served with."""
     held = vars(instance)
     names = (each.attname for each in instance._meta.concrete_fields if each.attname in held)
     served = {
         name: deepcopy(held[name]) if type(held[name]) in (list, dict) else held[name] for name in names
     }
-    setattr(instance._state, _SERVED, served)
-    for info in (klass_info or {}).get("related_klass_infos", ()):
-        field = info["field"].remote_field if info["reverse"] else info["field"]
-        if (related := field.get_cached_value(instance, None)) is not None:
-            mark(related, info)
+    vars(instance._state)[_SERVED] = served
 
 
 def is_stale(instance: Model) -> bool:
@@ -37,10 +29,12 @@ def unmark(instance: Model) -> None:
     vars(instance._state).pop(_SERVED, None)
 
 
-def refuse_old_values(instance: Any = None, update_fields: Collection[str] | None = None, **_: Any) -> None:
+def refuse_old_values(
+    instance: object = None, update_fields: Collection[str] | None = None, **_: object
+) -> None:
     """A signal that is sent by hand may lack any argument."""
     served = getattr(instance._state, _SERVED, None) if isinstance(instance, Model) else None
-    if served is None:
+    if served is None or not isinstance(instance, Model):
         return
     old = [
         each.name

@@ -30,7 +30,7 @@ def policy_options(model: ModelClass, listed: Listed) -> Options | None:
             return listed[base._meta.label_lower.lower()]
     options = _matching_options(model, listed)
     for manager in reversed(model._meta.managers):
-        if hasattr(type(manager), "uncached"):
+        if hasattr(manager, "policy_options") or hasattr(type(manager), "uncached"):
             options = {**(options or {}), **getattr(manager, "policy_options", {})}
     return options
 

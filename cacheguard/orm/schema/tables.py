@@ -55,9 +55,13 @@ class Table:
         return [str(each.column) for each in self.key.fields]
 
 
-@dataclass
+@dataclass(eq=False)
 class Registry:
     guarded: dict[ModelClass, Options] = field(default_factory=dict)
+    # The link models that Django makes for many-to-many relations between guarded models, and those models.
+    links: dict[ModelClass, list[ModelClass]] = field(default_factory=dict)
+    # Both kinds: the models whose reads may be served.
+    served: set[ModelClass] = field(default_factory=set)
     tables: dict[str, Table] = field(default_factory=dict)
     # Why a guarded model is not cached.
     refusals: dict[ModelClass, str] = field(default_factory=dict)
@@ -137,6 +141,8 @@ def registry() -> Registry:
                 if each.is_relation
             ]
             if all(ends):
-                found.track(model, [owner for end in ends if end for owner in end.owners])
+                found.links[model] = [owner for end in ends if end for owner in end.owners]
+                found.track(model, found.links[model])
+    found.served = {*found.guarded, *found.links}
     found.find_cascades(everything)
     return found

@@ -1,6 +1,8 @@
 """Every kind of model. Installed only for these tests, so that the others have fewer tables to empty."""
 
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
+from django.contrib.contenttypes.fields import GenericForeignKey, GenericRelation
+from django.contrib.contenttypes.models import ContentType
 from django.contrib.postgres import fields as postgres
 from django.contrib.postgres.search import SearchVectorField
 from django.db import connection, models
@@ -276,3 +278,18 @@ class NestedNode(NS_Node):
     name = models.CharField(max_length=50)
 
     objects = NestedManager(queries=True)
+
+
+class Label(models.Model):
+    text = models.CharField(max_length=50)
+    content_type = models.ForeignKey(ContentType, models.CASCADE)
+    object_id = models.IntegerField()
+    subject = GenericForeignKey()
+
+    objects = GuardedManager(queries=True)
+
+
+class Poster(models.Model):
+    labels = GenericRelation(Label)
+
+    objects = GuardedManager(queries=True)

@@ -1,0 +1,219 @@
+"""Serves any SELECT at the point where Django's compiler would execute it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from django.core.exceptions import EmptyResultSet
+from django.db.models import QuerySet
+from django.db.models.sql import Query, RawQuery
+from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGLE
+
+from cacheguard.core.errors import Bypass
+from cacheguard.orm.admission import Admission
+from cacheguard.orm.internals.deferred import DeferredQuery, recipe_of
+from cacheguard.orm.internals.freezing import Unfreezable, freeze
+from cacheguard.orm.internals.patching import patch, wrap
+from cacheguard.orm.internals.select import Select
+from cacheguard.orm.profile.profiler import note_select
+from cacheguard.orm.reads import fallbacks
+from cacheguard.orm.reads.executor import answer
+from cacheguard.orm.reads.explain import listeners
+from cacheguard.orm.reads.planner import Plans, forecast, known_plan, plan_for
+from cacheguard.orm.reads.plans import Plan
+from cacheguard.orm.reads.reporting import report_bypass
+from cacheguard.orm.reads.routing import NeedsThread, enter, on_event_loop, require_serving
+from cacheguard.orm.reasons import QueryReason
+from cacheguard.orm.schema.tables import registry
+from cacheguard.orm.types import Hints
+
+# Attributes of a query, which its clones inherit: why it must go to the database, and what is at fault.
+BYPASS, CULPRIT = "_cacheguard_bypass", "_cacheguard_culprit"
+# On the query of an aggregate: the plans, and the key among them, of the calls that led to it.
+_AGGREGATE = "_cacheguard_aggregate"
+_SELECTS = ("SQLCompiler", "SQLAggregateCompiler")
+# A smaller chunk_size says that the rows are too large to hold many of them.
+_USUAL_CHUNK_SIZE = 2000
+
+# The queryset that is being evaluated, where a compiler could not tell how it was routed.
+evaluating: ContextVar[QuerySet[Any] | None] = ContextVar("cacheguard_evaluating", default=None)
+
+
+def install() -> None:
+    execute = SQLCompiler.execute_sql
+
+    def execute_sql(
+        compiler: SQLCompiler,
+        result_type: str = MULTI,
+        chunked_fetch: bool = False,
+        chunk_size: int = GET_ITERATOR_CHUNK_SIZE,
+    ) -> object:
+        query = compiler.query
+        run = partial(execute, compiler, result_type, chunked_fetch, chunk_size)  # type: ignore[arg-type]
+        if (
+            query.compiler not in _SELECTS
+            or result_type not in (MULTI, SINGLE)
+            or query.explain_info
+            or not query.model
+        ):
+            return run()
+        try:
+            rows = _serve(compiler, chunk_size if chunked_fetch else None)
+        except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
+            refusal = Bypass(bypass.reason, bypass.culprit)
+        else:
+            return [rows] if result_type == MULTI else next(iter(rows), None)
+        return _ask_database(compiler, run, refusal)
+
+    patch(SQLCompiler, "execute_sql", execute_sql)
+    wrap(RawQuery, "_execute_query", _execute_raw)
+    DeferredQuery.get_aggregation = _get_aggregation  # type: ignore[assignment,method-assign]
+    DeferredQuery.get_count = _get_count  # type: ignore[assignment,method-assign]
+
+
+def mark_bypass(query: Query, bypass: Bypass) -> None:
+    setattr(query, BYPASS, str(bypass.reason))
+    setattr(query, CULPRIT, bypass.culprit)
+
+
+def begin(
+    query: Query, using: str | None, hints: Hints, elide_empty: bool = True, chunk_size: int | None = None
+) -> tuple[Plan, str, Admission]:
+    """Return the query's plan, the alias that Django would read from, and the caller's state.
+
+    `chunk_size` is given for an iterator, which can't hold any number of rows.
+    """
+    state = vars(getattr(query, "inner_query", query))
+    if BYPASS in state:
+        raise Bypass(state[BYPASS], state[CULPRIT])
+    if query.select_for_update:
+        raise Bypass(QueryReason.FOR_UPDATE)
+    model, recipe = query.model, recipe_of(query)
+    assert model is not None
+    if recipe is None:  # only a model that is served has recipes
+        require_serving(model)
+    if chunk_size is not None and chunk_size < _USUAL_CHUNK_SIZE:
+        raise Bypass(QueryReason.TOO_LARGE, "iterator(chunk_size=)")
+    try:
+        cached, alias, admission = enter(model, using, hints)
+    except fallbacks.DATABASE_DOWN as error:
+        _refuse_unsent(query, using)
+        fallbacks.without_database(model, error)
+        raise
+    except AssertionError:  # a SimpleTestCase forbids the connection
+        _refuse_unsent(query, using)
+        raise
+    limit = chunk_size and cached.policy.max_rows + 1
+    plans: Plans | None
+    plans, key = (recipe.plans, limit) if recipe else state.get(_AGGREGATE, (None, None))
+    if plans is None:
+        return plan_for(cached, Select(query, cached.alias, elide_empty, limit)), alias, admission
+    if isinstance(plan := plans.get((cached, key)), Plan):
+        return plan, alias, admission
+    make_select = lambda: Select(query, cached.alias, elide_empty, limit)  # noqa: E731
+    return known_plan(plans, (cached, key), cached, make_select), alias, admission
+
+
+def _refuse_unsent(query: Query, using: str | None) -> None:
+    """Django needs no database for a query that is empty or invalid."""
+    with suppress(*fallbacks.DATABASE_DOWN):
+        Select(query, using or "default").compile()
+
+
+def _routing(query: Query, alias: str) -> tuple[str | None, Hints]:
+    queryset: Any = evaluating.get()
+    if queryset is None or queryset.model is not query.model:
+        return alias, {}
+    if queryset._for_write:
+        raise Bypass(QueryReason.FOR_A_WRITE)
+    return queryset._db, queryset._hints
+
+
+def _serve(compiler: SQLCompiler, chunk_size: int | None) -> list[tuple[object, ...]]:
+    query = compiler.query
+    assert query.model is not None
+    if query.model not in registry().served:
+        raise Bypass(QueryReason.UNGUARDED_TABLE, query.model._meta.label)
+    routing = _routing(query, compiler.connection.alias)
+    plan, _, admission = begin(query, *routing, compiler.elide_empty, chunk_size)
+    # Whoever makes instances of these rows would not mark stale ones.
+    rows = answer(
+        plan, admission, allows_stale=not query.default_cols or query.compiler != "SQLCompiler"
+    ).rows
+    plan.selection.restore(compiler)
+    return list(rows)
+
+
+def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Bypass) -> object:
+    if on_event_loop.get():
+        raise NeedsThread
+    try:
+        sql, params = compiled = compiler.as_sql()
+    except EmptyResultSet:
+        sql = ""
+    if not sql:
+        return run()
+    model, known = compiler.query.model, registry()
+    assert model is not None
+    if model in known.served or (listeners.get() and known.mentioned_in(sql.lower())):
+        report_bypass(model._meta.label, sql, refusal, is_counted=model in known.served)
+    began = perf_counter()
+    vars(compiler)["as_sql"] = lambda: compiled  # so that Django doesn't compile it again
+    try:
+        result = run()
+    finally:
+        del vars(compiler)["as_sql"]
+    alias, footprint = compiler.connection.alias, None
+    if refusal.reason == QueryReason.NOT_SERVING:
+        footprint = partial(forecast, Select(compiler.query, alias, compiler.elide_empty), alias)
+    note_select(
+        model._meta.label, sql, params, perf_counter() - began, refusal.reason, refusal.culprit, footprint
+    )
+    return result
+
+
+def _execute_raw(execute: Callable[[RawQuery], None], query: RawQuery) -> None:
+    if listeners.get() and (tables := registry().mentioned_in(str(query.sql).lower())):
+        label = min(table.label for table in tables)
+        report_bypass(label, str(query.sql), Bypass(QueryReason.RAW_SQL, "raw()"), is_counted=False)
+    execute(query)
+
+
+def _get_count(query: Query, using: str) -> object:
+    return _aggregate(query, using, "count", lambda built: {"__count": Query.get_count(built, using)})[
+        "__count"
+    ]
+
+
+def _get_aggregation(query: Query, using: str, aggregates: dict[str, object]) -> Mapping[str, object]:
+    try:
+        step = freeze(aggregates)
+    except Unfreezable:
+        step = None
+    return _aggregate(query, using, step, lambda built: Query.get_aggregation(built, using, aggregates))
+
+
+def _aggregate(
+    query: Query, alias: str, step: Hashable, by_django: Callable[[Query], Mapping[str, object]]
+) -> Mapping[str, object]:
+    """Answer by the plan that the same calls had before. Otherwise Django builds a query to plan."""
+    recipe, refusal = recipe_of(query), None
+    if recipe is None or step is None:
+        return by_django(recipe.build() if recipe else query)
+    if recipe.plans and query.model is not None and BYPASS not in recipe.state:
+        try:
+            cached, alias, admission = enter(query.model, *_routing(query, alias))
+            plan = recipe.plans.get((cached, step))
+            if isinstance(plan, Plan) and not plan.selection.has_composite_values:
+                return plan.selection.aggregates(answer(plan, admission).rows, alias)
+        except Bypass as bypass:
+            refusal = Bypass(bypass.reason, bypass.culprit)
+    built = recipe.build()
+    vars(built)[_AGGREGATE] = recipe.plans, step
+    if refusal is not None:
+        mark_bypass(built, refusal)
+    return by_django(built)

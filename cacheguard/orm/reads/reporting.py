@@ -1,0 +1,23 @@
+"""Counts each read for the dashboard, and tells `explain()` of it."""
+
+from cacheguard.core.errors import Bypass
+from cacheguard.orm import process
+from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.reads.explain import Tier, listeners, tell
+from cacheguard.orm.reads.plans import Plan
+
+
+def report(plan: Plan, event: str, tier: Tier, reason: str = "") -> None:
+    cached = plan.cached
+    cached.runtime.stats.counts[cached.label, event] += 1
+    if listeners.get():
+        tell(cached.label, *plan.describe(), tier, reason)
+
+
+def report_bypass(label: str, sql: str, bypass: Bypass, is_counted: bool) -> None:
+    current = process.current()
+    if is_counted and current.runtime is not None and (not current.under_tests or tests.serving):
+        current.runtime.start()
+        current.runtime.stats.counts[label, f"bypass:{bypass.reason}"] += 1
+    if listeners.get():
+        tell(label, "query", sql, "database", bypass.reason, bypass.culprit)

@@ -1,0 +1,33 @@
+"""How a SELECT uses its tables, as plain values. `internals.analysis` finds them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+
+class TableUse(NamedTuple):
+    """One appearance of a table in a FROM clause."""
+
+    db_table: str
+    # The columns that decide the answer. None means all.
+    columns: Collection[str] | None = None
+    # For each column that must equal one of some parameters, the positions of those parameters.
+    pins: Mapping[str, Sequence[int]] = {}
+    # Whether a new row can alter the answer.
+    membership: bool = True
+
+
+class Instant(NamedTuple):
+    """A parameter that is only compared with a column of moments, as in `ends__gt=timezone.now()`."""
+
+    position: int
+    use: TableUse
+    column: str
+
+
+class Analysis(NamedTuple):
+    uses: Sequence[TableUse]
+    instants: Sequence[Instant]
+    # The positions of the selected columns that the query also filters, joins or orders by.
+    tested: Sequence[int]
+    # Whether the SQL is the same for every caller. It is not if it names the current time zone.
+    is_static: bool
