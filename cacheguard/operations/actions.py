@@ -8,6 +8,8 @@ from django.db.models import Model, QuerySet
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations.targets import Refused, runtime
 from cacheguard.orm import maintenance
+from cacheguard.orm.profile.unobserved import unobserved
+from cacheguard.orm.queryset import uncached
 
 ACTIONS = {
     "warm": "Put rows into Redis.",
@@ -23,10 +25,12 @@ class Outcome(NamedTuple):
     message: str
 
 
+@unobserved()
 def act(
     action: str, rows: QuerySet[Model], typed_keys: int = 0, progress: Callable[[int], object] | None = None
 ) -> Outcome:
     """`typed_keys` is how many keys the operator typed to choose the rows. Any of them may be a mistake."""
+    rows = uncached(rows)
     label, breaker = rows.model._meta.label, runtime().breaker
     try:
         if action == "invalidate":

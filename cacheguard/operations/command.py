@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser, SystemCheckError
 from django.db import Error
-from django.db.models import Count
 from msgspec import json
 from tqdm import tqdm
 
@@ -22,6 +21,8 @@ from cacheguard.operations.inspection import inspect
 from cacheguard.operations.targets import Refused, find_model, guarded_models, runtime, select
 from cacheguard.operations.verification import Report, Verification
 from cacheguard.orm.maintenance import reaching
+from cacheguard.orm.profile.unobserved import unobserved
+from cacheguard.orm.schema.tables import registry
 
 # As with diff: 1 is a finding, and 2 is trouble.
 FOUND, FAILED = 1, 2
@@ -75,11 +76,11 @@ class Command(BaseCommand):
         one = add("inspect", "Show one row's tier, expiry, locks and holders. Changes nothing.")
         one.add_argument("model", help="such as shop.Product")
         one.add_argument("pk")
-        verify = add(
-            "verify", "Compare cached rows, not listings, with the database. Exits 1 on a difference."
-        )
+        verify = add("verify", "Compare cached rows and results with the database. Exits 1 on a difference.")
         verify.add_argument("models", nargs="*", metavar="model", help="default: all")
-        verify.add_argument("--repair", action="store_true", help="drop what differs, and all results")
+        verify.add_argument(
+            "--repair", action="store_true", help="drop what differs, and what can't be compared"
+        )
 
     def check(self, *args: Any, **options: Any) -> None:
         try:
@@ -88,6 +89,7 @@ class Command(BaseCommand):
             error.returncode = FAILED
             raise
 
+    @unobserved()
     def handle(self, *args: object, command: str, **options: object) -> None:
         self._options = options
         try:
@@ -139,8 +141,7 @@ class Command(BaseCommand):
 
     def _act(self, command: str, model: str, pks: list[str], database: str | None, **_: object) -> None:
         rows = select(find_model(model), pks, database)
-        # Unlike count(), an aggregate does not show in the figures as a read.
-        total = rows.aggregate(total=Count("*"))["total"] if command == "warm" else 0
+        total = rows.count() if command == "warm" else 0
         with self._progress(total, " rows") as bar:
             outcome = act(command, rows, len(set(pks)), bar.update)
         data = {"action": command, "model": rows.model._meta.label, "rows": outcome.rows}
@@ -152,7 +153,8 @@ class Command(BaseCommand):
 
     def _verify(self, models: list[str], repair: bool, database: str | None, **_: object) -> None:
         chosen, skipped = [], {}
-        for model in map(find_model, models) if models else guarded_models().values():
+        everything = sorted(registry().served, key=lambda model: model._meta.label)
+        for model in map(find_model, models) if models else everything:
             if not models and (why := why_not_served(model)):
                 skipped[model._meta.label] = why
                 continue

@@ -135,10 +135,10 @@ def report(found: Report, skipped: Mapping[str, str]) -> str:
         lines.append(f"... and {more:,} more.")
     compared = ", ".join(f"{kind}: {count:,}" for kind, count in sorted(found.compared.items()))
     verdict = f"{'Repaired' if found.repaired else 'Differences'}: {found.differing:,}."
-    lines.append(f"Compared {compared or 'nothing, as no row is cached'}. {verdict}")
+    lines.append(f"Compared {compared or 'nothing, as nothing is cached'}. {verdict}")
     if labels := ", ".join(found.results_not_compared):
-        fate = "All were dropped." if found.repaired else "They may be wrong even so; --repair drops them."
-        lines.append(f"Not compared: the cached listings, counts and exists() of {labels}. {fate}")
+        fate = "They were dropped." if found.repaired else "--repair drops them."
+        lines.append(f"Not compared: results of {labels} that this process can't run again. {fate}")
     return "\n".join(lines)
 
 

@@ -1,14 +1,57 @@
 """What to do about each reason for which a query went to the database."""
 
-MISS, NOT_SERVING = "miss", "not serving"
+from cacheguard.core.errors import CoreReason
+from cacheguard.orm.reasons import QueryReason
+from cacheguard.orm.refusals import Refusal
 
-_FIXES = {
-    MISS: "It is served, and these calls were its misses.",
-    NOT_SERVING: "Turn serving on for {model}.",
-    "model not guarded": 'Guard {culprit}, by listing it in CACHEGUARD["MODELS"].',
-    "not a key lookup": "Turn on `queries` for {model}.",
+MISS = "miss"
+
+_SEE_STATUS = "The cache could not be used. `manage.py cacheguard status` says why, if that is still so."
+_MEANT = "Nothing to do: this read has to see the database."
+
+_FIXES: dict[str, str] = {
+    MISS: "It is cached, and these calls were its misses.",
+    QueryReason.NOT_SERVING: "Turn serving on for {culprit}.",
+    QueryReason.UNGUARDED_TABLE: 'Guard {culprit} in CACHEGUARD["MODELS"].',
+    QueryReason.NOT_A_KEY_LOOKUP: "Turn on `queries` for {model}.",
+    QueryReason.NOT_LISTED: 'If {culprit} is no replica, list it in CACHEGUARD["DATABASES"].',
+    QueryReason.NOT_DETERMINISTIC: "{culprit} is not deterministic. Compute its value in Python, and pass that.",
+    QueryReason.UNKNOWN: "{culprit} is not known to be deterministic. Use Django's own expressions instead.",
+    QueryReason.RAW_SQL: "Write the raw SQL with Django's expressions.",
+    QueryReason.UNSUPPORTED_QUERY: "The cache can't tell what this query depends on ({culprit}).",
+    QueryReason.UNCACHED: "Take out uncached(), unless this read needs it.",
+    QueryReason.TOO_MANY_VALUES: "Ask for fewer values at once.",
+    QueryReason.TOO_LARGE: "Ask for fewer rows at once, or raise `max_rows` for {model}.",
+    CoreReason.TOO_MANY_BYTES: "Leave large columns out with defer(), or raise `max_bytes` for {model}.",
+    QueryReason.UNCACHEABLE_MODEL: "{culprit} can't be cached. `manage.py check` or the log says why.",
+    QueryReason.NO_WRITE_DATABASE: "Let the router's db_for_write() answer, so that the primary is known.",
+    Refusal.NO_TRIGGERS: "Run `manage.py migrate`, which gives {culprit} its triggers.",
+    Refusal.SNAPSHOT: "Read outside the transaction, or use READ COMMITTED where the database has it.",
+    Refusal.UNCOMMITTED_READS: "Use READ COMMITTED for this connection.",
+    Refusal.SESSION_CHANGED: "The connection's role, schema or time zone had just been changed.",
+    Refusal.REWRITTEN: "An execute wrapper rewrites this SQL, so its rows can't be shared.",
+    CoreReason.REDIS_FULL: "Give Redis more memory, or an eviction policy.",
+    CoreReason.REBUILD_LIMIT: 'Warm the cache, or raise CACHEGUARD["MAX_REBUILDS"].',
+    CoreReason.REBUILD_RATE: 'Warm the cache, or raise CACHEGUARD["REBUILD_RATE"].',
+    CoreReason.SLOW_REBUILD: "Make the query faster, or raise `wait` for {model}.",
+    **dict.fromkeys(
+        (QueryReason.UNSUPPORTED_VALUE, CoreReason.UNCACHEABLE_VALUE),
+        "A parameter or a column has a value that is too large for the cache, or of a type that it can't store.",
+    ),
+    **dict.fromkeys(
+        (CoreReason.WRITE_LOCK, CoreReason.CONCURRENT_WRITE),
+        "Its rows were being written just then. If that is usual, {model} may not be worth guarding.",
+    ),
+    **dict.fromkeys(
+        (
+            *(CoreReason.REDIS_AWAY, CoreReason.NOT_AUDITED, Refusal.PENDING_RECORDS),
+            *(Refusal.DATABASE, Refusal.DATABASE_CHANGED, Refusal.TABLE, Refusal.SCHEMAS),
+        ),
+        _SEE_STATUS,
+    ),
 }
 
 
 def fix_for(reason: str, model: str, culprit: str) -> str:
-    return _FIXES.get(reason, "").format(model=model, culprit=culprit or model)
+    """A reason that has no fix is the caller's own: the admin, a lock, or a transaction that has written."""
+    return _FIXES.get(reason, _MEANT).format(model=model, culprit=culprit or model)

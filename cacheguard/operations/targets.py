@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from django.apps import apps
 from django.core.exceptions import ValidationError
 from django.db import connections
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
 from cacheguard.core.runtime import Runtime
-from cacheguard.orm.internals.queryset import GuardedQuerySet
 from cacheguard.orm.process import current
+from cacheguard.orm.queryset import uncached
 from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.types import ModelClass
 
@@ -81,9 +81,9 @@ def _fits_a_column(part: object) -> bool:
     return part is not None and "\0" not in str(part)
 
 
-def select(model: ModelClass, pks: Sequence[str] = (), database: str | None = None) -> GuardedQuerySet[Model]:
+def select(model: ModelClass, pks: Sequence[str] = (), database: str | None = None) -> QuerySet[Model]:
     """These rows, or all. No manager's own filter hides any."""
     if database and database not in connections:
         raise Refused(f"There is no database {database!r}. The aliases are: {', '.join(connections)}.")
-    rows: GuardedQuerySet[Model] = GuardedQuerySet(model, using=database or None)
+    rows: QuerySet[Model] = uncached(QuerySet(model, using=database or None))
     return rows.filter(pk__in=[parse_pk(model, pk) for pk in pks]) if pks else rows

@@ -1,23 +1,21 @@
 """Compares what Redis would serve with the database, beside live writers.
 
 A writer drops a slot's value before it commits. So a value that has the same fill token before and after
-our SELECT must equal what the SELECT saw. The exception is a writer that missed Redis, which is healed
-within two seconds: a difference counts only if it outlasts them.
-
-Results are not compared: only a hash of their query is kept, so it can't be run again.
+our SELECT must equal what the SELECT saw. The exception is a writer that did not lock in Redis, such as
+psql, which the audit makes up for within two seconds: a difference counts only if it outlasts them.
 """
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic, sleep
 from typing import NamedTuple
 
-from cacheguard.core.slots.inspection import Stored, served
+from cacheguard.core.slots.inspection import Stored, describe, served
 from cacheguard.core.slots.source import SENTINEL, CodecError, Source, Value, Verdict
-from cacheguard.orm.dependencies import Change
+from cacheguard.orm.reads.results import StoredQuery
 from cacheguard.orm.reads.rows import CachedModel, Index
 from cacheguard.orm.schema import codec
 
@@ -35,44 +33,40 @@ class Difference(NamedTuple):
 
 @dataclass
 class Report:
-    # By kind: "rows", "sentinels" and "unique misses".
+    # By kind: "rows", "sentinels", "unique misses" and "results".
     compared: Counter[str] = field(default_factory=Counter)
     differing: int = 0
     differences: list[Difference] = field(default_factory=list)
     repaired: bool = False
-    # The models that have results in Redis.
+    # The models with results whose query can't be run again, such as those signed with another SECRET_KEY.
     results_not_compared: list[str] = field(default_factory=list)
 
 
-def _load(index: Index, keys: Sequence[str], stamp: Sequence[str]) -> dict[str, Value | Verdict]:
-    """Those that exist. A loader may be unsure of a batch of text keys, but never of one key alone."""
+def _load(index: Index, keys: Sequence[str]) -> dict[str, Value | Verdict]:
+    """Load those that exist. A loader may be unsure of a batch of text keys, but never of one key alone."""
     size = min(BATCH, index.limit)
     found: dict[str, Value | Verdict] = {}
     if 0 < len(keys) <= size:
-        loaded = dict(index.load(keys, stamp))
+        loaded = dict(index.load(keys, [""] * len(index.source.generations)))
         if len(keys) == 1:
             return loaded
         found |= {key: value for key, value in loaded.items() if not isinstance(value, Verdict)}
         keys = [key for key in loaded if key not in found]
         size = size if found else len(keys) // 2 or 1
     for start in range(0, len(keys), size):
-        found |= _load(index, keys[start : start + size], stamp)
+        found |= _load(index, keys[start : start + size])
     return found
 
 
 class Check(ABC):
     """One model's slots of one kind."""
 
-    def __init__(self, cached: CachedModel, index: Index, source: Source) -> None:
+    def __init__(self, cached: CachedModel, source: Source) -> None:
         self.cached = cached
-        self.index = index
         self.source = source
 
     def served(self, keys: Sequence[str]) -> dict[str, Stored]:
         return served(self.cached.runtime.slots, self.source, keys)
-
-    def load(self, keys: Iterable[str]) -> dict[str, Value | Verdict]:
-        return _load(self.index, list(keys), [""] * len(self.index.source.generations))
 
     @abstractmethod
     def kind(self, stored: Stored) -> str: ...
@@ -93,7 +87,7 @@ class Rows(Check):
         return f"pk={key}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
-        rows = self.load(values)
+        rows = _load(self.cached.primary, list(values))
         faults = ((key, self._fault(stored.payload, rows.get(key))) for key, stored in values.items())
         return {key: fault for key, fault in faults if fault}
 
@@ -119,6 +113,10 @@ def _encoded(value: Value) -> bytes | None:
 class UniqueMisses(Check):
     """A pointer is checked against its row by every read, so only its sentinel can be wrong by itself."""
 
+    def __init__(self, cached: CachedModel, index: Index) -> None:
+        super().__init__(cached, index.source)
+        self.index = index
+
     def served(self, keys: Sequence[str]) -> dict[str, Stored]:
         found = super().served(keys)
         return {key: stored for key, stored in found.items() if stored.payload.startswith(SENTINEL)}
@@ -130,19 +128,54 @@ class UniqueMisses(Check):
         return f"by {','.join(each.name for each in self.index.key.fields)}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
-        return dict.fromkeys(self.load(values), "cached as missing, but it exists")
+        return dict.fromkeys(_load(self.index, list(values)), "cached as missing, but it exists")
+
+
+class Results(Check):
+    """Each result holds its own query and generations, so each costs a few round trips and one SELECT."""
+
+    has_skipped = False
+
+    def served(self, keys: Sequence[str]) -> dict[str, Stored]:
+        runtime, source = self.cached.runtime, self.source
+        found: dict[str, Stored] = {}
+        for key in keys:
+            payload = describe(runtime.link, source.prefix + key, source.variant).payload
+            with suppress(CodecError):  # then it is not served either
+                if query := StoredQuery.of(source.decode(payload or b"")):
+                    found |= served(
+                        runtime.slots, replace(source, generations=tuple(query.generations)), [key]
+                    )
+                else:
+                    self.has_skipped = True
+        return found
+
+    def kind(self, stored: Stored) -> str:
+        return "results"
+
+    def key(self, key: str) -> str:
+        return f"result {key[:8]}"
+
+    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+        faults = {}
+        for key, stored in values.items():
+            if query := StoredQuery.of(value := self.source.decode(stored.payload)):
+                rows = self.cached.execute(query.sql, query.params, self.cached.tables, {})
+                if difference := query.difference(value, rows):
+                    faults[key] = difference
+        return faults
 
 
 def _checks_of(cached: CachedModel) -> Iterator[Check]:
-    yield Rows(cached, cached.primary, cached.rows)
-    yield from (UniqueMisses(cached, index, index.source) for index in cached.uniques)
+    yield Rows(cached, cached.rows)
+    yield from (UniqueMisses(cached, index) for index in cached.uniques)
+    yield Results(cached, cached.results)
 
 
 class Verification:
     """Holds one batch of slots at a time, and the suspects of the last two seconds."""
 
     def __init__(self, models: Sequence[CachedModel], repair: bool) -> None:
-        self._models = models
         self._runtime = models[0].runtime
         # A proxy shares its model's slots and variant.
         self._checks = {
@@ -154,12 +187,7 @@ class Verification:
         self._report = Report(repaired=repair)
 
     def run(self, progress: Callable[[int], object]) -> Report:
-        results = {each.label: each.database.slots.result_prefix(each.tables[0]) for each in self._models}
-        with_results: set[str] = set()
         for names in self._runtime.link.scan():
-            with_results.update(
-                label for label, prefix in results.items() if any(name.startswith(prefix) for name in names)
-            )
             for (prefix, _), check in self._checks.items():
                 if keys := [name.removeprefix(prefix) for name in names if name.startswith(prefix)]:
                     self._screen(check, keys)
@@ -168,11 +196,12 @@ class Verification:
             progress(len(names))
         while self._suspects:
             self._judge(*self._suspects.popleft())
-        self._report.results_not_compared = sorted(with_results)
-        if self._report.repaired:  # every result and unique miss is stamped with these
-            for each in self._models:
-                for table in each.tables:
-                    self._drop(each.database.slots.locked_by(Change(table, keys=(), columns=())))
+        skipped = [
+            each.cached for each in self._checks.values() if isinstance(each, Results) and each.has_skipped
+        ]
+        self._report.results_not_compared = sorted(each.label for each in skipped)
+        if self._report.repaired:
+            self._drop({each.database.slots.generation(each.tables[0]) for each in skipped})
         return self._report
 
     def _screen(self, check: Check, keys: Sequence[str]) -> None:

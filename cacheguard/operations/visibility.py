@@ -13,6 +13,8 @@ from django.urls import NoReverseMatch
 
 from cacheguard.operations.targets import Refused, guarded_models, parse_pk
 from cacheguard.orm.internals.admin_hooks import change_url
+from cacheguard.orm.profile.unobserved import unobserved
+from cacheguard.orm.queryset import uncached
 from cacheguard.orm.types import ModelClass
 
 
@@ -22,6 +24,7 @@ class RowName(NamedTuple):
     pk: str
 
 
+@unobserved()
 def visible_rows(request: HttpRequest, site: AdminSite, rows: Collection[RowName]) -> dict[RowName, str]:
     """Return the rows whose keys this user may see, each with its admin page's URL or an empty string.
 
@@ -69,8 +72,7 @@ def _links(
         if row.database == router.db_for_write(model):
             with suppress(Refused):
                 by_pk[parse_pk(model, row.pk)] = row
-    # iterator() goes past the cache uncounted, so looking at the figures does not change them.
-    for instance in pages.get_queryset(request).filter(pk__in=by_pk).iterator(chunk_size=100):
+    for instance in uncached(pages.get_queryset(request).filter(pk__in=by_pk)):
         if instance.pk in by_pk and pages.has_view_or_change_permission(request, instance):
             links[by_pk[instance.pk]] = ""
             with suppress(NoReverseMatch):

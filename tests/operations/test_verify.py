@@ -2,6 +2,7 @@ from itertools import count
 
 import pytest
 from django.db import connection
+from django.db.models import Sum
 
 from cacheguard.operations import verification
 from cacheguard.orm.reads.routing import locate
@@ -42,7 +43,7 @@ def test_a_true_cache_of_every_kind_of_slot_has_no_difference(cacheguard):
         model.objects.warm()
     output = cacheguard("verify", "--json")
     assert (output.status, found(output)) == (0, [])
-    assert output.json["compared"] == {"rows": 11, "sentinels": 2, "unique misses": 1}
+    assert output.json["compared"] == {"rows": 11, "sentinels": 2, "unique misses": 1, "results": 2}
 
 
 def test_each_kind_of_difference_is_found_and_mended(cacheguard):
@@ -69,8 +70,10 @@ def test_each_kind_of_difference_is_found_and_mended(cacheguard):
 
     output = cacheguard("verify", "--json")
     assert output.status == 1
-    assert [(model, key.split()[0], what) for model, key, what in found(output)] == [
+    assert sorted((model, key.split()[0], what) for model, key, what in found(output)) == [
         ("app.Book", "pk=2", "cached, but it no longer exists"),
+        ("app.Book", "result", "has other rows: 1 are cached, and the database gives 1"),
+        ("app.Book", "result", "has other rows: 2 are cached, and the database gives 1"),
         ("app.Item", "by", "cached as missing, but it exists"),
         ("app.Item", "pk=1", "differs in name, stock"),
         ("app.Item", "pk=2", "cached, but it no longer exists"),
@@ -82,30 +85,45 @@ def test_each_kind_of_difference_is_found_and_mended(cacheguard):
     assert seen() == before
 
     repair = cacheguard("verify", "--repair")
-    assert (repair.status, "Repaired: 7." in repair) == (0, True)
+    assert (repair.status, "Repaired: 9." in repair) == (0, True)
     cached(lambda: Item.objects.get(pk=3))
     assert seen() == [[(1, "n3w"), (3, "item"), (4, "")], [5], [1], 1, [1, 0, 1]]
     assert cacheguard("verify").status == 0
 
 
-@pytest.mark.once
-def test_results_are_said_not_to_be_compared_and_a_repair_drops_them(cacheguard):
-    Book.objects.bulk_create([Book(pk=1), Book(pk=2, active=False)])
+def test_results_are_compared_and_a_repair_drops_only_those_that_differ(cacheguard):
+    Book.objects.bulk_create([Book(pk=1, stock=1), Book(pk=2, active=False)])
 
-    def listed():
-        return sorted(book.pk for book in Book.objects.filter(active=True))
+    def results():
+        return (
+            sorted(book.pk for book in Book.objects.filter(active=True)),
+            Book.objects.filter(active=True).count(),
+        )
 
-    listed()
+    def total():
+        return Book.objects.aggregate(total=Sum("stock"))["total"]
+
+    assert (results(), total()) == (([1], 1), 1)
+    assert cacheguard("verify", "app.book", "--json").json["compared"] == {"rows": 1, "results": 3}
     behind_djangos_back("UPDATE app_book SET active = true")
-    assert listed() == [1]
-    report = cacheguard("verify", "app.book", "app.item", "--json").json
-    assert (report["compared"], report["results_not_compared"]) == ({"rows": 1}, ["app.Book"])
-    assert "Not compared: the cached listings, counts and exists() of app.Book." in cacheguard(
-        "verify", "book"
-    )
-    assert "Not compared" not in cacheguard("verify", "app.item")
+    assert results() == ([1], 1)
+    output = cacheguard("verify", "app.book", "--json")
+    assert output.status == 1
+    assert [(model, key.split()[0]) for model, key, _ in found(output)] == [("app.Book", "result")] * 2
     cacheguard("verify", "app.book", "--repair")
-    assert listed() == [1, 2]
+    assert (results(), cached(total)) == (([1, 2], 2), 1)
+
+
+@pytest.mark.once
+def test_results_that_another_key_signed_are_not_run_and_a_repair_drops_them(cacheguard, settings):
+    Book.objects.create()
+    assert Book.objects.filter(active=True).count() == 1
+    behind_djangos_back("UPDATE app_book SET active = false")
+    settings.SECRET_KEY = "another"
+    report = cacheguard("verify", "app.book", "app.item", "--json").json
+    assert (report["compared"], report["results_not_compared"]) == ({}, ["app.Book"])
+    assert "Not compared: results of app.Book" in cacheguard("verify", "book", "--repair")
+    assert Book.objects.filter(active=True).count() == 0
 
 
 def remember_item(pk):

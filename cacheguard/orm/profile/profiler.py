@@ -32,6 +32,7 @@ from cacheguard.orm.profile.samples import (
     Write,
 )
 from cacheguard.orm.profile.shadow import Footprint, changed_since_last_read
+from cacheguard.orm.profile.unobserved import is_observed
 
 REPORT_EVERY = 5.0
 # Between two reports: how many subjects are counted, and how many reads of each are all sampled.
@@ -137,7 +138,7 @@ def note_select(
     `footprint` is given for a miss, and for a read that only `serve=False` kept from the cache. It is called
     for sampled reads alone, and raises `Unserved` if the read would not have been served anyway.
     """
-    if (active := profiler()) is None:
+    if not is_observed.get() or (active := profiler()) is None:
         return
     select = Select(model, _without_values(sql[:MAX_SQL_EXAMINED]), str(reason), culprit)
     if (counts := active.count(select, seconds)) is None:
