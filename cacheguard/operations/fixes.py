@@ -15,7 +15,7 @@ _FIXES: dict[str, str] = {
     QueryReason.UNGUARDED_TABLE: 'Guard {culprit} in CACHEGUARD["MODELS"].',
     QueryReason.NOT_A_KEY_LOOKUP: "Turn on `queries` for {model}.",
     QueryReason.NOT_LISTED: 'If {culprit} is no replica, list it in CACHEGUARD["DATABASES"].',
-    QueryReason.NOT_DETERMINISTIC: "{culprit} is not deterministic. Compute its value in Python, and pass that.",
+    QueryReason.NOT_DETERMINISTIC: "{culprit} is not deterministic. Pass its value from Python instead.",
     QueryReason.UNKNOWN: "{culprit} is not known to be deterministic. Use Django's own expressions instead.",
     QueryReason.RAW_SQL: "Write the raw SQL with Django's expressions.",
     QueryReason.UNSUPPORTED_QUERY: "The cache can't tell what this query depends on ({culprit}).",
@@ -36,7 +36,7 @@ _FIXES: dict[str, str] = {
     CoreReason.SLOW_REBUILD: "Make the query faster, or raise `wait` for {model}.",
     **dict.fromkeys(
         (QueryReason.UNSUPPORTED_VALUE, CoreReason.UNCACHEABLE_VALUE),
-        "A parameter or a column has a value that is too large for the cache, or of a type that it can't store.",
+        "A parameter or a column has a value that the cache can't store, for its size or its type.",
     ),
     **dict.fromkeys(
         (CoreReason.WRITE_LOCK, CoreReason.CONCURRENT_WRITE),

@@ -164,8 +164,11 @@ def test_a_busy_shape_is_counted_exactly_and_sampled_rarely(advise, monkeypatch)
 @once
 def test_a_hit_is_not_profiled(lamp, long_trust, monkeypatch):
     keep_in_memory(lambda: Product.objects.get(pk=7))
-    monkeypatch.delattr(profiling, "profiler")
-    assert Product.objects.get(pk=7) == lamp
+    asked = []
+    monkeypatch.setattr(profiling, "profiler", lambda: asked.append(1))
+    assert (Product.objects.get(pk=7), asked) == (lamp, [])
+    Product.objects.uncached().get(pk=7)
+    assert asked
 
 
 @once

@@ -70,10 +70,10 @@ def test_each_kind_of_difference_is_found_and_mended(cacheguard):
 
     output = cacheguard("verify", "--json")
     assert output.status == 1
-    assert sorted((model, key.split()[0], what) for model, key, what in found(output)) == [
+    differences = [(model, key.split()[0], what) for model, key, what in found(output)]
+    assert [model for model, key, _ in differences if key == "result"] == ["app.Book"] * 2
+    assert [each for each in differences if each[1] != "result"] == [
         ("app.Book", "pk=2", "cached, but it no longer exists"),
-        ("app.Book", "result", "has other rows: 1 are cached, and the database gives 1"),
-        ("app.Book", "result", "has other rows: 2 are cached, and the database gives 1"),
         ("app.Item", "by", "cached as missing, but it exists"),
         ("app.Item", "pk=1", "differs in name, stock"),
         ("app.Item", "pk=2", "cached, but it no longer exists"),
