@@ -88,7 +88,7 @@ class Computation:
         if not callable(compute):
             return self._add(compute)
         try:
-            for _ in self._store.fill_notifier.turns(MAX_WAIT):
+            for _ in self._store.fill_notifier.turns(MAX_WAIT, _poll_interval):
                 if (turn := self._take_turn()) is not Turn.WAIT:
                     break
             if turn is Turn.FOUND:

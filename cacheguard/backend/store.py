@@ -194,9 +194,8 @@ def _close_on_new_settings(setting: str, **_: object) -> None:
 def _abandon_inherited() -> None:
     """A forked child starts afresh, and leaves the replay to its parent."""
     while _stores:
-        store = _stores.popitem()[1]
-        store.abandon()
-        store.healer.stopped = True  # not by `stop`, whose lock another thread may have held at the fork
+        _stores.popitem()[1].abandon()
 
 
-os.register_at_fork(after_in_child=_abandon_inherited)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_inherited)

@@ -11,7 +11,6 @@ from tests.app.models import Book, Item
 from tests.core.support import (
     assert_heals,
     audit,
-    backlog,
     cache_at,
     hold,
     outcome,
@@ -29,8 +28,8 @@ SECRET = "open-sesame"
 # The least that the manager needs, with the default KEY_PREFIX and database number.
 COMMANDS = """
     eval evalsha info time subscribe publish scan get set del unlink exists expire pexpire
-    hget hmget hset hdel hkeys hlen hincrby
-    zadd zrem zcard zscore zincrby zrange zremrangebyrank zunionstore
+    hget hmget hset hdel hkeys hlen hstrlen hincrby
+    zadd zrem zcard zscore zincrby zrange zremrangebyrank zremrangebyscore zunionstore
 """.split()
 
 
@@ -38,7 +37,7 @@ def assert_works(pk):
     hold(pk)
     set_stock(pk, 2)
     assert_heals(pk, 2)
-    assert (backlog(), runtime().breaker.changed) == (0, 0)
+    assert (runtime().stats.counts["app.Item", "recorded"], runtime().breaker.changed) == (0, 0)
 
 
 def cause():
@@ -108,9 +107,9 @@ def test_without_channels_rows_are_served_from_redis_only(limited, pk, caplog):
 
 def test_without_scripts_the_breaker_stays_open_and_names_the_cause(limited, pk):
     limited("-evalsha")
-    assert outcome(pk) == (1, "database", "redis away")
+    wait_until(lambda: outcome(pk) == (1, "database", "redis away"), "a script's second run")
     assert "evalsha" in cause()
-    assert not runtime().link.probe()
+    assert not runtime().link.is_fit()
 
 
 @pytest.mark.parametrize("arguments", [("--requirepass", "other"), (), ("--rename-command", "AUTH", "")])

@@ -14,7 +14,7 @@ from django.urls import path
 from cacheguard import StaleInstanceError, Unavailable, is_stale, signals
 from tests.app.models import Item, Place, Restaurant, Shelf
 from tests.core.support import SlowReader, outcome, received, set_stock, stock
-from tests.helpers import no_queries
+from tests.helpers import no_queries, runtime
 
 pytestmark = pytest.mark.usefixtures("long_trust")
 once = pytest.mark.once
@@ -33,6 +33,7 @@ def placeholder(pk):
 @contextmanager
 def cache_away(redis):
     redis.kill()
+    runtime().lease.lapse()
     yield "redis away"
 
 

@@ -73,7 +73,7 @@ class Link(Transport):
             keys = [prefix + name for name in names]
             requests.append(Request(keys[0].encode(), args, script, keys))
         # Fill tokens that the other shards granted would be left with no holder.
-        serves = self._shard_breakers and any(getattr(each[0], "serves", False) for each in calls)
+        serves = self._shard_breakers and any(script.serves for script, _, _ in calls)
         if serves and not all(self.is_up(names[0]) for _, names, _ in calls):
             raise RedisAway
         questions = self._identity_requests() if identify else []
@@ -87,19 +87,6 @@ class Link(Transport):
         if len(requests) > 1 and not self.sharded and _ran_out_of_order(requests):
             raise self._failed(None, ConnectionError("Redis flushed its scripts in the middle of a call."))
         return replies
-
-    def each(
-        self, script: Script, names: Sequence[str], shared: bytes | str, own: Sequence[str | bytes] = ()
-    ) -> list[Any]:
-        """Run a script that treats each key by itself, in one round trip, and chain its replies.
-
-        ARGV[2] is `shared`, and one of `own` follows for each key.
-        """
-        if len(names) == 1 or not self.sharded:
-            replies: list[Any] = self.run(script, names, (shared, *own))
-            return replies
-        calls = [(script, [name], (shared, *own[at : at + 1])) for at, name in enumerate(names)]
-        return [part for reply in self.run_all(calls) for part in reply]
 
     def pipeline(self, name: str, commands: Sequence[Command]) -> list[Any]:
         """Send plain commands to the server that holds `name`. A refusal is returned, not raised."""
@@ -137,8 +124,6 @@ class Link(Transport):
             if breaker.is_due_a_probe:
                 breaker.note_probe(self.is_fit(shard))
         return not self.open_breakers()
-
-    probe = recover
 
     def is_fit(self, shard: Node | None = None) -> bool:
         """After a refusal, Redis must also run the real scripts, or the breaker would open again at once."""
@@ -189,7 +174,7 @@ class Link(Transport):
     def _admit(self, node: Node, requests: Sequence[Request]) -> None:
         super()._admit(node, requests)
         is_settling = node.serves_from and monotonic() < node.serves_from
-        if is_settling and any(getattr(each.script, "serves", False) for each in requests):
+        if is_settling and any(each.script and each.script.serves for each in requests):
             raise RedisAway("new primary")
 
     def _judge(self, request: Request) -> None:

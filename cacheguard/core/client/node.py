@@ -42,7 +42,8 @@ def _close_inherited() -> None:
         connection.disconnect()  # type: ignore[no-untyped-call]
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 class _Parser(DefaultParser):  # type: ignore[misc, valid-type]
@@ -157,9 +158,6 @@ class Node:
             self.disconnect()
         return identity
 
-    def recognise(self, info: bytes | str) -> None:
-        self.recognize(info or NoPermissionError())
-
     def call(self, *command: str | bytes | int) -> Any:
         (reply,) = self.pipeline([command])
         if isinstance(reply, ResponseError):
@@ -186,10 +184,6 @@ class IdentifiedNode(Node):
         wire.send(pack_command(IDENTIFY))
         wire.identity = self.recognize(wire.receive())
         return wire
-
-
-def identity_in(info: bytes) -> bytes:
-    return info
 
 
 def is_outage(error: BaseException) -> bool:

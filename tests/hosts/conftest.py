@@ -1,0 +1,3 @@
+from tests.core.conftest import client, configure, peer, pk, redis, servers
+
+__all__ = ["client", "configure", "peer", "pk", "redis", "servers"]
