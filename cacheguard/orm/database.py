@@ -12,6 +12,7 @@ from msgspec import json
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Bypass
 from cacheguard.core.runtime import Runtime
+from cacheguard.orm.audit_connection import AuditConnection
 from cacheguard.orm.cache_identity import CacheIdentity
 from cacheguard.orm.dependencies import SlotNames
 from cacheguard.orm.internals.connections import Row, execute_untracked, in_test_case
@@ -87,21 +88,20 @@ class Database:
         self._cache = CacheIdentity(runtime, self.name)
         self.records = Records(self.triggers, self._cache, self.catalogue)
         target = Target(
-            self.alias,
-            dict(connection.settings_dict),
-            session.address,
             self.slots,
             self._cache,
             self.triggers,
-            runtime.stats,
+            runtime,
+            digest(self.name, self.server),
             self._compare,
             self.forget_catalogue,
         )
+        ledger = DatabaseLedger(
+            target, AuditConnection(connection, session.address, self.vendor, self.inline)
+        )
         _, host, port, *_ = session.address
         place = digest(self.alias, self.server, session.address)[:6]
-        self.audit = Audit(
-            f"{self.name} at {host or 'localhost'}:{port} ({place})", DatabaseLedger(target, self.inline)
-        )
+        self.audit = Audit(f"{self.name} at {host or 'localhost'}:{port} ({place})", ledger)
         self._catalogue = Catalogue()
         self._catalogue_until = 0.0
         # By table: the generation in which its relations were read, and those relations.

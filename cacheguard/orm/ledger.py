@@ -5,23 +5,23 @@ the table's catalogue entry. A restore, a dropped trigger or row security change
 """
 
 import logging
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
-from django.db import Error, connections
+from django.db import Error
 from msgspec import DecodeError, json
 
 from cacheguard.core.audit import LedgerError
-from cacheguard.core.stats import Stats
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.runtime import Runtime
+from cacheguard.orm.audit_connection import AuditConnection
 from cacheguard.orm.cache_identity import CacheIdentity, now_in_ms
 from cacheguard.orm.dependencies import Change, SlotNames
-from cacheguard.orm.internals.connections import execute_untracked, separate_connection
+from cacheguard.orm.internals.connections import execute_untracked
 from cacheguard.orm.schema.catalogue import RECORDS, WATCHES, Relations, SessionState, digest, relation_name
 from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.session import Address, address_of
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes import records
 from cacheguard.orm.writes.triggers import Triggers
@@ -36,6 +36,8 @@ MAX_REPLAYED = 1000
 CATALOGUE_INTERVAL = 0.5
 # How long a cache that has lost the database to another waits before it takes it back.
 CLAIM_LIFE_MS = 30_000
+# How long Redis remembers an SQLite file's count of writes, in seconds.
+POSITION_LIFE = 30 * 86400
 
 Invalidate = Callable[[set[str]], object]
 
@@ -52,33 +54,31 @@ class Watch(NamedTuple):
 class Target:
     """The database that a ledger belongs to, and how to tell it of what an audit finds."""
 
-    alias: str
-    settings: Mapping[str, object]
-    address: Address
     slots: SlotNames
     cache: CacheIdentity
     triggers: Triggers
-    stats: Stats
+    runtime: Runtime
+    # Tells it from other databases of the same name.
+    place: str
     # Returns why a session with this state is not on this database, if it isn't.
     compare: Callable[[SessionState], str]
     on_catalogue_change: Callable[[], None]
 
 
 class DatabaseLedger:
-    """Works on an autocommit connection of its own, unless it is `inline`."""
-
-    def __init__(self, target: Target, inline: bool) -> None:
-        self.inline = inline
+    def __init__(self, target: Target, connection: AuditConnection) -> None:
+        self.inline = connection.inline
+        self._connection = connection
         self._target = target
         self._vendor = target.triggers.vendor
-        self._own: Connection | None = None
         # Includes the tables that only another release guards, so that either's audits serve both.
         self._watched: set[str] = set()
         self._catalogue_read = float("-inf")
+        self._position: int | None = None
 
     def replay(self, invalidate: Invalidate) -> None:
         try:
-            self._audit(self._connection(), invalidate)
+            self._audit(self._connection.get(), invalidate)
         except (Error, DecodeError) as error:
             self.close()
             cause = str(error).partition("\n")[0]
@@ -90,21 +90,7 @@ class DatabaseLedger:
             raise
 
     def close(self) -> None:
-        own, self._own = self._own, None
-        if own is not None:
-            with suppress(Error):
-                own.close()
-
-    def _connection(self) -> Connection:
-        target = self._target
-        if self.inline:
-            return connections[target.alias]
-        if self._own is None:
-            # A password may have been rotated since, but the alias may also lead elsewhere by now.
-            latest = connections[target.alias].settings_dict
-            settings = latest if address_of(latest) == target.address else target.settings
-            self._own = separate_connection(target.alias, settings, self._vendor.audit_options)
-        return self._own
+        self._connection.close()
 
     def _audit(self, connection: Connection, invalidate: Invalidate) -> None:
         """Run one SELECT, and more only if it finds something to do."""
@@ -118,8 +104,10 @@ class DatabaseLedger:
             f"AS {vendor.text_type}) FROM {WATCHES}",
             vendor.relations_sql(names) if is_due else "SELECT NULL",
             f"SELECT MIN(id) FROM {RECORDS}",
+            vendor.pool_sql(connection),
+            self._target.triggers.position_sql,
         ]
-        ((session, watches, relations, first),) = execute_untracked(
+        ((session, watches, relations, first, pool, position),) = execute_untracked(
             connection, "SELECT " + ", ".join(f"({part})" for part in parts)
         )
         if cause := self._target.compare(vendor.session(connection, session)):
@@ -140,8 +128,23 @@ class DatabaseLedger:
             )
             self._follow_catalogue(connection, invalidate, cache, roots, watched, found)
             self._catalogue_read = began
+        if position != self._position:
+            self._follow_position(connection, invalidate, roots.values())
         if first is not None:
             self._replay_records(connection, invalidate, cache)
+        self._connection.keep_place(*json.decode(pool or "[0, 0]"))
+
+    def _follow_position(self, connection: Connection, invalidate: Invalidate, roots: Iterable[str]) -> None:
+        """Invalidate everything if the count of writes has gone back, as when a file is copied over another."""
+        target = self._target
+        link, name = target.runtime.link, f"{{fleet}}:position:{target.place}"
+        (highest,) = link.pipeline(name, [("GET", link.key(name))])
+        # Read again, since another audit may have stored a later one meanwhile.
+        ((position,),) = execute_untracked(connection, target.triggers.position_sql)
+        if position < max(self._position or 0, int(highest) if isinstance(highest, bytes) else 0):
+            invalidate({target.slots.generation(records.table_named(root)) for root in roots})
+        link.pipeline(name, [("SET", link.key(name), position, "EX", POSITION_LIFE)])
+        self._position = position
 
     def _own_cache(self, watches: Collection[Watch]) -> int:
         """Return this cache's number, or raise if it has to leave the database to another for now."""
@@ -190,6 +193,7 @@ class DatabaseLedger:
             f"INSERT INTO {WATCHES} (name, {', '.join(CLAIMED_COLUMNS)}) VALUES {', '.join(rows)}",
             from_another=any(each.cache_id != cache for each in watched.values()),
         )
+        self._connection.commit()
         self._target.on_catalogue_change()
         invalidate({self._target.slots.generation(records.table_named(roots[name])) for name in changed})
         cases = " ".join(f"WHEN {literal(name)} THEN '{fingerprints[name]}'" for name in changed)
@@ -213,10 +217,13 @@ class DatabaseLedger:
             if not rows:
                 return
             changes = list(records.decode(row[2:] for row in rows))
-            invalidate(self._slots_of(changes))
+            try:
+                invalidate(self._slots_of(changes))
+            except RedisAway:  # one shard may be down, and a table's generation on another does as well
+                invalidate({target.slots.generation(each.table) for each in changes})
             for row, change in zip(rows, changes, strict=True):
                 if row[1] is not None and change.table.label:
-                    target.stats.counts[change.table.label, "outside"] += 1
+                    target.runtime.stats.counts[change.table.label, "outside"] += 1
             try:
                 target.triggers.delete(connection, [row[0] for row in rows])
             except Error as error:  # they will be replayed again, which does no harm

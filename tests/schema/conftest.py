@@ -1,7 +1,10 @@
+from contextlib import contextmanager
+
 import pytest
 from django.db import connection
 
 from cacheguard.orm import process
+from cacheguard.orm.internals import connections as internals
 from cacheguard.orm.writes import triggers
 from tests.app.models import Item
 from tests.helpers import PATIENT
@@ -39,3 +42,22 @@ def ddl(items):
         outside(*undoing)
     assert triggers.install(connection) == {}
     process.reset()
+
+
+@pytest.fixture
+def statements(monkeypatch):
+    """Returns a context manager that lists what this thread's driver sends, our own statements included."""
+
+    @contextmanager
+    def listing():
+        sent = []
+        with monkeypatch.context() as patch:
+            if connection.vendor == "sqlite":
+                connection.connection.set_trace_callback(lambda sql: sql.startswith("--") or sent.append(sql))
+            else:
+                patch.setattr(internals, "_show", lambda driver, sql, params: sent.append(sql))
+            yield sent
+        if connection.vendor == "sqlite":
+            connection.connection.set_trace_callback(None)
+
+    return listing

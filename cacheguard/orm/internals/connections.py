@@ -48,10 +48,19 @@ def execute_untracked(connection: Connection, sql: str, params: Sequence[object]
     connection.ensure_connection()
     with connection.wrap_database_errors, closing(connection.create_cursor()) as cursor:
         cursor.execute(sql, params)
+        flush_pipeline(connection)
         # psycopg 3 starts at the first statement's result, and psycopg2 has only the last one's.
         while hasattr(cursor, "pgresult") and cursor.nextset():
             pass
         return list(cursor.fetchall()) if cursor.description else []
+
+
+def flush_pipeline(connection: Connection) -> None:
+    """Run what psycopg's `pipeline()` has queued. Until then there are no results and no transaction status."""
+    driver = connection.connection
+    if hasattr(driver, "pgconn") and driver.pgconn.pipeline_status:
+        with connection.wrap_database_errors, driver.pipeline() as pipeline:
+            pipeline.sync()
 
 
 def succeeds(connection: Connection, sql: str) -> bool:

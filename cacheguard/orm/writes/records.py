@@ -16,6 +16,7 @@ from cacheguard.orm.internals.connections import end_driver_transaction, execute
 from cacheguard.orm.schema.catalogue import RECORDS, WATCHES, Catalogue, layout_of
 from cacheguard.orm.schema.keys import Key
 from cacheguard.orm.schema.tables import Table, registry
+from cacheguard.orm.session import session_of
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.triggers import Triggers
 from cacheguard.orm.writes.triggers.base import MAX_KEYS, MAX_RECORDS
@@ -96,6 +97,9 @@ class Records:
 
     def _prefix(self, connection: Connection) -> str:
         """A tenant's search path may leave out the schema of our tables."""
+        session = session_of(connection)
+        if session.follows_search_path and not session.is_changed:
+            return ""
         home = self._catalogue(connection).home
         return f"{home}." if home else ""
 

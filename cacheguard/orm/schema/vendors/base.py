@@ -105,6 +105,10 @@ class Vendor:
     def catalogue(self, answer: str) -> Catalogue:
         raise NotImplementedError
 
+    def pool_sql(self, connection: Connection) -> str:
+        """Return a SELECT of a pooler's other server connections and the idle ones, or of NULL without one."""
+        return "SELECT NULL"
+
     def oid_sql(self, quoted_table: str) -> str:
         """Return an expression for the `Relation.oid` that the name means in this session."""
         return "0"

@@ -80,7 +80,7 @@ class MySQL(Vendor):
     # BEGIN would undo LOCK TABLES.
     begin, commit = "SET autocommit = 0", "SET autocommit = 1"
     rollback = ("ROLLBACK", commit)
-    audit_options = {"connect_timeout": 2}
+    audit_options = {"connect_timeout": 2, "read_timeout": 10}
     json_array, json_aggregate = "JSON_ARRAY", "JSON_ARRAYAGG"
     text_type = "CHAR"
 

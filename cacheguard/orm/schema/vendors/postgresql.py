@@ -76,6 +76,12 @@ ARRAY(
 EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND {_USERS_TRIGGER}),
 (SELECT min(relnamespace::regnamespace::text) FROM pg_class WHERE relname = '{RECORDS}'))::text"""
 
+# A pooler gives its clients a process id of its own making.
+_POOL = """SELECT json_build_array(count(*), count(*) FILTER (WHERE state = 'idle'))::text
+FROM pg_stat_get_activity(NULL) WHERE pg_backend_pid() <> {pid} AND pid <> pg_backend_pid()
+AND (datid, usesysid, coalesce(client_addr, '::')) = (
+  SELECT datid, usesysid, coalesce(client_addr, '::') FROM pg_stat_get_activity(pg_backend_pid()))"""
+
 # The outer join gives one row even where the query has none. A subquery with OFFSET keeps its plan and order.
 _WITH_CHECK = (
     "SELECT fill.*, CASE WHEN row_number() OVER () = 1 THEN ({check}) END "
@@ -98,7 +104,7 @@ class _Member(NamedTuple):
 
 class PostgreSQL(Vendor):
     returns_changed_rows = reports_transactions = has_sessions = supported = True
-    audit_options = {"connect_timeout": 2}
+    audit_options = {"connect_timeout": 2, "tcp_user_timeout": 5000}
     json_array, json_aggregate = "json_build_array", "json_agg"
     _IDLE, _FAILED = 0, 3
     _READY = 1
@@ -154,6 +160,10 @@ class PostgreSQL(Vendor):
             has_deferred_triggers=has_deferred_triggers,
             home=home or "",
         )
+
+    def pool_sql(self, connection: Connection) -> str:
+        connection.ensure_connection()
+        return _POOL.format(pid=int(connection.connection.info.backend_pid))
 
     def oid_sql(self, quoted_table: str) -> str:
         return f"to_regclass({self.literal(quoted_table)})::oid::bigint"

@@ -54,6 +54,8 @@ class Triggers:
     rights = ""
     # Whether a record that another transaction has locked can be passed over.
     skip_locked = ""
+    # A number that every write raises, where a restore can leave the catalogue exactly as it was.
+    position_sql = "SELECT NULL"
 
     def __init__(self, vendor: Vendor) -> None:
         self.vendor = vendor

@@ -54,7 +54,7 @@ CREATE OR REPLACE FUNCTION {{home}}.cacheguard_merge(latest bigint) RETURNS void
 BEGIN
   WITH merged AS (
     DELETE FROM {{home}}.{RECORDS} WHERE id = ANY (ARRAY(
-      SELECT id FROM {{home}}.{RECORDS} WHERE id <= latest - {MAX_RECORDS}
+      SELECT id FROM {{home}}.{RECORDS} WHERE id <= latest
       AND id > CASE WHEN latest % {100 * MAX_RECORDS} = 0 THEN 0 ELSE latest - {10 * MAX_RECORDS} END
       FOR UPDATE SKIP LOCKED))
     RETURNING root)
@@ -64,6 +64,7 @@ END $$"""
 
 # Its arguments: the root table, the layout, the number of key columns, those columns, and the scope columns.
 # The INSERT stays outside the EXCEPTION block, where it would use up a subtransaction.
+# A serializable writer merges only records so old that no writer beside it can have added them.
 _RECORD = f"""
 CREATE OR REPLACE FUNCTION {{home}}.cacheguard_record_change() RETURNS trigger {_DEFINER} AS $$
 DECLARE
@@ -74,6 +75,7 @@ DECLARE
   change text;
   latest bigint;
   place tid;
+  kept int := {MAX_RECORDS} * CASE current_setting('transaction_isolation') WHEN 'serializable' THEN 100 ELSE 1 END;
   own text := coalesce(current_setting('{OWN_RECORDS}', true), '');
 BEGIN
   IF to_regclass({{records}}) IS NULL THEN RETURN NULL; END IF;
@@ -102,8 +104,8 @@ BEGIN
   INSERT INTO {{home}}.{RECORDS} (root, layout, payload, origin)
   VALUES (TG_ARGV[0], TG_ARGV[1], change, txid_current()) RETURNING id, ctid INTO latest, place;
   own := CASE WHEN own = 'many' OR length(own) > 4000 THEN 'many' ELSE own || place || ' ' END;
-  IF latest % {MAX_RECORDS} = 0 AND pg_relation_size({{records}}) > 256 * 1024 THEN
-    PERFORM {{home}}.cacheguard_merge(latest);
+  IF latest % {MAX_RECORDS} = 0 AND pg_relation_size({{records}}) > 100 * kept THEN
+    PERFORM {{home}}.cacheguard_merge(latest - kept);
     own := 'many';
   END IF;
   PERFORM set_config('{OWN_RECORDS}', own, true);
@@ -216,8 +218,9 @@ class PostgreSQLTriggers(Triggers):
 
     def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
         """The first statement can't fail for want of our functions, as it might in the middle of `migrate`."""
-        run_deferred = "SET CONSTRAINTS ALL IMMEDIATE; " if catalogue.has_deferred_triggers else ""
-        sql = f"""{run_deferred}
+        if catalogue.has_deferred_triggers:
+            execute_untracked(connection, "SET CONSTRAINTS ALL IMMEDIATE")
+        sql = f"""
             SELECT pronamespace::regnamespace::text FROM pg_proc WHERE proname = 'cacheguard_take'
             AND current_setting('{OWN_RECORDS}', true) <> '' AND has_schema_privilege(pronamespace, 'USAGE')
         """

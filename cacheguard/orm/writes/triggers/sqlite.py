@@ -31,6 +31,10 @@ CREATE TRIGGER IF NOT EXISTS {_MERGE_TRIGGER} AFTER INSERT ON {RECORDS} WHEN NEW
   DELETE FROM {RECORDS} WHERE id <= NEW.id - {MAX_RECORDS};
 END"""
 
+_START_COUNTING = f"""
+INSERT INTO sqlite_sequence SELECT '{RECORDS}', 0
+WHERE NOT EXISTS (SELECT 1 FROM sqlite_sequence WHERE name = '{RECORDS}')"""
+
 _UNIQUE_COLUMNS = """
 SELECT i.name, c.name, c.coll FROM pragma_index_list(%s) i, pragma_index_xinfo(i.name) c
 WHERE i."unique" AND c."key" ORDER BY i.name, c.seqno"""
@@ -38,6 +42,7 @@ WHERE i."unique" AND c."key" ORDER BY i.name, c.seqno"""
 
 class SQLiteTriggers(Triggers):
     rights = "write access to the file"
+    position_sql = f"SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = '{RECORDS}'"
 
     def installed(self, connection: Connection) -> dict[Trigger, bool]:
         sql = "SELECT tbl_name, name FROM sqlite_master WHERE type = 'trigger' AND name GLOB 'cacheguard_*'"
@@ -109,6 +114,7 @@ class SQLiteTriggers(Triggers):
 
     def prepare(self, connection: Connection) -> None:
         execute_untracked(connection, _MERGE)
+        execute_untracked(connection, _START_COUNTING)
 
     def remove_shared(self, connection: Connection) -> None:
         execute_untracked(connection, f"DROP TRIGGER IF EXISTS {_MERGE_TRIGGER}")
@@ -131,9 +137,14 @@ class SQLiteTriggers(Triggers):
     def marked(
         self, connection: Connection, catalogue: Catalogue, table: Table, cache: int, sql: str
     ) -> Iterator[str]:
-        if table.name in catalogue.cascading and sql.startswith("DELETE"):
-            yield sql  # the cascade may come back to this table, under the same mark
+        # A cascade may come back to this table, under the same mark.
+        if table.name not in catalogue.recorded or (
+            table.name in catalogue.cascading and sql.startswith("DELETE")
+        ):
+            yield sql
             return
+        # A marked write uses up a record's id, as any other does.
+        execute_untracked(connection, f"UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = '{RECORDS}'")
         answer = connection.cacheguard_source_id  # type: ignore[attr-defined]
         answer.append(f"{layout_of(table)}:{cache}")
         try:

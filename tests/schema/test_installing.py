@@ -1,0 +1,126 @@
+"""`migrate` installs, mends and removes the triggers, and a table without them is not served."""
+
+from io import StringIO
+
+import pytest
+from django.core.management import call_command
+from django.db import connection, models
+
+from cacheguard.orm.schema.tables import registry
+from cacheguard.orm.writes import triggers
+from tests.app.models import Item
+from tests.schema.support import audit, database, drop_a_trigger, outcome, outside, outsider, stock, warm
+
+# Migrating needs every app.
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("items")]
+
+
+def migrate(*arguments):
+    call_command("migrate", *arguments, verbosity=0)
+
+
+def triggered_tables():
+    return {each.table.strip('"`') for each in triggers.triggers_of(connection).installed(connection)}
+
+
+def warnings():
+    errors = StringIO()
+    call_command("check", databases=["default"], stdout=StringIO(), stderr=errors)
+    return errors.getvalue()
+
+
+def test_a_dropped_trigger_stops_the_table_and_migrate_mends_it(ddl, caplog, monkeypatch):
+    from cacheguard.orm import process
+
+    monkeypatch.setattr(process.current(), "under_tests", False)
+    assert "W002" not in warnings()
+    drop_a_trigger()
+    outside("UPDATE app_item SET stock = 3")
+    audit()
+    assert outcome() == outcome() == (3, "no triggers")
+    assert caplog.text.count("app_item lacks its triggers. Run `manage.py migrate`") == 1
+    assert list(database().problems(connection)) == ["app.Item"]
+    assert "(cacheguard.W002) app.Item is not cached" in warnings()
+    migrate()
+    audit()
+    assert warm() == 3
+
+
+@pytest.mark.databases("postgresql")
+def test_a_load_with_the_triggers_disabled_is_noticed(ddl):
+    outside(
+        "ALTER TABLE app_item DISABLE TRIGGER ALL",
+        "UPDATE app_item SET stock = 3",
+        "ALTER TABLE app_item ENABLE TRIGGER ALL",
+    )
+    audit()
+    assert outcome() == (3, "no triggers")
+
+
+@pytest.mark.databases("sqlite")
+def test_a_rebuilt_table_gets_its_triggers_back(ddl):
+    name, longer = Item._meta.get_field("name"), models.CharField(max_length=60)
+    longer.set_attributes_from_name("name")
+    longer.model = Item
+    with connection.schema_editor() as editor:
+        editor.alter_field(Item, name, longer)
+    assert "app_item" not in triggered_tables()
+    migrate()
+    assert "app_item" in triggered_tables()
+
+
+def test_a_table_that_only_django_writes_loses_its_triggers_and_is_still_served(ddl, settings):
+    before = settings.CACHEGUARD
+    settings.CACHEGUARD = before | {"MODELS": {"app.Item": {"triggers": False}, "auth.User": {}}}
+    migrate()
+    assert ("app_item" in triggered_tables(), "auth_user" in triggered_tables()) == (False, True)
+    database().needs_triggers = True
+    assert warm() == 10
+    Item.objects.filter(pk=1).update(stock=3)
+    assert stock() == 3
+    settings.CACHEGUARD = before
+    migrate()
+    assert triggered_tables() >= {"app_item"} and "auth_user" not in triggered_tables()
+
+
+def test_triggers_for_other_scope_columns_do_not_count(ddl, monkeypatch):
+    from cacheguard.orm.schema.catalogue import layout_of
+
+    monkeypatch.delitem(registry().tables["app_item"].scope_columns, "shelf_id")
+    layout_of.cache_clear()
+    assert list(database().problems(connection)) == ["app.Item"]
+    monkeypatch.undo()
+    layout_of.cache_clear()
+
+
+def test_migrating_to_zero_removes_everything(ddl):
+    try:
+        migrate("cacheguard", "zero")
+        assert triggered_tables() == set()
+        assert not [name for name in connection.introspection.table_names() if "cacheguard" in name]
+        if connection.vendor == "postgresql":
+            assert outside("SELECT proname FROM pg_proc WHERE proname LIKE 'cacheguard%'") == []
+        Item.objects.filter(pk=1).update(stock=3)
+        outside("UPDATE app_item SET stock = stock + 1")
+        assert Item.objects.uncached().get(pk=1).stock == 4
+    finally:
+        migrate()
+    assert triggered_tables() >= set(registry().tables)
+
+
+def test_installing_gives_up_on_a_table_that_a_long_transaction_holds(ddl, caplog):
+    drop_a_trigger()
+    with outsider() as run:
+        run("BEGIN")
+        run("UPDATE app_item SET stock = 3 WHERE id = 1")
+        assert [table.strip('"`') for table in triggers.install(connection)] == ["app_item"]
+        run("COMMIT")
+    assert triggers.install(connection) == {}
+
+
+def test_flush_and_a_projects_own_test_database_get_no_triggers(ddl, monkeypatch):
+    drop_a_trigger()
+    call_command("flush", interactive=False, verbosity=0)
+    monkeypatch.setattr("cacheguard.orm.migrating.tests.own", lambda _: True)
+    migrate()
+    assert list(database().problems(connection)) == ["app.Item"]
