@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 from unittest import mock
 
 import psycopg
@@ -15,6 +16,11 @@ SELECT = re.compile(r"(?:[\s(]|/\*.*?\*/)*(?:SELECT|WITH\b(?!.*\b(?:UPDATE|INSER
 # The calls that the main thread waits for. Those of other threads are counted with a prefix.
 SELECTS, OTHER_SQL, REDIS = KINDS = "SELECTs", "other SQL", "Redis"
 BACKGROUND = "background "
+
+
+class Trips(NamedTuple):
+    total: int
+    selects: int
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-SHELVES = range(4)
+SHELVES = range(8)
 ITEMS = range(160)
 # Half of all writes go to these, to make races. The others rest for seconds, so a lost invalidation shows.
 BUSY = range(8)
@@ -11,6 +11,14 @@ BUSY = range(8)
 POPULAR = range(8, 24)
 # These are deleted and created again.
 SEASONAL = range(160, 164)
+# Only saved, with no lock, so that writers overtake each other.
+FEATURED = 164
+# Only written when a scenario says so, and then as fast as can be.
+BESTSELLER = 165
+# Only paid into, one at a time: the first under a lock on its shelf, the second under an advisory lock.
+ACCOUNTS = range(166, 168)
+VAULT = len(SHELVES)
+SPECIAL = range(FEATURED, ACCOUNTS.stop)
 # Stock moves only within a group of items, so each group keeps its sum.
 GROUP = 4
 STOCK = 3
@@ -35,18 +43,25 @@ def first_slug(pk: int) -> str:
 class Query:
     """Described as data, so that the ORM and the checker each work out the answer in their own way."""
 
-    how: Literal["get", "in_bulk", "list", "count"]
+    # "ids" lists the keys alone, "annotated" each key with its price, and "sum" adds the prices up.
+    how: Literal["get", "in_bulk", "list", "ids", "annotated", "count", "sum"]
     where: dict[str, Any]
     related: bool = False
     order: tuple[str, ...] = ("id",)
     start: int = 0
     stop: int | None = None
+    # How a count comes to the items, if it begins at their shelf.
+    through: Literal["join", "subquery"] | None = None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.how, str(self.where), "related" * self.related, self.through]))
 
 
 _SOME = [*range(3 * GROUP), *SEASONAL]
 _CHEAPEST = ("price", "id")
 
-BY_KEY = [Query("get", {"id": pk}) for pk in (*ITEMS, *SEASONAL)]
+OFTEN = [Query("get", {"id": pk}) for pk in (*BUSY, *POPULAR, *SPECIAL)]
+BY_KEY = [Query("get", {"id": pk}) for pk in (*ITEMS, *SEASONAL, *SPECIAL)]
 LOOKUPS = [
     *(Query("get", {"slug": slug}) for pk in _SOME[::GROUP] for slug in slugs_of(pk)),
     *(Query("get", {"id": pk}, related=True) for pk in _SOME),
@@ -57,6 +72,13 @@ LOOKUPS = [
 LISTINGS = [
     *(Query("list", {"shelf_id": pk, "active": True}, order=_CHEAPEST, stop=PAGE) for pk in SHELVES),
     *(Query("count", {"shelf_id": pk, "active": True}) for pk in SHELVES[:2]),
+    *(Query("count", {"shelf_id": pk, "active": True}, through="join") for pk in SHELVES[2:4]),
+    *(Query("count", {"shelf_id": pk, "active": True}, through="subquery") for pk in SHELVES[4:6]),
+    *(Query("ids", {"shelf_id": pk}) for pk in SHELVES),
+    *(Query("sum", {"shelf_id": pk}) for pk in SHELVES[::2]),
+    *(Query("annotated", {"shelf_id": pk}) for pk in SHELVES[1::4]),
+    Query("ids", {"shelf_id__in": [0, 1], "stock__gt": STOCK}),
+    Query("list", {"shelf_id": 2, "shelf__open": True}, related=True, order=_CHEAPEST, stop=PAGE),
     Query("list", {"active": True}, order=("-price", "id"), start=PAGE, stop=2 * PAGE),
     Query("list", {"stock__gt": 0}, stop=PAGE),
     Query("list", {"shelf__open": True, "active": True}, related=True, stop=PAGE),

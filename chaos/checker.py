@@ -1,26 +1,42 @@
 """Holds a run's history against the promises."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 
-from chaos.catalogue import Query
-from chaos.history import Began, Breaker, Commit, Ended, Event, Failure, Fault, ItemRow, Read, Row, ShelfRow
+from chaos.catalogue import ACCOUNTS, Query
+from chaos.history import (
+    KILLED,
+    Began,
+    Breaker,
+    Cause,
+    Commit,
+    Ended,
+    Event,
+    Failure,
+    Fault,
+    ItemRow,
+    Read,
+    Row,
+    ShelfRow,
+)
 from chaos.timeline import Timeline, keys_of, matches, rank
 
-# The promise under a Redis fault, in seconds.
+# The promise under a fault, in seconds.
 BOUND = 2.0
 EXAMPLES = 3
 
-STALE = "stale with no Redis fault"
+STALE = "stale with no fault to excuse it"
+STALE_IN_REQUEST = "stale in a request that may write"
 TOO_STALE = "stale for more than 2 s"
 TORN = "rows from different moments"
 UNCOMMITTED = "a value that was not committed"
 MISFIT = "a row against the filter or the order"
 FAILED = "failed request"
 LOST = "lost write"
+LOST_UPDATE = "lost update"
 UNDONE = "a write that was rolled back took effect"
 DISAGREE = "cache and database disagree at the end"
 UNTESTED = "the run shows nothing"
@@ -35,7 +51,7 @@ class Findings:
     served_strictly: int = 0
     worst: float = 0.0
     worst_near_fault: float = 0.0
-    # Reads near a Redis fault whose rows were each within the bound, but not of one moment.
+    # Reads near a fault whose rows were each within the bound, but not of one moment.
     mixed_near_fault: int = 0
     slowest_read: float = 0.0
     slowest_write: float = 0.0
@@ -51,7 +67,7 @@ class Findings:
 
     @property
     def stale(self) -> int:
-        return self.violations[STALE] + self.violations[TOO_STALE]
+        return sum(self.violations[kind] for kind in (STALE, STALE_IN_REQUEST, TOO_STALE, LOST_UPDATE))
 
     def violate(self, kind: str, example: str) -> None:
         self.violations[kind] += 1
@@ -72,13 +88,17 @@ def _fits(query: Query, rows: tuple[Row, ...]) -> bool:
 def _writers_outages(events: Sequence[Event]) -> list[Fault]:
     """A writer's open breaker is a Redis fault, whatever opened it. A reader's excuses nothing."""
     outages: list[Fault] = []
-    latest: dict[str, Fault] = {}
+    # A process has a breaker for each shard.
+    still_open: dict[str, list[Fault]] = defaultdict(list)
     changes = [each for each in events if isinstance(each, Breaker) and each.process.startswith("writer")]
     for change in sorted(changes, key=lambda each: (each.at, not each.is_open)):
         if change.is_open:
-            outages.append(latest.setdefault(change.process, Fault(change.at, math.inf)))
-        elif change.process in latest:
-            latest.pop(change.process).ended = change.at
+            outages.append(Fault(change.at, math.inf))
+            still_open[change.process].append(outages[-1])
+        else:
+            waiting = still_open[change.process]
+            for _ in waiting[: None if change.cause == KILLED else 1]:
+                waiting.pop().ended = change.at
     return outages
 
 
@@ -98,10 +118,12 @@ class Checker:
         ended = {event.write: event.at for event in events if isinstance(event, Ended)}
         self._timeline = Timeline(queries, commits, began, ended)
         # A fault reaches as far as the last write that it met, and the bound counts from there.
-        self._windows: list[tuple[float, float]] = []
+        self._windows: list[Fault] = []
         for fault in (*faults, *_writers_outages(events)):
             met = [at for write, at in ended.items() if began[write] <= fault.ended]
-            self._windows.append((fault.began, max([fault.ended, *met]) + BOUND))
+            self._windows.append(Fault(fault.began, max([fault.ended, *met]) + BOUND, fault.cause))
+        outside = {event.write for event in events if isinstance(event, Began) and event.is_outside}
+        self._outside = {number for number, commit in enumerate(commits) if commit.write in outside}
         slowest = max((at - began[write] for write, at in ended.items()), default=0.0)
         self.findings = Findings(commits=len(commits) - 1, slowest_write=slowest)
 
@@ -109,6 +131,7 @@ class Checker:
         for read in reads:
             self._check_read(read)
         self._check_events()
+        self._check_accounts()
         journalled = {spans.last for spans in self._timeline.rows.values()} - {None}
         for row in journalled.symmetric_difference(final_rows):
             self.findings.violate(LOST, f"the tables and the commits differ in {row}")
@@ -119,13 +142,17 @@ class Checker:
         findings, timeline = self.findings, self._timeline
         findings.tiers[read.tier] += 1
         findings.slowest_read = max(findings.slowest_read, read.ended - read.began)
-        near_fault = any(began <= read.ended and read.began <= ended for began, ended in self._windows)
+        causes = self._causes(read.began, read.ended)
+        near_fault = bool(causes)
         findings.near_fault += near_fault
         findings.served_strictly += not near_fault and read.tier != "database"
-        if whole := timeline.staleness(timeline.answers[read.query], read.answer, read.began, read.ended):
-            self._judge(read, whole, near_fault)
+        if whole := timeline.staleness(timeline.answers[read.query], read.answer, read):
+            self._judge(read, whole, causes)
 
-    def _judge(self, read: Read, whole: float, near_fault: bool) -> None:
+    def _causes(self, began: float, ended: float) -> set[Cause]:
+        return {each.cause for each in self._windows if each.began <= ended and began <= each.ended}
+
+    def _judge(self, read: Read, whole: float, causes: set[Cause]) -> None:
         """The database did not give this answer at any moment of the read."""
         findings, query = self.findings, self._queries[read.query]
         age = self._oldest_part(read)
@@ -134,7 +161,11 @@ class Checker:
             findings.violate(MISFIT, example)
         if age == math.inf:
             findings.violate(UNCOMMITTED, example)
-        elif near_fault:
+        elif causes and age and read.may_write and "database failover" not in causes:
+            findings.violate(STALE_IN_REQUEST, example)
+        elif causes == {"outside writes"} and self._oldest_row(read, excused=self._outside):
+            findings.violate(STALE, example)
+        elif causes:
             findings.worst_near_fault = max(findings.worst_near_fault, age)
             findings.mixed_near_fault += whole > age
             if age > BOUND:
@@ -145,16 +176,29 @@ class Checker:
 
     def _oldest_part(self, read: Read) -> float:
         timeline = self._timeline
-        parts = [(timeline.keys[read.query], keys_of(read.answer))]
-        if isinstance(read.answer, tuple):
-            parts += [(timeline.rows[type(row), row.id], row) for row in read.answer]
-        return max(timeline.staleness(spans, value, read.began, read.ended) for spans, value in parts)
+        return max(
+            timeline.staleness(timeline.keys[read.query], keys_of(read.answer), read), self._oldest_row(read)
+        )
+
+    def _oldest_row(self, read: Read, excused: Container[int] = ()) -> float:
+        timeline, rows = self._timeline, read.answer if isinstance(read.answer, tuple) else ()
+        ages = (timeline.staleness(timeline.rows[type(row), row.id], row, read, excused) for row in rows)
+        return max(ages, default=0.0)
+
+    def _check_accounts(self) -> None:
+        """Each deposit has to add one to the balance before it. Only a failover takes deposits back."""
+        for pk in ACCOUNTS:
+            versions = [(n, row) for n, commit in enumerate(self._commits) if (row := commit.items.get(pk))]
+            for (_, before), (number, after) in pairwise(versions):
+                if after.stock != before.stock + 1 and number not in self._outside:
+                    self.findings.violate(LOST_UPDATE, f"{before} was followed by {after}")
 
     def _check_events(self) -> None:
         findings, committed = self.findings, {commit.write for commit in self._commits}
         for event in self._events:
             if isinstance(event, Failure):
-                findings.violate(FAILED, f"in {event.process}: {event.error}")
+                if not (event.is_from_database and "database failover" in self._causes(event.at, event.at)):
+                    findings.violate(FAILED, f"in {event.process}: {event.error}")
             elif isinstance(event, Ended) and (event.outcome == "committed") != (event.write in committed):
                 findings.violate(LOST if event.outcome == "committed" else UNDONE, f"write {event.write}")
             elif isinstance(event, Breaker) and event.is_open:
@@ -169,7 +213,7 @@ class Checker:
             "nothing was committed": findings.commits,
             "no read came from memory": findings.tiers["memory"],
             "no read came from Redis": findings.tiers["redis"],
-            "the cache served nothing away from a Redis fault": findings.served_strictly,
+            "the cache served nothing away from a fault": findings.served_strictly,
         }
         for lack, count in needed.items():
             if not count:

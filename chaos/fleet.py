@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from chaos.history import Breaker, Event, Fault, Log
+from chaos.history import KILLED, Breaker, Cause, Event, Fault, Log
 from chaos.traps import Point
 from chaos.worker import Job, serve
 from tools.servers import wait_until
@@ -21,7 +21,7 @@ TIMEOUT = 90
 
 # Forked from a process that has done the imports, which would otherwise take most of a short run.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["chaos.worker", "cacheguard.backend", "cacheguard.orm.managers"])
+_processes.set_forkserver_preload(["chaos.worker", "cacheguard.backend", "cacheguard.orm.queryset"])
 _numbers = itertools.count(1)
 
 
@@ -53,16 +53,18 @@ class Member:
 
     def count(self) -> int:
         """How many reads or writes are in the history from this place, at least."""
-        self.send("count")
-        return self._by_the_dead + int(self.receive())
+        return self._by_the_dead + int(self.ask("count"))
 
     def has_passed(self, count: int) -> bool:
         return self.count() > count
 
+    def ask(self, command: str, *arguments: object) -> Any:
+        self.send(command, *arguments)
+        return self.receive()
+
     def change(self, pks: range, *, switching: bool = False) -> None:
         """Have this writer mark these items, and with `switching` turn each on or off."""
-        self.send("change", pks, switching)
-        self.receive()
+        self.ask("change", pks, switching)
 
     def end(self) -> None:
         self._process.kill()
@@ -76,25 +78,26 @@ class Member:
         self.end()
         # Or a breaker that was open would count as a Redis fault for ever.
         with closing(Log[Event](self.job.folder / f"{self._name}.killed.events")) as log:
-            log.add([Breaker(self._name, time.monotonic(), is_open=False)])
+            log.add([Breaker(self._name, time.monotonic(), is_open=False, cause=KILLED)])
         self.launch()
         self.receive()
 
     @contextmanager
-    def frozen(self, point: Point | None = None) -> Iterator[None]:
+    def frozen(self, point: Point | None = None, write: str | None = None) -> Iterator[None]:
+        """A writer comes to the point in the write that is named, or else as it changes popular items."""
         # The shell thaws the process when its input closes: after this block, or because we were killed.
         thaw = ["sh", "-c", f"read _; kill -s CONT {self._pid}"]
         with subprocess.Popen(thaw, stdin=subprocess.PIPE, start_new_session=True):
-            self._signal(signal.SIGSTOP, point)
+            self._signal(signal.SIGSTOP, point, write)
             status = Path(f"/proc/{self._pid}/status")
             wait_until(lambda: "(stopped)" in status.read_text(), "a process to freeze", TIMEOUT)
             yield
         if point:
             self.receive()
 
-    def _signal(self, number: int, point: Point | None) -> None:
+    def _signal(self, number: int, point: Point | None, write: str | None = None) -> None:
         if point:
-            self.send("arm", point, number)  # the trap may spring before the reply is sent
+            self.send("arm", point, number, write)  # the trap may spring before the reply is sent
         else:
             os.kill(self._pid, number)
 
@@ -123,10 +126,23 @@ class Fleet:
             wait_until(partial(member.has_passed, count), f"a {member.job.role} that hangs", TIMEOUT)
 
     @contextmanager
-    def redis_fault(self) -> Iterator[None]:
+    def fault(self, cause: Cause = "redis") -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.faults.append(Fault(began, time.monotonic()))
+        self.faults.append(Fault(began, time.monotonic(), cause))
+
+    @contextmanager
+    def idle(self, members: Sequence[Member]) -> Iterator[None]:
+        """These neither read nor write meanwhile, but cacheguard's own threads in them run on."""
+        self.tell(members, "idle", True)
+        yield
+        self.tell(members, "idle", False)
+
+    @contextmanager
+    def focused(self, writers: Sequence[Member], *writes: str) -> Iterator[None]:
+        self.tell(writers, "focus", writes)
+        yield
+        self.tell(writers, "focus", ())
 
     @staticmethod
     def tell(members: Sequence[Member], command: str, *arguments: object) -> list[Any]:

@@ -25,8 +25,8 @@ class ShelfRow(Struct, frozen=True, array_like=True, tag=1, gc=False):
 
 
 Row = ItemRow | ShelfRow
-# A count, or items in order. Under select_related each is followed by its shelf.
-Answer = int | tuple[Row, ...]
+# A number, some columns as text, or items in order. Under select_related each is followed by its shelf.
+Answer = int | str | tuple[Row, ...]
 
 
 class Read(Struct, array_like=True, gc=False):
@@ -35,11 +35,15 @@ class Read(Struct, array_like=True, gc=False):
     ended: float
     tier: str
     answer: Answer
+    # Whether it was made in a request that may write. It then began when that request did.
+    may_write: bool = False
 
 
 class Began(Struct, tag=True):
     write: int
     at: float
+    # Whether it is made without Django, as by psql.
+    is_outside: bool = False
 
 
 class Ended(Struct, tag=True):
@@ -48,6 +52,10 @@ class Ended(Struct, tag=True):
     write: int
     at: float
     outcome: Literal["committed", "no change"]
+
+
+# The cause with which all breakers of a process close at once.
+KILLED = "killed"
 
 
 class Breaker(Struct, tag=True):
@@ -60,6 +68,8 @@ class Breaker(Struct, tag=True):
 class Failure(Struct, tag=True):
     process: str
     error: str
+    at: float = 0
+    is_from_database: bool = False
 
 
 Event = Began | Ended | Breaker | Failure
@@ -73,11 +83,15 @@ class Commit(Struct):
     shelves: dict[int, ShelfRow] = {}
 
 
+Cause = Literal["redis", "outside writes", "database failover"]
+
+
 class Fault(Struct):
-    """A time in which something was wrong with Redis, or with the way to it."""
+    """A time in which reads may be stale, within the bound."""
 
     began: float
     ended: float
+    cause: Cause = "redis"
 
 
 T = TypeVar("T")

@@ -31,3 +31,13 @@ class Item(models.Model):
 
     def __str__(self) -> str:
         return self.slug
+
+
+class Delivery(models.Model):
+    """It is not guarded. A trigger marks the item that was delivered."""
+
+    item_number = models.IntegerField()
+    mark = models.BigIntegerField()
+
+    def __str__(self) -> str:
+        return f"Delivery {self.pk}"

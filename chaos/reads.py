@@ -2,25 +2,39 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-import cacheguard
-from chaos.catalogue import BY_KEY, LISTINGS, LOOKUPS, POPULAR, QUERIES, Query
+from asgiref.sync import async_to_sync
+from django.db.models import Count, F, OuterRef, Q, Subquery, Sum
+
+from cacheguard.orm import admission
+from chaos import tiers
+from chaos.catalogue import BY_KEY, LISTINGS, LOOKUPS, OFTEN, QUERIES, Query
 from chaos.history import Answer, ItemRow, Read, Row, ShelfRow
-from chaos.models import Item
+from chaos.models import Item, Shelf
 
 # Of 100 reads, as many are of each kind. A read by key is some twenty times cheaper than the others.
-_MIX = [(BY_KEY[: POPULAR.stop], 92), (BY_KEY, 5), (LOOKUPS, 2), (LISTINGS, 1)]
+_MIX = [(OFTEN, 89), (BY_KEY, 5), (LOOKUPS, 2), (LISTINGS, 4)]
 _WEIGHTS = [sum(share / len(kind) for kind, share in _MIX if query in kind) for query in QUERIES]
-_TIERS = ["memory", "redis", "database"]
 
 
 def choose(count: int) -> list[int]:
     return random.choices(range(len(QUERIES)), _WEIGHTS, k=count)
 
 
-def _fetch(query: Query, items: Any) -> int | list[Item]:
+def _count_from_shelf(query: Query, shelves: Any) -> int:
+    shelf, active = shelves.filter(pk=query.where["shelf_id"]), query.where["active"]
+    if query.through == "join":
+        return int(shelf.aggregate(items=Count("item", filter=Q(item__active=active)))["items"])
+    items = (
+        Item.objects.filter(shelf=OuterRef("pk"), active=active).values("shelf").annotate(count=Count("pk"))
+    )
+    return int(shelf.annotate(items=Subquery(items.values("count"))).get().items or 0)
+
+
+def _fetch(query: Query, items: Any) -> int | str | list[Item]:
     if query.related:
         items = items.select_related("shelf")
     if query.how == "get":
@@ -33,32 +47,73 @@ def _fetch(query: Query, items: Any) -> int | list[Item]:
     items = items.filter(**query.where)
     if query.how == "count":
         return int(items.count())
-    return list(items.order_by(*query.order)[query.start : query.stop])
+    if query.how == "sum":
+        return int(items.aggregate(total=Sum("price", default=0))["total"])
+    page = items.order_by(*query.order)[query.start : query.stop]
+    if query.how == "ids":
+        return str(list(page.values_list("pk", flat=True)))
+    if query.how == "annotated":
+        return str([(item.pk, item.cost) for item in page.annotate(cost=F("price") + 0)])
+    return list(page)
 
 
-def ask(query: Query, items: Any = Item.objects) -> Answer:
-    found = _fetch(query, items)
-    if isinstance(found, int):
+def _row(item: Item) -> ItemRow:
+    return ItemRow(item.pk, item.slug, item.shelf_id, item.price, item.stock, item.active, item.mark)
+
+
+def ask(query: Query, *, uncached: bool = False) -> Answer:
+    manager = Shelf.objects if query.through else Item.objects
+    found = (_count_from_shelf if query.through else _fetch)(
+        query, manager.uncached() if uncached else manager
+    )
+    if not isinstance(found, list):
         return found
     rows: list[Row] = []
     for item in found:
-        rows.append(
-            ItemRow(item.pk, item.slug, item.shelf_id, item.price, item.stock, item.active, item.mark)
-        )
+        rows.append(_row(item))
         if query.related:
             rows.append(ShelfRow(item.shelf.pk, item.shelf.open, item.shelf.mark))
     return tuple(rows)
 
 
 def timed(numbers: Iterable[int]) -> Iterator[Read]:
-    with cacheguard.explain() as told:
-        for number in numbers:
-            began = monotonic()
-            answer = ask(QUERIES[number])
-            ended = monotonic()
-            tier = told[0].tier if len(told) == 1 else max((each.tier for each in told), key=_TIERS.index)
-            told.clear()
-            yield Read(number, began, ended, tier, answer)
+    for number in numbers:
+        tier, began = tiers.begin(), monotonic()
+        answer = ask(QUERIES[number])
+        yield Read(number, began, monotonic(), tier[0], answer)
+
+
+def in_a_coroutine(numbers: Iterable[int]) -> Iterator[Read]:
+    """Make those of the reads that are a plain get() or count()."""
+
+    async def read(number: int, query: Query) -> Read:
+        tier, began = tiers.begin(), monotonic()
+        answer: Answer = ()
+        if query.how == "count":
+            answer = await Item.objects.filter(**query.where).acount()
+        else:
+            with suppress(Item.DoesNotExist):
+                answer = (_row(await Item.objects.aget(**query.where)),)
+        return Read(number, began, monotonic(), tier[0], answer)
+
+    async def read_all() -> list[Read]:
+        return [
+            await read(number, query)
+            for number in numbers
+            if (query := QUERIES[number]).how in ("get", "count") and not query.related
+        ]
+
+    yield from async_to_sync(read_all)()
+
+
+def in_a_post(numbers: Iterable[int]) -> Iterator[Read]:
+    began = monotonic()
+    token = admission.request.set(admission.Request(may_write=True))
+    try:
+        for read in timed(numbers):
+            yield Read(read.query, began, read.ended, read.tier, read.answer, may_write=True)
+    finally:
+        admission.request.reset(token)
 
 
 def compare(patience: float) -> list[str]:
@@ -71,6 +126,6 @@ def compare(patience: float) -> list[str]:
             (read,) = timed([number])
         if read.tier == "database":
             return [*differences, f"after {patience} s the cache still does not answer {query}"]
-        if read.answer != (expected := ask(query, Item.objects.uncached())):
+        if read.answer != (expected := ask(query, uncached=True)):
             differences.append(f"{query} is {read.answer} in {read.tier}, and {expected} in the database")
     return differences

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chaos.checker import Findings
 
-_LINE = "{:<15}{:>10}{:>8}{:>7}{:>9}{:>8}{:>11}{:>10}{:>10}{:>7}{:>9}{:>9}{:>9}{:>5}  {}"
+_LINE = "{:<17}{:>10}{:>8}{:>7}{:>9}{:>8}{:>11}{:>10}{:>10}{:>7}{:>9}{:>9}{:>9}{:>5}  {}"
 
 _ABOVE = "||||||reads near|stalest|stalest|mixed|breaker|slowest|slowest||"
 _BELOW = (

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from msgspec import json
@@ -12,8 +12,10 @@ from chaos.checker import BOUND, DISAGREE, Checker, Findings
 from chaos.fleet import Fleet
 from chaos.history import Failure, events_in, reads_in
 from chaos.journal import Database
-from chaos.scenarios import SCENARIOS, Scenario
-from chaos.worker import Job
+from chaos.outsider import Outsider
+from chaos.scenarios import SCENARIOS
+from chaos.scenarios.base import Scenario, Stage
+from chaos.worker import Job, Role
 from tools.servers import PostgreSQL
 
 WRITERS = 2
@@ -26,17 +28,16 @@ _serial = itertools.count(1)
 
 
 def _jobs(scenario: Scenario, database: Database, folder: Path, sabotage: str | None) -> list[Job]:
-    settings, cache = database.settings, scenario.cache
-    return [
-        *(
-            Job("reader", settings, cache("reader", index), folder, scenario.policy | policy, sabotage)
-            for index, policy in enumerate(READERS)
-        ),
-        *(
-            Job("writer", settings, cache("writer", index), folder, scenario.policy, sabotage)
-            for index in range(WRITERS)
-        ),
-    ]
+    def job(role: Role, index: int, policy: dict[str, object]) -> Job:
+        cache, policy = scenario.cache(role, index), scenario.policy | policy
+        return Job(role, database.settings, cache, folder, policy, scenario.replaced, sabotage)
+
+    readers = [job("reader", index, policy) for index, policy in enumerate(READERS)]
+    return [*readers, *(job("writer", index, {}) for index in range(WRITERS))]
+
+
+def _has_failed(folder: Path) -> bool:
+    return any(isinstance(each, Failure) and not each.is_from_database for each in events_in(folder))
 
 
 def _finish(fleet: Fleet, comparing: bool) -> list[str]:
@@ -57,17 +58,18 @@ def run(name: str, server: PostgreSQL, histories: Path, reads: int, sabotage: st
     folder.mkdir()
     database = Database(server, label)
     with ExitStack() as cleanup:
-        scenario = SCENARIOS[name](cleanup)
+        outsider = cleanup.enter_context(closing(Outsider(database, folder)))
+        scenario = SCENARIOS[name](Stage(cleanup, database, outsider))
         fleet = Fleet(_jobs(scenario, database, folder, sabotage), cleanup)
         fleet.work(1)
         scenario.play(fleet)
-        while fleet.reads < reads and not any(isinstance(each, Failure) for each in events_in(folder)):
+        while fleet.reads < reads and not _has_failed(folder):
             scenario.play(fleet)
         differences = _finish(fleet, comparing=not sabotage)
-    commits = database.commits()
+        commits, rows = database.commits(), database.rows()
     (folder / "truth.json").write_bytes(json.encode({"faults": fleet.faults, "commits": commits}))
     checker = Checker(QUERIES, commits, events_in(folder), fleet.faults)
-    findings = checker.check(reads_in(folder), database.rows())
+    findings = checker.check(reads_in(folder), rows)
     for difference in differences:
         findings.violate(DISAGREE, difference)
     return findings

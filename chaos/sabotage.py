@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 from unittest.mock import patch
 
+from django.db import connection
+
 
 def _accept_any_token() -> None:
     from cacheguard.core.slots.scripts import STORE
@@ -17,11 +19,22 @@ def _accept_any_token() -> None:
 
 
 def _wait_for_no_lease() -> None:
-    patch("cacheguard.core.write_lock.WriteLock._await_leases", lambda *_: None).start()
+    patch("cacheguard.core.write_lock.WriteLock._await_holders", lambda *_: None).start()
+
+
+def _ignore_the_log() -> None:
+    patch("cacheguard.core.local.lease.ProcessLease._drop_logged", lambda *_: None).start()
 
 
 def _replay_no_record() -> None:
-    patch("cacheguard.orm.writes.records.DatabaseLedger.read", lambda *_: []).start()
+    patch("cacheguard.orm.ledger.DatabaseLedger._replay_records", lambda *_: None).start()
+
+
+def _do_without_triggers() -> None:
+    from cacheguard.orm.writes import triggers
+
+    patch("cacheguard.orm.database.wants_triggers", lambda _: False).start()
+    triggers.uninstall(connection)
 
 
 class Sabotage(NamedTuple):
@@ -32,6 +45,8 @@ class Sabotage(NamedTuple):
 
 SABOTAGES = {
     "token": Sabotage(_accept_any_token, "overtaken-fill"),
-    "leases": Sabotage(_wait_for_no_lease, "deaf-reader"),
+    "leases": Sabotage(_wait_for_no_lease, "lost-messages"),
+    "log": Sabotage(_ignore_the_log, "slots-evicted"),
     "audit": Sabotage(_replay_no_record, "cut-off"),
+    "triggers": Sabotage(_do_without_triggers, "outside-writer"),
 }

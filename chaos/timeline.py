@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from chaos.catalogue import Query
-from chaos.history import Answer, Commit, ItemRow, Row, ShelfRow
+from chaos.history import Answer, Commit, ItemRow, Read, Row, ShelfRow
 
 
 class Entry(NamedTuple):
@@ -29,13 +29,19 @@ def rank(query: Query, item: ItemRow) -> list[int]:
 
 
 def keys_of(answer: Answer) -> Hashable:
-    return answer if isinstance(answer, int) else tuple(row.id for row in answer if isinstance(row, ItemRow))
+    return (
+        tuple(row.id for row in answer if isinstance(row, ItemRow)) if isinstance(answer, tuple) else answer
+    )
 
 
 def _answer(query: Query, members: Mapping[int, Entry]) -> Answer:
     if query.how == "count":
         return len(members)
+    if query.how == "sum":
+        return sum(item.price for item, _ in members.values())
     page = sorted(members.values(), key=lambda entry: rank(query, entry.item))[query.start : query.stop]
+    if query.how in ("ids", "annotated"):
+        return str([item.id if query.how == "ids" else (item.id, item.price) for item, _ in page])
     return tuple(row for item, shelf in page for row in ((item, shelf) if query.related else (item,)))
 
 
@@ -59,6 +65,7 @@ class Spans:
     def __init__(self) -> None:
         self.of: dict[Hashable, list[list[int]]] = defaultdict(list)
         self.last: Hashable = object()
+        self.changed_by: list[int] = []
 
     def note(self, value: Hashable, commit: int) -> None:
         if value != self.last:
@@ -66,6 +73,13 @@ class Spans:
                 self.of[self.last][-1][1] = commit
             self.of[value].append([commit, -1])
             self.last = value
+            self.changed_by.append(commit)
+
+    def first_change(self, commit: int, excused: Container[int]) -> int:
+        """Return the first commit from this one on that is not excused, or -1."""
+        if commit not in excused:
+            return commit
+        return next((later for later in self.changed_by if later > commit and later not in excused), -1)
 
 
 class Timeline:
@@ -109,9 +123,12 @@ class Timeline:
             if touched:
                 yield number, _answer(query, members)
 
-    def staleness(self, spans: Spans, value: Hashable, began: float, ended: float) -> float:
-        """How long before a read began `value` had been replaced. Infinite if it had never been true."""
+    def staleness(self, spans: Spans, value: Hashable, read: Read, excused: Container[int] = ()) -> float:
+        """Return how long before a read began `value` had been replaced, by a commit that is not excused.
+
+        It is infinite if the value had never been true.
+        """
         for brought, replaced in reversed(spans.of.get(value, ())):
-            if self._possible[brought] <= ended:
-                return max(0.0, began - self._owed[replaced])
+            if self._possible[brought] <= read.ended:
+                return max(0.0, read.began - self._owed[spans.first_change(replaced, excused)])
         return math.inf

@@ -6,16 +6,19 @@ import random
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from signal import SIG_IGN, SIGINT, signal
 from typing import Any, Literal
+from unittest.mock import patch
 
-from chaos import journal, project, traps
+from django.db import Error, connection
+
+from chaos import journal, project, tiers, traps
 from chaos.catalogue import POPULAR
 from chaos.history import Began, Breaker, Ended, Event, Failure, Log, Read
 from chaos.sabotage import SABOTAGES
@@ -26,17 +29,22 @@ BATCH = 100
 # A writer ends its own copies in another way than other processes' copies, so it has to have some.
 READS_AFTER_WRITE = 8
 WRITE_PAUSE = 0.06
+# After one batch in so many, a few reads follow in a request that may write, or in a coroutine.
+BATCHES_TO_A_FEW, A_FEW = 4, 12
 WRITES_PER_PROCESS = 10**9
+
+Role = Literal["reader", "writer"]
 
 
 @dataclass
 class Job:
-    role: Literal["reader", "writer"]
+    role: Role
     database: dict[str, Any]
     cache: dict[str, Any]
     folder: Path
-    policy: dict[str, object] = field(default_factory=dict)
-    sabotage: str | None = None
+    policy: dict[str, object]
+    replaced: dict[str, object]
+    sabotage: str | None
 
 
 class Worker:
@@ -50,6 +58,9 @@ class Worker:
         self._reads: Log[Read] = Log(job.folder / f"{self._name}.reads")
         self._done = [0] * THREADS
         self._stopping = threading.Event()
+        self._awake = threading.Event()
+        self._awake.set()
+        self._focus: Sequence[str] = ()
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -58,6 +69,9 @@ class Worker:
         project.configure(job.database, job.cache, **job.policy)
         self._watch_breaker()
         traps.install()
+        tiers.install()
+        for name, value in job.replaced.items():
+            patch(name, value).start()
         if job.sabotage:
             SABOTAGES[job.sabotage].apply()
         step = self._read if job.role == "reader" else self._write
@@ -68,14 +82,38 @@ class Worker:
     def count(self) -> int:
         return sum(self._done)
 
-    def arm(self, point: traps.Point, signal_number: int) -> None:
+    def arm(self, point: traps.Point, signal_number: int, write: str | None) -> None:
         traps.armed[point] = signal_number
-        if self._job.role == "writer":
+        if write:
+            self.write(write)
+        elif self._job.role == "writer":
             self.change(POPULAR, switching=True)
+
+    def write(self, name: str) -> None:
+        from chaos import writes
+
+        self._record(writes.choose([name]))
+
+    def focus(self, names: Sequence[str]) -> None:
+        """Make only these writes, and with no pause. No names bring the usual mix back."""
+        self._focus = names
+
+    def idle(self, is_idle: bool) -> None:
+        if is_idle:
+            self._awake.clear()
+        else:
+            self._awake.set()
+
+    def flood_the_log(self) -> None:
+        from chaos import writes
+
+        writes.flood_the_log()
 
     def change(self, pks: range, switching: bool) -> None:
         from chaos import writes
 
+        if connection.connection and not connection.is_usable():  # it may have lain idle through a failover
+            connection.close()
         self._record(partial(writes.change, pks, switching=switching))
 
     def stop(self) -> None:
@@ -102,20 +140,31 @@ class Worker:
         signals.breaker_closed.connect(partial(note, False), weak=False)
 
     def _repeat(self, step: Callable[[], int], index: int) -> None:
-        while not self._stopping.is_set():
+        while self._awake.wait() and not self._stopping.is_set():
             try:
                 self._done[index] += step()
-            except Exception:
-                self._events.add([Failure(self._name, traceback.format_exc())])
+            except Exception as error:
+                failure = Failure(
+                    self._name, traceback.format_exc(), time.monotonic(), isinstance(error, Error)
+                )
+                self._events.add([failure])
+                connection.close()  # as the end of a request does after an error
                 self._done[index] += 1
                 self._stopping.wait(0.1)
 
     def _read(self, count: int = BATCH) -> int:
         from chaos import reads
 
+        done = self._log(reads.timed(reads.choose(count)))
+        if count == BATCH and not random.randrange(BATCHES_TO_A_FEW):
+            manner = random.choice([reads.in_a_post, reads.in_a_coroutine])
+            done += self._log(manner(reads.choose(A_FEW)))
+        return done
+
+    def _log(self, reads: Iterator[Read]) -> int:
         batch: list[Read] = []
         try:
-            for read in reads.timed(reads.choose(count)):
+            for read in reads:
                 batch.append(read)  # noqa: PERF402 (the reads before a failed one count too)
         finally:
             self._reads.add(batch)
@@ -124,9 +173,9 @@ class Worker:
     def _write(self) -> int:
         from chaos import writes
 
-        self._record(writes.choose())
+        self._record(writes.choose(self._focus))
         self._read(READS_AFTER_WRITE)
-        self._stopping.wait(random.uniform(0, 2 * WRITE_PAUSE))
+        self._stopping.wait(0 if self._focus else random.uniform(0, 2 * WRITE_PAUSE))
         return 1
 
     def _record(self, write: Callable[[int], bool]) -> None:

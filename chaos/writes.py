@@ -1,14 +1,29 @@
 """The writes of a run. Each is one transaction, marks its rows, and says whether it committed a change."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from django.db import connection, transaction
 from django.db.models import F
 
 from chaos import reads
-from chaos.catalogue import BUSY, ITEMS, LISTINGS, SEASONAL, SHELVES, first_slug, group_of, slugs_of
-from chaos.models import Item, Shelf
+from chaos.catalogue import (
+    ACCOUNTS,
+    BESTSELLER,
+    BUSY,
+    FEATURED,
+    ITEMS,
+    LISTINGS,
+    POPULAR,
+    SEASONAL,
+    SHELVES,
+    VAULT,
+    first_slug,
+    group_of,
+    slugs_of,
+)
+from chaos.models import Delivery, Item, Shelf
 
 
 def _some_item() -> int:
@@ -43,6 +58,67 @@ def edit(mark: int) -> bool:
     item.price, item.shelf_id, item.mark = random.randrange(len(ITEMS)), random.choice(SHELVES), mark
     item.save()
     return True
+
+
+def move(mark: int) -> bool:
+    return bool(Item.objects.filter(pk=_some_item()).update(shelf=random.choice(SHELVES), mark=mark))
+
+
+@transaction.atomic
+def swap_shelves(mark: int) -> bool:
+    first, second, *_ = _locked_group()
+    first.shelf_id, second.shelf_id = second.shelf_id, first.shelf_id
+    first.mark = second.mark = mark
+    return bool(Item.objects.bulk_update([first, second], ["shelf", "mark"]))
+
+
+def save_unlocked(mark: int, pk: int = FEATURED) -> bool:
+    """The instance may be out of date by now, and then the save changes columns that it has not touched."""
+    item = Item.objects.get(pk=pk)
+    item.mark = mark
+    if random.random() < 0.2:
+        item.price, item.shelf_id = random.randrange(len(ITEMS)), random.choice(SHELVES)
+    item.save()
+    return True
+
+
+def save_bestseller(mark: int) -> bool:
+    return save_unlocked(mark, BESTSELLER)
+
+
+def sell_bestseller(mark: int) -> bool:
+    return bool(Item.objects.filter(pk=BESTSELLER).update(stock=F("stock") - 1, mark=mark))
+
+
+def move_bestseller(mark: int) -> bool:
+    return bool(Item.objects.filter(pk=BESTSELLER).update(shelf=random.choice(SHELVES), mark=mark))
+
+
+@transaction.atomic
+def deposit(mark: int) -> bool:
+    """The lock is on something else, and the account is read as any row is."""
+    pk = random.choice(ACCOUNTS)
+    if pk == ACCOUNTS[0]:
+        Shelf.objects.select_for_update(no_key=True).get(pk=VAULT)
+    else:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_advisory_xact_lock(%s)", [pk])
+    account = Item.objects.get(pk=pk)
+    account.stock, account.mark = account.stock + 1, mark
+    account.save()
+    return True
+
+
+def deliver(mark: int) -> bool:
+    Delivery.objects.create(item_number=random.choice(POPULAR), mark=mark)
+    return True
+
+
+def flood_the_log() -> None:
+    """Invalidate many rows, none of which exists."""
+    for first in range(10_000, 15_000, 500):
+        rows: Any = Item.objects.filter(pk__in=range(first, first + 500))
+        rows.invalidate()
 
 
 def reprice(mark: int) -> bool:
@@ -117,6 +193,11 @@ _WEIGHTS: dict[Callable[[int], bool], float] = {
     touch_by_slug: 8,
     transfer: 30,
     edit: 2,
+    move: 3,
+    swap_shelves: 2,
+    save_unlocked: 6,
+    deposit: 4,
+    deliver: 2,
     reprice: 3,
     switch: 3,
     rename: 3,
@@ -128,5 +209,9 @@ _WEIGHTS: dict[Callable[[int], bool], float] = {
 }
 
 
-def choose() -> Callable[[int], bool]:
+def choose(focus: Sequence[str]) -> Callable[[int], bool]:
+    """Return one of the writes that `focus` names, or of the usual mix if it names none."""
+    if focus:
+        write: Callable[[int], bool] = globals()[random.choice(focus)]
+        return write
     return random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]

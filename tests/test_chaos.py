@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from chaos import checker
-from chaos.catalogue import Query
+from chaos.catalogue import ACCOUNTS, Query
 from chaos.history import (
     Began,
     Breaker,
@@ -22,6 +22,8 @@ from chaos.history import (
     ShelfRow,
     reads_in,
 )
+from chaos.journal import splice
+from chaos.sabotage import SABOTAGES
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.once
@@ -32,8 +34,9 @@ QUERIES = [
     Query("list", {"active": True}, order=("-stock", "id")),
     Query("count", {"active": True}),
     Query("get", {"id": 1}, related=True),
+    Query("ids", {"shelf_id": 1}),
 ]
-GET, BULK, LISTING, COUNT, RELATED = range(len(QUERIES))
+GET, BULK, LISTING, COUNT, RELATED, IDS = range(len(QUERIES))
 
 SHELF = ShelfRow(1, open=True, mark=0)
 GIVER = ItemRow(1, "giver", 1, price=0, stock=5, active=True, mark=0)
@@ -98,6 +101,31 @@ def test_only_a_writers_open_breaker_counts_as_a_redis_fault_and_both_are_report
     assert len(findings.openings) == findings.unprovoked == 1
 
 
+def test_a_request_that_may_write_is_allowed_no_staleness_in_a_fault():
+    posted = replace(read(11.5, (GIVER,)), may_write=True)
+    assert check(posted, faults=OUTAGE).violations == {checker.STALE_IN_REQUEST: 1}
+
+
+@pytest.mark.parametrize(("is_outside", "violations"), [(True, {}), (False, {checker.STALE: 1})])
+def test_outside_writes_excuse_no_write_of_djangos(is_outside, violations):
+    events = [Began(1, 10, is_outside), Ended(1, 11, "committed")]
+    faults = [Fault(9, 20, "outside writes")]
+    assert check(read(12, (GIVER,)), events=events, faults=faults).violations == violations
+
+
+@pytest.mark.parametrize(("balance", "violations"), [(6, {}), (5, {checker.LOST_UPDATE: 1})])
+def test_each_deposit_adds_one(balance, violations):
+    pk = ACCOUNTS[0]
+    commits = [TRANSFER, *(Commit(n, {pk: replace(GIVER, id=pk, stock=n)}) for n in (5, balance))]
+    assert check(commits=commits).violations == violations
+
+
+def test_a_failover_undoes_the_commits_that_the_standby_lacks():
+    created, later = Commit(2, {3: replace(GIVER, id=3)}), Commit(4, {1: replace(GIVER, mark=4)})
+    undoing = Commit(3, SEED.items | {3: None}, SEED.shelves)
+    assert splice([SEED, TRANSFER, created], [SEED, later], 3) == [SEED, TRANSFER, created, undoing, later]
+
+
 def test_a_killed_writers_commit_is_owed_once_a_later_one_is_acknowledged():
     later = Commit(2, {2: replace(TOOK, mark=2)})
     history = {
@@ -140,6 +168,7 @@ def test_a_listed_row_that_the_filter_excludes_is_a_violation_even_in_a_fault():
     ("query", "old", "new"),
     [
         (COUNT, 2, 1),
+        (IDS, "[1, 2]", "[1]"),
         (LISTING, (GIVER, TAKER), (GIVER,)),
         (RELATED, (GIVER, SHELF), (GIVER, replace(SHELF, mark=1))),
     ],
@@ -186,9 +215,9 @@ def test_a_history_that_a_kill_cut_short_keeps_its_whole_batches(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_a_short_run_keeps_the_promises_and_shows_staleness_without_each_mechanism():
-    arguments = ["--reads=0", "--scenario", "mixed", "--sabotage", "token", "leases", "audit"]
+    arguments = ["--reads=0", "--scenario", "mixed", "--sabotage", *SABOTAGES]
     run = subprocess.run(
         [sys.executable, "-m", "chaos", *arguments], cwd=ROOT, capture_output=True, text=True, check=False
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert (run.stdout.count(" ok\n"), run.stdout.count(" caught\n")) == (2, 3)
+    assert (run.stdout.count(" ok\n"), run.stdout.count(" caught\n")) == (2, 5)

@@ -3,12 +3,23 @@
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import redis
 
 from tests.processes import ROOT
-from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, ServerError, wait_until
+from tools.servers import (
+    Delay,
+    PostgreSQL,
+    PostgreSQLStandby,
+    Proxy,
+    Redis,
+    RedisCluster,
+    RedisSentinelGroup,
+    ServerError,
+    wait_until,
+)
 
 pytestmark = pytest.mark.once
 
@@ -74,6 +85,28 @@ def test_a_cut_proxy_is_silent_until_it_is_mended():
         proxy.mend()
         connection.settimeout(5)
         assert connection.recv(100) == b":1\r\n"
+
+
+def test_a_delay_is_never_early_and_passes_a_hang_up_on():
+    with (
+        Redis() as server,
+        Delay(server.port, 0.02) as delay,
+        socket.create_connection((delay.host, delay.port), timeout=5) as connection,
+    ):
+        began = time.monotonic()
+        assert ask(connection, b"QUIT\r\n") == b"+OK\r\n"
+        assert time.monotonic() - began >= 0.04
+        assert connection.recv(100) == b""
+
+
+def test_a_promoted_standby_lacks_what_was_written_after_it_fell_behind():
+    with PostgreSQL() as primary:
+        primary.execute("postgres", "CREATE TABLE price AS SELECT 1 AS cents")
+        with PostgreSQLStandby(primary) as standby:
+            standby.fall_behind()
+            primary.execute("postgres", "UPDATE price SET cents = 10")
+            standby.promote()
+            assert standby.execute("postgres", "UPDATE price SET cents = cents + 1 RETURNING cents") == "2"
 
 
 def test_a_redis_sentinel_group_fails_over():

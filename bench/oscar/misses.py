@@ -57,9 +57,7 @@ class MissLog:
         self._is_counting = False
         self._request.close()
         self._reads.update(
-            (read.reason, read.model, _shorten(getattr(read, "sql", "")))
-            for read in self._told
-            if read.tier == "database"
+            (read.reason, read.model, _shorten(read.sql)) for read in self._told if read.tier == "database"
         )
 
     def _note(self, sql: str, params: Any, cursor: psycopg.Cursor[Any]) -> None:

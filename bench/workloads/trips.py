@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from statistics import median_high
 from time import sleep
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from django.db import transaction
 
-from bench.counting import KINDS, SELECTS, round_trips
+from bench.counting import KINDS, SELECTS, Trips, round_trips
 from bench.models import Archived, Product
 from bench.workloads.data import get, long_page, save, sell
 
@@ -15,11 +15,6 @@ T = TypeVar("T")
 
 CALLS = 11
 EVERY, LONG_PAUSE = 2, 10
-
-
-class Trips(NamedTuple):
-    total: int
-    selects: int
 
 
 def _count(work: Callable[[T], object], argument: T) -> Trips:

@@ -1,97 +1,23 @@
-"""The faults. Only what happens inside `redis_fault()` may make a read stale."""
+"""Redis fails, or the way to it does."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, ClassVar
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from redis import OutOfMemoryError, RedisError
 
-from chaos.catalogue import BUSY, POPULAR
-from chaos.checker import BOUND
-from chaos.fleet import TIMEOUT, Fleet, Member
-from chaos.traps import Point
+from chaos.catalogue import POPULAR
+from chaos.fleet import TIMEOUT, Fleet
+from chaos.scenarios.base import OUTAGE, RECOVERY, Scenario, Stage
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
 
-# Longer than the bound, so that what only the end of a fault heals is seen to be too stale.
-OUTAGE = BOUND + 1.5
-# Long enough for reads that are held to no staleness again.
-RECOVERY = BOUND + 1
-PAST_A_LEASE = 1.5
-PAST_A_WRITE_LOCK = 12
 JUNK = bytes(10_000)
-
-
-class Scenario(ABC):
-    policy: ClassVar[dict[str, object]] = {}
-
-    def __init__(self, servers: ExitStack) -> None:
-        self.redis = servers.enter_context(Redis())
-
-    def cache(self, role: str, index: int) -> dict[str, Any]:
-        """The entry of CACHES for one process."""
-        return {"LOCATION": self.redis.url}
-
-    @abstractmethod
-    def play(self, fleet: Fleet) -> None:
-        """One round. It leaves the servers fit for another."""
-
-
-class Calm(Scenario):
-    def play(self, fleet: Fleet) -> None:
-        fleet.work(2)
-
-
-class OvertakenFill(Scenario):
-    """A reader stands still with a row in hand, which is written meanwhile."""
-
-    def play(self, fleet: Fleet) -> None:
-        for _ in range(4):
-            with fleet.readers[-1].frozen("selected a busy item"):
-                fleet.writers[0].change(BUSY)
-                time.sleep(0.05)
-            fleet.work(0.2)
-
-
-class DeafReader(Scenario):
-    """A reader stands still with rows in its memory, which are written meanwhile."""
-
-    def play(self, fleet: Fleet) -> None:
-        for reader in fleet.readers[:2] * 2:
-            fleet.work(0.4)
-            with reader.frozen():
-                fleet.writers[0].change(POPULAR)
-
-
-class Killed(Scenario):
-    def play(self, fleet: Fleet) -> None:
-        fleet.writers[0].kill("committed")
-        fleet.writers[1].kill("locked")
-        fleet.readers[0].kill("selected")
-        fleet.readers[1].kill()
-        fleet.writers[0].kill()
-        fleet.work(PAST_A_WRITE_LOCK)
-
-
-class Frozen(Scenario):
-    def play(self, fleet: Fleet) -> None:
-        self._freeze(fleet, fleet.readers[0], None, PAST_A_LEASE)
-        self._freeze(fleet, fleet.readers[1], "selected", PAST_A_LEASE)
-        self._freeze(fleet, fleet.writers[0], None, PAST_A_LEASE)
-        self._freeze(fleet, fleet.writers[1], "committed", PAST_A_LEASE)
-        self._freeze(fleet, fleet.writers[0], "locked", PAST_A_WRITE_LOCK)
-
-    @staticmethod
-    def _freeze(fleet: Fleet, member: Member, point: Point | None, seconds: float) -> None:
-        with member.frozen(point):
-            time.sleep(seconds)
-        fleet.work(1)
 
 
 class RedisKilled(Scenario):
     def play(self, fleet: Fleet) -> None:
-        with fleet.redis_fault():
+        with fleet.fault():
             self.redis.kill()
             fleet.work(OUTAGE)
             self.redis.start()
@@ -100,7 +26,7 @@ class RedisKilled(Scenario):
 
 class RedisFrozen(Scenario):
     def play(self, fleet: Fleet) -> None:
-        with fleet.redis_fault():
+        with fleet.fault():
             self.redis.freeze()
             fleet.work(OUTAGE)
             self.redis.thaw()
@@ -112,7 +38,7 @@ class OldSnapshot(Scenario):
         with self.redis.client() as client:
             client.save()
         fleet.work(OUTAGE)
-        with fleet.redis_fault():
+        with fleet.fault():
             self.redis.kill()
             self.redis.start()
         fleet.work(RECOVERY)
@@ -120,7 +46,7 @@ class OldSnapshot(Scenario):
 
 class Flushed(Scenario):
     def play(self, fleet: Fleet) -> None:
-        with fleet.redis_fault(), self.redis.client() as client:
+        with fleet.fault(), self.redis.client() as client:
             for _ in range(8):
                 fleet.work(0.4)
                 client.flushall()
@@ -132,7 +58,7 @@ class Full(Scenario):
     evidence = "errorstat_OOM"
 
     def play(self, fleet: Fleet) -> None:
-        with fleet.redis_fault(), self.redis.client() as client:
+        with fleet.fault(), self.redis.client() as client:
             client.config_resetstat()
             client.config_set("maxmemory-policy", self.eviction)
             client.config_set("maxmemory", self.redis.info()["used_memory"] + 100 * len(JUNK))
@@ -155,12 +81,39 @@ class Evicting(Full):
             super().play(fleet)
 
 
+class SlotsEvicted(Scenario):
+    """Redis loses only the slots of rows, and with them who holds those. The rows are then written."""
+
+    def play(self, fleet: Fleet) -> None:
+        with fleet.fault(), self.redis.client() as client:
+            client.delete(*client.keys("*chaos_item:row:*"))
+            fleet.writers[0].change(POPULAR)
+        fleet.work(OUTAGE)
+
+
+class Deposits(Scenario):
+    """Writers read, add and save under a lock, while Redis stalls for longer than they wait for it."""
+
+    def play(self, fleet: Fleet) -> None:
+        for _ in range(3):
+            fleet.work(1.5)  # for the accounts to be in memory
+            with fleet.fault():
+                self.redis.freeze()
+                with fleet.focused(fleet.writers, "deposit"):
+                    time.sleep(0.8)
+                    self.redis.thaw()
+                    fleet.work(0.3)
+        fleet.work(RECOVERY)
+
+
 class CutOff(Scenario):
     """One reader, then one writer, loses Redis while the others keep it."""
 
-    def __init__(self, servers: ExitStack) -> None:
-        super().__init__(servers)
-        self.proxies = {role: servers.enter_context(Proxy(self.redis.port)) for role in ("writer", "reader")}
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        self.proxies = {
+            role: stage.servers.enter_context(Proxy(self.redis.port)) for role in ("writer", "reader")
+        }
 
     def cache(self, role: str, index: int) -> dict[str, Any]:
         return {"LOCATION": self.proxies[role].url if index == 0 else self.redis.url}
@@ -180,7 +133,7 @@ class CutOff(Scenario):
 
     @contextmanager
     def _cut(self, fleet: Fleet, role: str) -> Iterator[None]:
-        with fleet.redis_fault():
+        with fleet.fault():
             self.proxies[role].cut()
             yield
             self.proxies[role].mend()
@@ -195,8 +148,10 @@ class Mixed(CutOff):
         with fleet.readers[-1].frozen("selected a busy item"), fleet.readers[0].frozen():
             fleet.writers[0].change(range(POPULAR.stop))
         fleet.writers[1].kill("committed")
+        with fleet.fault("outside writes"):
+            self.stage.outsider.write(POPULAR[-1])
         self._cut_writer_off(fleet)
-        with fleet.redis_fault():
+        with fleet.fault():
             self.redis.kill()
             self.redis.start()
         fleet.work(RECOVERY)
@@ -223,8 +178,8 @@ def _await_roles(primary: Redis, replica: Redis | None = None) -> None:
 class SentinelFailover(Scenario):
     """First by command, when the old primary goes on taking writes; then because the primary dies."""
 
-    def __init__(self, servers: ExitStack) -> None:
-        self.group = servers.enter_context(RedisSentinelGroup())
+    def __init__(self, stage: Stage) -> None:
+        self.group = stage.servers.enter_context(RedisSentinelGroup())
 
     def cache(self, role: str, index: int) -> dict[str, Any]:
         addresses = self.group.addresses  # each process prefers another, as they learn at different times
@@ -234,12 +189,12 @@ class SentinelFailover(Scenario):
     def play(self, fleet: Fleet) -> None:
         group = self.group
         first, second = group.primary, group.replica
-        with fleet.redis_fault():
+        with fleet.fault():
             command = ("SENTINEL", "FAILOVER", group.service_name)
             wait_until(lambda: _succeeds(group.sentinels[0], *command), "a failover to begin", TIMEOUT)
             _await_roles(second, replica=first)
         fleet.work(RECOVERY)
-        with fleet.redis_fault():
+        with fleet.fault():
             second.kill()
             _await_roles(first)
             second.start()
@@ -252,8 +207,8 @@ class ClusterFailover(Scenario):
 
     policy = {"copies": 3}
 
-    def __init__(self, servers: ExitStack) -> None:
-        self.cluster = servers.enter_context(RedisCluster(replicas=True))
+    def __init__(self, stage: Stage) -> None:
+        self.cluster = stage.servers.enter_context(RedisCluster(replicas=True))
 
     def cache(self, role: str, index: int) -> dict[str, Any]:
         return {"LOCATION": [node.url for node in self.cluster.primaries], "OPTIONS": {"CLUSTER": True}}
@@ -261,13 +216,13 @@ class ClusterFailover(Scenario):
     def play(self, fleet: Fleet) -> None:
         wait_until(self._has_copies, "hot rows to be copied to every shard", TIMEOUT)
         for primary, replica in zip(self.cluster.primaries, self.cluster.replicas, strict=True):
-            with fleet.redis_fault():
+            with fleet.fault():
                 primary.kill()
                 _await_roles(replica)
                 primary.start()
                 _await_roles(replica, replica=primary)
             fleet.work(RECOVERY)
-            with fleet.redis_fault():
+            with fleet.fault():
                 primary.cluster("FAILOVER")
                 _await_roles(primary, replica=replica)
             fleet.work(RECOVERY)
@@ -275,22 +230,3 @@ class ClusterFailover(Scenario):
     def _has_copies(self) -> bool:
         time.sleep(0.1)
         return all(node.client().keys("*:copy:*") for node in self.cluster.primaries)
-
-
-SCENARIOS: dict[str, type[Scenario]] = {
-    "calm": Calm,
-    "overtaken-fill": OvertakenFill,
-    "deaf-reader": DeafReader,
-    "killed": Killed,
-    "frozen": Frozen,
-    "redis-killed": RedisKilled,
-    "redis-frozen": RedisFrozen,
-    "old-snapshot": OldSnapshot,
-    "flushed": Flushed,
-    "full": Full,
-    "evicting": Evicting,
-    "cut-off": CutOff,
-    "mixed": Mixed,
-    "sentinel": SentinelFailover,
-    "cluster": ClusterFailover,
-}

@@ -1,0 +1,42 @@
+"""What every scenario has. Only what happens inside `fleet.fault()` may make a read stale."""
+
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from typing import Any, ClassVar, NamedTuple
+
+from chaos.checker import BOUND
+from chaos.fleet import Fleet
+from chaos.journal import Database
+from chaos.outsider import Outsider
+from tools.servers import Redis
+
+# Longer than the bound, so that what only the end of a fault heals is seen to be too stale.
+OUTAGE = BOUND + 1.5
+# Long enough for reads that are held to no staleness again.
+RECOVERY = BOUND + 1
+PAST_A_LEASE = 0.5
+PAST_A_WRITE_LOCK = 12
+
+
+class Stage(NamedTuple):
+    servers: ExitStack
+    database: Database
+    outsider: Outsider
+
+
+class Scenario(ABC):
+    policy: ClassVar[dict[str, object]] = {}
+    # What to replace in cacheguard, by dotted name, to bring the scenario about.
+    replaced: ClassVar[dict[str, object]] = {}
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.redis = stage.servers.enter_context(Redis())
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        """The entry of CACHES for one process."""
+        return {"LOCATION": self.redis.url}
+
+    @abstractmethod
+    def play(self, fleet: Fleet) -> None:
+        """One round. It leaves the servers fit for another."""

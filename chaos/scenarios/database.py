@@ -1,0 +1,47 @@
+"""The database changes without Django."""
+
+import time
+
+from chaos.catalogue import POPULAR
+from chaos.fleet import Fleet
+from chaos.scenarios.base import OUTAGE, RECOVERY, Scenario, Stage
+
+
+class OutsideWriter(Scenario):
+    def play(self, fleet: Fleet) -> None:
+        with fleet.fault("outside writes"):
+            for _ in range(40):
+                self.stage.outsider.write()
+                time.sleep(0.03)
+        fleet.work(OUTAGE)
+
+
+class QuietSite(Scenario):
+    """Every process idles, so that no audit runs. Rows are written from outside, and the processes wake."""
+
+    def play(self, fleet: Fleet) -> None:
+        with fleet.idle([*fleet.readers, *fleet.writers]):
+            time.sleep(8)
+            with fleet.fault("outside writes"):
+                for pk in POPULAR:
+                    self.stage.outsider.write(pk)
+            time.sleep(RECOVERY)
+        fleet.work(2)
+
+
+class Failover(Scenario):
+    """A standby that lacks the last commits takes the primary's place."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        stage.database.put_behind_a_proxy(stage.servers)
+
+    def play(self, fleet: Fleet) -> None:
+        servers, database, outsider = self.stage
+        standby = servers.enter_context(database.standby())
+        standby.fall_behind()
+        fleet.writers[0].change(POPULAR, switching=True)
+        fleet.work(1.5)
+        with fleet.fault("database failover"), outsider.recording() as number:
+            database.fail_over(standby, number)
+        fleet.work(OUTAGE + 1)
