@@ -58,7 +58,7 @@ class RedisSentinelGroup(Service):
         with self.sentinels[0].client() as client:
 
             def is_named() -> bool:
-                named: Any = client.sentinel_get_master_addr_by_name(SERVICE_NAME, return_responses=True)
+                named: Any = client.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", SERVICE_NAME)
                 return int(named[1]) == port
 
             def is_ordered() -> bool:
