@@ -205,11 +205,7 @@ def test_row_security_that_is_switched_on_from_outside_is_noticed(ddl, caplog):
 
 @servers
 def test_a_temporary_table_hides_the_real_one():
-    run(
-        "CREATE TEMPORARY TABLE app_item AS SELECT * FROM app_item"
-        if connection.vendor == "postgresql"
-        else "CREATE TEMPORARY TABLE app_item LIKE app_item"
-    )
+    run("CREATE TEMPORARY TABLE app_item AS SELECT * FROM app_item")
     execute_untracked(connection, "DELETE FROM app_item")
     execute_untracked(connection, insert_item(1, 2))
     try:

@@ -48,13 +48,14 @@ _PASS_IF_MARKED = f"""
 
 # NOW(6) is when the statement began, so it tells one statement's rows from the next one's.
 # Error 1146 is a missing table. A renamed or dropped column leaves the payload NULL.
+# MariaDB ignores SKIP LOCKED on a table that the same trigger writes, unless it has an alias.
 _BODY = f"""
 CREATE TRIGGER {{name}} AFTER {{verb}} ON {{table}} FOR EACH ROW
 record: BEGIN
   DECLARE pass, done BOOL DEFAULT FALSE;
   DECLARE latest, old_id BIGINT;
   DECLARE change_, old_root, roots TEXT CHARACTER SET utf8mb4;
-  DECLARE older CURSOR FOR SELECT id, root FROM {RECORDS} FORCE INDEX (PRIMARY)
+  DECLARE older CURSOR FOR SELECT id, root FROM {RECORDS} AS unlocked FORCE INDEX (PRIMARY)
     WHERE id <= latest - {MAX_RECORDS} FOR UPDATE SKIP LOCKED;
   DECLARE CONTINUE HANDLER FOR NOT FOUND SET done = TRUE;
   DECLARE EXIT HANDLER FOR 1146 BEGIN END;
