@@ -20,7 +20,7 @@ _METHODS = ("uncached", "warm", "invalidate", "pin", "unpin")
 
 def uncached(queryset: QuerySet[M]) -> QuerySet[M]:
     """Return a queryset like this one that always asks the database."""
-    return bypassing(queryset, Bypass(QueryReason.UNCACHED))  # type: ignore[no-any-return]
+    return bypassing(queryset, Bypass(QueryReason.UNCACHED))
 
 
 class GuardedQuerySet(QuerySet[M]):
@@ -30,7 +30,7 @@ class GuardedQuerySet(QuerySet[M]):
         return super().__repr__().replace("<GuardedQuerySet ", "<QuerySet ", type(self) is GuardedQuerySet)
 
     @classmethod
-    def as_manager(cls, **policy: object) -> Manager[M]:
+    def as_manager(cls, **policy: object) -> Any:
         return queryset_methods.manager_for(GuardedManager, cls, **policy)
 
     as_manager.__func__.queryset_only = True  # type: ignore[attr-defined]

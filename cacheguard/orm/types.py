@@ -13,5 +13,6 @@ Connection: TypeAlias = BaseDatabaseWrapper
 
 if TYPE_CHECKING:
     Field: TypeAlias = models.Field[Any, Any]
+    ForeignKey: TypeAlias = models.ForeignKey[Any, Any]
 else:
-    Field = models.Field
+    Field, ForeignKey = models.Field, models.ForeignKey

@@ -388,6 +388,12 @@ def test_explain_lists_every_read_with_its_sql_and_its_line():
     assert len({each.caller for each in reads}) == 6
 
 
+@pytest.mark.once
+def test_a_project_without_a_secret_key_is_served(settings):
+    settings.SECRET_KEY = ""
+    assert_cached(Book.objects.count)
+
+
 # Scopes
 
 

@@ -18,7 +18,6 @@ from django.db.models import ForeignKey, Lookup, Subquery, lookups
 from django.db.models.expressions import Col, RawSQL, Ref
 from django.db.models.functions.datetime import TimezoneMixin
 from django.db.models.sql import Query
-from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import INNER
 from django.db.models.sql.datastructures import BaseTable, Join
 
@@ -28,7 +27,7 @@ from cacheguard.orm.internals.where import children_of, conjuncts, operator_of
 from cacheguard.orm.reasons import QueryReason
 from cacheguard.orm.schema import fragments
 from cacheguard.orm.schema.uses import Analysis, Instant, TableUse
-from cacheguard.orm.types import Connection, Field
+from cacheguard.orm.types import Connection, Field, ModelClass
 
 SQL = tuple[str, Sequence[object]]
 
@@ -140,20 +139,20 @@ class _Recorder:
             raise Bypass(QueryReason.UNSUPPORTED_QUERY, "a column of no known table")
 
     def _visit_table(self, level: _Level, table: BaseTable | Join) -> None:
-        level.fields.setdefault(table.table_alias, set())
+        own = level.fields[str(table.table_alias)]
         if isinstance(table, Join):
             self.is_static &= _is_plain_key(table)
-            for parent_field, own_field in table.join_fields:
+            for parent_field, own_field in vars(table)["join_fields"]:
                 level.fields[table.parent_alias].add(parent_field)
-                level.fields[table.table_alias].add(own_field)
+                own.add(own_field)
 
     def _visit_link_column(self, level: _Level, raw: RawSQL) -> bool:
         """Recognise the `extra(select=)` by which a many-to-many prefetch selects its link table's key."""
         quote = self.connection.ops.quote_name
         for alias, join in level.query.alias_map.items():
             if isinstance(join, Join) and alias == join.table_name and level.query.alias_refcount[alias]:
-                for each in join.join_field.related_model._meta.local_concrete_fields:
-                    if each.is_relation and raw.sql == f"{quote(alias)}.{quote(each.column)}":
+                for each in _joined_model(join)._meta.local_concrete_fields:
+                    if each.is_relation and raw.sql == f"{quote(alias)}.{quote(str(each.column))}":
                         level.fields[alias].add(each)
                         return True
         return False
@@ -189,6 +188,10 @@ def _place_of(level: _Level, col: object) -> _Place | None:
     return None
 
 
+def _joined_model(join: Join) -> ModelClass:
+    return join.join_field.related_model  # type: ignore[attr-defined,no-any-return]
+
+
 def _key_of(join: Join) -> object:
     """Return the relation's field, whichever way the join follows it."""
     return getattr(join.join_field, "field", join.join_field)
@@ -200,8 +203,8 @@ def _is_plain_key(join: Join) -> bool:
 
 
 @cache
-def _recording(stock: type[SQLCompiler]) -> type[SQLCompiler]:
-    class Recording(stock):  # type: ignore[valid-type,misc]
+def _recording(stock: type) -> type:
+    class Recording(stock):  # type: ignore[misc]
         @property
         def recorder(self) -> _Recorder:
             recorder: _Recorder = self.connection.ops.cacheguard_recorder
@@ -237,7 +240,7 @@ def _recording(stock: type[SQLCompiler]) -> type[SQLCompiler]:
     return Recording
 
 
-def stock_class(compiler: type[SQLCompiler]) -> type[SQLCompiler]:
+def stock_class(compiler: type) -> type:
     """Return Django's own compiler class behind one that another package may have put in its place."""
     return next(base for base in compiler.__mro__ if base.__module__.startswith("django."))
 

@@ -53,7 +53,7 @@ def install() -> None:
         chunk_size: int = GET_ITERATOR_CHUNK_SIZE,
     ) -> object:
         query = compiler.query
-        run = partial(execute, compiler, result_type, chunked_fetch, chunk_size)  # type: ignore[arg-type]
+        run = partial(execute, compiler, result_type, chunked_fetch, chunk_size)
         if (
             query.compiler not in _SELECTS
             or result_type not in (MULTI, SINGLE)
@@ -139,7 +139,7 @@ def _serve(compiler: SQLCompiler, chunk_size: int | None) -> list[tuple[object, 
     if query.model not in registry().served:
         raise Bypass(QueryReason.UNGUARDED_TABLE, query.model._meta.label)
     routing = _routing(query, compiler.connection.alias)
-    plan, _, admission = begin(query, *routing, compiler.elide_empty, chunk_size)
+    plan, _, admission = begin(query, *routing, vars(compiler)["elide_empty"], chunk_size)
     # Whoever makes instances of these rows would not mark stale ones.
     rows = answer(
         plan, admission, allows_stale=not query.default_cols or query.compiler != "SQLCompiler"
@@ -169,7 +169,7 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
         del vars(compiler)["as_sql"]
     alias, footprint = compiler.connection.alias, None
     if refusal.reason == QueryReason.NOT_SERVING:
-        footprint = partial(forecast, Select(compiler.query, alias, compiler.elide_empty), alias)
+        footprint = partial(forecast, Select(compiler.query, alias, vars(compiler)["elide_empty"]), alias)
     note_select(
         model._meta.label, sql, params, perf_counter() - began, refusal.reason, refusal.culprit, footprint
     )

@@ -46,9 +46,11 @@ _SIMPLE = (
 )
 # These only read one of a query's dicts, so they need no copy of their own.
 _READERS = frozenset(
-    each.__code__
-    for each in (QuerySet._annotate, QuerySet.only, QuerySet.prefetch_related, ValuesIterable.__iter__)
-)  # type: ignore[attr-defined]
+    [
+        ValuesIterable.__iter__.__code__,
+        *(vars(QuerySet)[name].__code__ for name in ("_annotate", "only", "prefetch_related")),
+    ]
+)
 
 _set = object.__setattr__
 
@@ -228,8 +230,8 @@ class DeferredQuery(Query):
             return _derive(self, Query.chain)
         return recipe.deferred()
 
-    def exists(self, limit: bool = True) -> Query:  # type: ignore[override]
-        return _derive(self, Query.exists) if limit is True else Query.exists(self, limit)  # type: ignore[arg-type,return-value]
+    def exists(self, limit: bool = True) -> Query:
+        return _derive(self, Query.exists) if limit is True else Query.exists(self, limit)
 
     def is_empty(self) -> bool:
         recipe = recipe_of(self)

@@ -77,10 +77,11 @@ def _reason_against(kind: type) -> QueryReason | None:
 
 def refusal_of(node: object) -> Bypass | None:
     """Return why this node, whatever is inside it, keeps its query from being cached."""
-    reason = _reason_against(type(node))
+    kind: type = type(node)
+    reason = _reason_against(kind)
     if reason is None and (_has_own_sql(node) or _may_mean_now(node)):
         reason = QueryReason.UNKNOWN
-    return reason and Bypass(reason, f"{type(node).__name__}()")
+    return Bypass(reason, f"{kind.__name__}()") if reason else None
 
 
 def _has_own_sql(node: object) -> bool:

@@ -30,7 +30,7 @@ class Unfreezable(Exception):
 
 
 def freeze(value: object) -> Hashable:
-    kind = type(value)
+    kind: type = type(value)
     if kind is int or value is None or (type(value) is str and len(value) <= MAX_TEXT):
         return value
     if type(value) is Q:
@@ -42,12 +42,12 @@ def freeze(value: object) -> Hashable:
     if isinstance(value, Model):  # also a lazy one, such as request.user
         if (pk := value.pk) is None:
             raise Unfreezable
-        return value.__class__, freeze(pk)
+        return value._meta, freeze(pk)
     return _freeze_other(value)
 
 
 def _freeze_other(value: object) -> Hashable:
-    kind = type(value)
+    kind: type = type(value)
     if type(value) is dict:
         return dict, *map(freeze, value.items())
     if kind in _BY_TEXT or (type(value) is datetime and value.tzinfo):  # Django warns of each naive one

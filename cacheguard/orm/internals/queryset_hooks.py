@@ -65,7 +65,7 @@ def install() -> None:
             query = blank.deferred()
         initialise(queryset, model, query, using, hints)
 
-    def get(manager: Rows, /, *args: object, **kwargs: object) -> Model:
+    def get(manager: Rows, /, *args: object, **kwargs: object) -> object:
         kind, refusal = type(manager), None
         if (
             _blanks.get(manager.model)
@@ -115,9 +115,9 @@ def _blank_of(model: ModelClass | None) -> Recipe | None:
     return _blanks.setdefault(model, blank)
 
 
-def bypassing(queryset: Rows, bypass: Bypass) -> Rows:
+def bypassing(queryset: Rows, bypass: Bypass) -> QuerySet[Any]:
     """Return a queryset like this one that always asks the database."""
-    clone = queryset._clone()
+    clone: QuerySet[Any] = queryset._clone()
     mark_bypass(clone.query, bypass)
     return clone
 
@@ -131,7 +131,7 @@ def _is_plain(queryset: Rows) -> bool:
     """Return whether evaluating the queryset runs no code but Django's, and its query is still deferred."""
     return (
         type(queryset.query) is DeferredQuery
-        and _is_stock(type(queryset))
+        and _is_stock(queryset.__class__)
         and queryset._iterable_class.__module__ == ModelIterable.__module__
         and not queryset._for_write
         and BYPASS not in vars(queryset._query)
@@ -192,15 +192,15 @@ def _get(get: Callable[..., Model], queryset: Rows, /, *args: Q, **kwargs: objec
         return get(queryset, *args, **kwargs)
     if query.is_sliced or query.combinator or query.distinct_fields or queryset._prefetch_related_lookups:
         return get(queryset, *args, **kwargs)
-    model, found, refusal = queryset.model, None, None
+    model, found = queryset.model, None
     try:
         if recipe_of(query) is _blanks.get(model) and adds_nothing(queryset):
             found = _get_by_key(model, queryset._db, queryset._hints, args, kwargs)
         if found is None:
             found = _evaluate(queryset, query_for_get(query, Q(*args, **kwargs)))
-    except Bypass as bypass:
-        refusal = bypass
-    return _only(model, found) if found is not None else get(bypassing(queryset, refusal), *args, **kwargs)
+    except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
+        queryset = bypassing(queryset, bypass)
+    return get(queryset, *args, **kwargs) if found is None else _only(model, found)
 
 
 def _get_by_key(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connections
-from django.db.models import F, OneToOneField, OrderBy, Subquery
+from django.db.models import OneToOneField, OrderBy, Subquery
 from django.db.models.lookups import YearLookup
 from django.db.models.query import MAX_GET_RESULTS
 from django.db.models.sql import Query
@@ -98,7 +98,7 @@ class Select:
     def _joins_only_parents(self) -> bool:
         """Return whether every table in the query holds a part of the queried row itself."""
         query = self._query
-        return not query._filtered_relations and all(
+        return not vars(query)["_filtered_relations"] and all(
             isinstance(join.join_field, OneToOneField) and join.join_field.remote_field.parent_link
             for alias, join in query.alias_map.items()
             if isinstance(join, Join) and query.alias_refcount[alias]
@@ -189,7 +189,7 @@ def _break_ties(query: Query) -> None:
         bool(terms) and _is_indexed(query, terms[0]) and _descends(terms[-1]) == query.standard_ordering
     )
     sign = "-" if is_backwards == query.standard_ordering else ""
-    query.order_by = (*terms, *(sign + name for name in names if name not in ordered))  # type: ignore[assignment]
+    query.order_by = (*terms, *(sign + name for name in names if name not in ordered))  # type: ignore[arg-type]
 
 
 def _descends(term: object) -> bool:
@@ -198,11 +198,11 @@ def _descends(term: object) -> bool:
 
 def _is_indexed(query: Query, term: object) -> bool:
     expression = term.expression if isinstance(term, OrderBy) else term
-    name = expression.name if isinstance(expression, F) else str(expression).removeprefix("-")
+    name = str(getattr(expression, "name", expression)).removeprefix("-")
     meta = query.get_meta()
-    return any(each.db_index or each.unique for each in meta.concrete_fields if each.attname == name) or any(
-        name in index.fields for index in meta.indexes
-    )
+    return any(
+        each.unique or vars(each)["db_index"] for each in meta.concrete_fields if each.attname == name
+    ) or any(name in index.fields for index in meta.indexes)
 
 
 class RowQuery(NamedTuple):

@@ -9,6 +9,7 @@ from django.db import connections
 from django.db.models import ForeignKey, Model, QuerySet
 from django.db.models.expressions import Col, ColPairs
 from django.db.models.query import ModelIterable
+from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
 from cacheguard.orm.internals.instances import Maker
@@ -88,7 +89,7 @@ class Selection:
     @cached_property
     def _converters(self) -> list[tuple[int, tuple[Any, Any]]]:
         connection = connections[self._alias]
-        compiler = connection.ops.compiler("SQLCompiler")(None, connection, self._alias)
+        compiler = connection.ops.compiler("SQLCompiler")(Query(None), connection, self._alias)
         return list(compiler.get_converters(self._expressions).items())
 
     def _converted(self, rows: Sequence[Row], alias: str) -> Sequence[Row]:

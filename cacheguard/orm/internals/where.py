@@ -49,7 +49,7 @@ def conjuncts(node: object) -> Iterator[object]:
 def operator_of(node: object) -> str | None:
     """Return the `Comparison.operator` of one of Django's plain lookups on a column, or else None."""
     if isinstance(node, Lookup) and type(node).__module__ in _MODULES and type(node.lhs) in (Col, ColPairs):
-        return _OPERATORS.get(node.lookup_name)
+        return _OPERATORS.get(str(node.lookup_name))
     return None
 
 

@@ -3,6 +3,7 @@
 from cacheguard.core.errors import Bypass
 from cacheguard.orm import process
 from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.profile.unobserved import is_observed
 from cacheguard.orm.reads.explain import Tier, listeners, tell
 from cacheguard.orm.reads.plans import Plan
 
@@ -16,7 +17,12 @@ def report(plan: Plan, event: str, tier: Tier, reason: str = "") -> None:
 
 def report_bypass(label: str, sql: str, bypass: Bypass, is_counted: bool) -> None:
     current = process.current()
-    if is_counted and current.runtime is not None and (not current.under_tests or tests.serving):
+    if (
+        is_counted
+        and is_observed.get()
+        and current.runtime is not None
+        and (not current.under_tests or tests.serving)
+    ):
         current.runtime.start()
         current.runtime.stats.counts[label, f"bypass:{bypass.reason}"] += 1
     if listeners.get():

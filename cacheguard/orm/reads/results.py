@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from django.core.exceptions import ImproperlyConfigured
 from django.utils.crypto import salted_hmac
 from msgspec import msgpack
 
@@ -69,19 +70,20 @@ class StoredQuery(NamedTuple):
     layout: Layout
 
     def sealed(self) -> bytes:
+        """Return nothing for a query that can't be kept, or a project that has no `SECRET_KEY`."""
         try:
             parts = (self.sql, pack_parameters(self.params), self.generations, self.layout)
             body = zlib.compress(msgpack.encode(parts), 1)
-        except (CodecError, UnicodeError):
+            return _signature(body) + body
+        except (CodecError, UnicodeError, ImproperlyConfigured):
             return b""
-        return _signature(body) + body
 
     @classmethod
     def of(cls, value: Value) -> "StoredQuery | None":
         """Return the query of a result's value, or None if it was not kept or another key signed it."""
         sealed = value[0] if value and isinstance(value[0], bytes) else b""
         signature, body = sealed[:_SIGNATURE_LENGTH], sealed[_SIGNATURE_LENGTH:]
-        if not hmac.compare_digest(signature, _signature(body)):
+        if not sealed or not hmac.compare_digest(signature, _signature(body)):
             return None
         sql, params, generations, layout = msgpack.decode(zlib.decompress(body))
         return cls(sql, unpack_parameters(params), generations, Layout(*layout))
@@ -95,7 +97,8 @@ class StoredQuery(NamedTuple):
             [codec.encode(keep(r)) for r in rows],
         )
         if stored is None or Counter(cached) != Counter(fresh):
-            return f"has other rows: {len(cached)} are cached, and the database gives {len(fresh)}"
+            counts = f": {len(cached)} are cached, and the database gives {len(fresh)}"
+            return "has other rows" + counts * (len(cached) != len(fresh))
         by_kept = dict(zip(fresh, rows, strict=True))
         is_same = stored.digest == self.layout.digest([by_kept[each] for each in cached])
         return "" if is_same else "differs in a column that it filters or orders by"

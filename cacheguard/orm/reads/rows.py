@@ -316,6 +316,6 @@ def _is_enforced(constraint: UniqueConstraint, connection: Connection) -> bool:
     features = connection.features
     return (
         not constraint.deferrable
-        and (not constraint.include or features.supports_covering_indexes)
+        and (not vars(constraint)["include"] or features.supports_covering_indexes)
         and (constraint.nulls_distinct is None or features.supports_nulls_distinct_unique_constraints)
     )

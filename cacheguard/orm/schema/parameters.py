@@ -17,7 +17,7 @@ def _plain(param: object) -> object:
     if isinstance(param, int) and kind is not bool:  # also choices and the driver's sized integers
         return int.__add__(param, 0)
     if isinstance(param, list | tuple) and kind in (list, tuple):
-        return kind(map(_plain, param))  # type: ignore[call-arg]
+        return kind(map(_plain, param))
     if isinstance(param, memoryview | bytearray):
         return bytes(param)
     if isinstance(param, IPv4Address | IPv6Address):

@@ -11,7 +11,7 @@ from django.db import models
 
 from cacheguard.orm.schema.keys import Key
 from cacheguard.orm.schema.selection import Options, listed_models, policy_options, why_not_cacheable
-from cacheguard.orm.types import Field, ModelClass
+from cacheguard.orm.types import ForeignKey, ModelClass
 
 
 def table_name(db_table: str) -> str:
@@ -25,14 +25,14 @@ def table_of(model: ModelClass) -> str:
 
 def root_of(model: ModelClass) -> ModelClass:
     """The topmost parent that shares the primary key. A child's row is a variant in its slot."""
-    model = model._meta.concrete_model
+    model = model._meta.concrete_model or model
     link = model._meta.pk.remote_field
     return root_of(link.model) if link and link.parent_link else model
 
 
 def family_of(model: ModelClass) -> list[ModelClass]:
     """The concrete models whose tables hold the model's columns."""
-    concrete = model._meta.concrete_model
+    concrete = model._meta.concrete_model or model
     return [concrete, *concrete._meta.get_parent_list()]
 
 
@@ -75,11 +75,11 @@ class Registry:
         meta, name = model._meta, table_of(model)
         table = Table(name, table_of(root_of(model)), Key(meta.pk_fields), meta.label, meta.db_table, set())
         known = self.tables.setdefault(name, table)
-        known.columns.update(each.column for each in meta.local_concrete_fields)
+        known.columns.update(str(each.column) for each in meta.local_concrete_fields)
         known.owners += owners
         for each in meta.local_concrete_fields:
             if (each.primary_key or each.is_relation) and (key := Key([each])).is_scope:
-                known.scope_columns.setdefault(each.column, key)
+                known.scope_columns.setdefault(str(each.column), key)
         if (known.root, known.key_columns, known.key.exact) != (
             table.root,
             table.key_columns,
@@ -97,10 +97,9 @@ class Registry:
     def find_cascades(self, everything: list[ModelClass]) -> None:
         children: dict[str, set[str]] = defaultdict(set)
         for model in everything:
-            for each in model._meta.local_concrete_fields:
-                if _database_may_cascade(each):
-                    children[table_of(each.related_model)].add(table_of(model))
-                    self.referenced[table_of(each.related_model)].add(each.target_field.column)
+            for key in filter(_database_may_cascade, _foreign_keys(model)):
+                children[table_of(key.related_model)].add(table_of(model))
+                self.referenced[table_of(key.related_model)].add(str(key.target_field.column))
         for parent in list(children):
             reached: set[str] = set()
             todo = [parent]
@@ -114,11 +113,14 @@ class Registry:
             self.mentions = re.compile(rf"(?<![a-z_$])(?:{'|'.join(map(re.escape, names))})(?![\w$])")
 
 
-def _database_may_cascade(field: Field) -> bool:
+def _foreign_keys(model: ModelClass) -> list[ForeignKey]:
+    keys = (each for each in model._meta.local_concrete_fields if isinstance(each, models.ForeignKey))
+    return [key for key in keys if not isinstance(key.remote_field.model, str)]
+
+
+def _database_may_cascade(key: ForeignKey) -> bool:
     """DO_NOTHING is how a cascade written in SQL is declared."""
-    if not isinstance(field, models.ForeignKey) or isinstance(field.remote_field.model, str):
-        return False
-    on_delete = field.remote_field.on_delete
+    on_delete = key.remote_field.on_delete
     return on_delete is models.DO_NOTHING or type(on_delete).__name__ == "DatabaseOnDelete"
 
 
@@ -135,11 +137,7 @@ def registry() -> Registry:
                 found.track(member, [model])
     for model in everything:
         if model._meta.auto_created:
-            ends = [
-                found.tables.get(table_of(each.related_model))
-                for each in model._meta.fields
-                if each.is_relation
-            ]
+            ends = [found.tables.get(table_of(key.related_model)) for key in _foreign_keys(model)]
             if all(ends):
                 found.links[model] = [owner for end in ends if end for owner in end.owners]
                 found.track(model, found.links[model])
