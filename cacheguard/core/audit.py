@@ -50,6 +50,11 @@ class Audit(Trust):
         self.failed = 0.0
         self.failure = ""
 
+    @property
+    def is_able(self) -> bool:
+        """Whether this process can be counted on to audit for the whole fleet."""
+        return self.failed <= self.began and not (self.is_stalled or self.ledger.inline)
+
     def doubt(self) -> None:
         """Trust nothing until an audit of our own that begins after now."""
         self.doubted = monotonic()

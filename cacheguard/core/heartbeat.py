@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
+from django.core.exceptions import SynchronousOnlyOperation
+
 from cacheguard.core.audit import Audit
 from cacheguard.core.auditor import Auditor
 from cacheguard.core.client.link import Link
@@ -158,6 +160,10 @@ class Heartbeat:
         except RedisAway:
             if not self._link.breaker.is_open:
                 audit.fail("a write is recorded for a Redis shard that does not answer")
+        except SynchronousOnlyOperation:
+            # Under gevent, one greenlet's asyncio loop keeps the whole process from its databases.
+            # gunicorn's master has such a loop, and serves no request.
+            audit.failed, audit.is_auditor = monotonic(), False
         else:
             self._link.latency.note_database(monotonic() - began)
 
@@ -167,7 +173,8 @@ class Heartbeat:
         if not self._auditors[audit].is_busy:
             self._auditors.pop(audit).stop()
             audit.is_stalled = False
-            audit.ledger.close()
+            with suppress(SynchronousOnlyOperation):
+                audit.ledger.close()
 
     def _hear(self, audits: list[Audit]) -> bool:
         """Send a pulse. Returns False if a server has no identity, in which case nothing is trusted."""

@@ -94,10 +94,7 @@ class Pulse:
             self._report, self._reads = _Report(self._reports, self._reads, self._stats.take_unsent()), []
         number, reads, counts = self._report
         period = int(time() * 1000 if self._offset is None else monotonic() * 1000 + self._offset) // PERIOD
-        dated = [
-            (each.name, self._date(each), not (each.failure or each.is_stalled or each.ledger.inline))
-            for each in audits
-        ]
+        dated = [(each.name, self._date(each), each.is_able) for each in audits]
         told = (dated, period * PERIOD, number, reads, list(counts.values()), self._ranked, self._pins.due)
         with link.guarded():
             node = link.topology.node_for(link.key(self._fleet))

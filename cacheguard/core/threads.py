@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from weakref import WeakSet
 
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
 from cacheguard.core.errors import Unserved
@@ -132,7 +133,7 @@ class Workers:
                 return
             try:
                 job()
-            except Unserved:
+            except (Unserved, SynchronousOnlyOperation):  # heartbeat.py explains the second
                 pass
             except Exception:
                 logger.exception("A background refresh failed.")
