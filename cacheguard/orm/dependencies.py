@@ -103,8 +103,9 @@ class SlotNames:
 
     def _read_by(self, read: TableRead) -> Iterator[str]:
         table, scope, columns, suffixes = read.table, read.scope, read.columns, [""]
-        if scope is not None and len(scope.values) <= MAX_SCOPE_VALUES:
+        if scope is not None:
             columns |= {scope.column}  # a row can move into the scope, or out of it
+        if scope is not None and len(scope.values) <= MAX_SCOPE_VALUES:
             suffixes = _suffixes(scope.column, [_ANY_VALUE, *sorted(map(_bucket, scope.values))])
         # A write that changes a primary key invalidates the whole table.
         parts = [f"column:{column}" for column in sorted(columns.difference(table.key_columns))]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from django.apps import apps
 from django.db import Error, connections, router
-from django.db.models import Model, QuerySet
+from django.db.models import Field, Model, QuerySet
 
 from cacheguard.core.errors import Reason, Unserved
 from cacheguard.core.hotkeys.pins import MAX_PINS, Pin, Pinnable
@@ -20,10 +19,14 @@ from cacheguard.orm.admission import admit
 from cacheguard.orm.dependencies import Change
 from cacheguard.orm.internals.filters import can_be_filtered, keys_named_by, routing_of
 from cacheguard.orm.process import current
-from cacheguard.orm.reads.routing import cached_model, locate, policy_of
+from cacheguard.orm.profile.unobserved import unobserved
+from cacheguard.orm.reads.routing import locate, model_in, policy_of
 from cacheguard.orm.reads.rows import CachedModel
 from cacheguard.orm.schema.tables import family_of, registry, table_of
+from cacheguard.orm.session import session_of
+from cacheguard.orm.types import Connection, ModelClass
 from cacheguard.orm.writes.tracker import tracker_of
+from cacheguard.orm.writes.write_set import ReadBack, Save
 
 BATCH = 500
 
@@ -38,9 +41,10 @@ def reaching(queryset: QuerySet[Model]) -> Iterator[CachedModel]:
     """Yield the queryset's cached model. Whatever keeps the cache from it is raised as `Unavailable`."""
     try:
         cached, alias = locate(queryset.model, *routing_of(queryset))
-        if admit(cached.database, cached.tables, alias)[1] is not None:
+        if admit(alias, cached.alias, for_request=False).written is not None:
             raise Unserved(MaintenanceReason.WRITTEN)
-        yield cached
+        with unobserved():
+            yield cached
     except Unserved as unserved:
         raise Unavailable(
             f"The cache can't be used for {queryset.model._meta.label}: {unserved.reason}."
@@ -69,7 +73,7 @@ def keys_of(cached: CachedModel, keys: Sequence[object]) -> list[str]:
 
 def fill(cached: CachedModel, keys: Sequence[str]) -> int:
     reading = ReadThrough(cached.runtime, cached.database.audit, timeout=cached.policy.wait)
-    return reading.fill(cached.rows, keys, cached.primary.load) if keys else 0
+    return reading.fill(cached.rows, keys, cached.primary.loader(reading, with_pointers=True)) if keys else 0
 
 
 def warm(queryset: QuerySet[Model], progress: Callable[[int], object] | None = None) -> int:
@@ -151,7 +155,9 @@ def _refresh(cached: CachedModel, keys: list[str]) -> None:
     )
     for start in range(0, len(keys), BATCH):
         reading = ReadThrough(cached.runtime, cached.database.audit, timeout=policy.wait)
-        reading.fill(source, keys[start : start + BATCH], cached.primary.load, "refresh")
+        reading.fill(
+            source, keys[start : start + BATCH], cached.primary.loader(reading, with_pointers=True), "refresh"
+        )
 
 
 def pinnable(alias: str, label: str) -> Pinnable | None:
@@ -161,30 +167,64 @@ def pinnable(alias: str, label: str) -> Pinnable | None:
         return None
     try:
         model = apps.get_model(label)
-        return Pinnable(policy_of(model), lambda keys: _refresh(cached_model(process, model, alias), keys))
+        return Pinnable(policy_of(model), lambda keys: _refresh(locate(model, alias, {})[0], keys))
     except (LookupError, Unserved):
         return None
 
 
-def read_back(instance: Any = None, created: bool = False, using: str = "", **_: Any) -> None:
-    """After a save, store the row as the database has it. The instance itself may hold anything."""
+def _served_model(instance: object, using: str) -> ModelClass | None:
+    """Return the model under which a saved instance is cached, if it is."""
     if not using or not isinstance(instance, Model):  # the signal was sent by hand
-        return
+        return None
     guarded, meta = registry().guarded, instance._meta
-    model: Any = meta.model if meta.model in guarded else meta.concrete_model
-    if model not in guarded:
+    model = meta.model if meta.model in guarded else meta.concrete_model
+    return model if model in guarded and not current().refusal and policy_of(model).serve else None
+
+
+def before_save(instance: Model | None = None, using: str = "", **_: object) -> None:
+    """Ask for the row that the save's own statement returns. The instance itself may hold anything."""
+    if instance is not None and (model := _served_model(instance, using)):
+        connection = connections[using]
+        tracker_of(connection).saving = partial(_describe_save, instance, model, connection)
+
+
+def _describe_save(instance: Model, model: ModelClass, connection: Connection) -> Save | None:
+    """Return None where the row is better read back: only a fill can tell which tenant's table it is in,
+    and deferred columns may be large."""
+    process = current()
+    if process.has_tenants or instance.get_deferred_fields():
+        return None
+    database, session = process.database(connection), session_of(connection)
+    viewpoint = database.viewpoint(session.state(), "")
+    try:
+        cached = model_in(model, database, viewpoint)
+    except Unserved:
+        return None
+    is_plain = all(type(field).select_format is Field.select_format for field in cached.fields)
+    if len(cached.tables) > 1 or session.hides_table or not is_plain:
+        return None
+    check = database.fill_check(connection, (), {}, viewpoint, own_write=True)
+    return Save(cached.tables[0], cached.rows, [str(field.column) for field in cached.fields], check)
+
+
+def read_back(instance: Model | None = None, created: bool = False, using: str = "", **_: object) -> None:
+    """After a save whose statement could not return its row, have the row read from the database."""
+    model = _served_model(instance, using)
+    if instance is None or model is None or (created and not policy_of(model).store_created):
         return
-    with suppress(Unserved):
-        cached, _alias = locate(model, using, {})
-        if created and not cached.policy.store_created:
-            return
-        for key in keys_of(cached, [instance.pk]):
-            slot = None if created else cached.rows.prefix + key
-            tracker_of(connections[using]).read_back(slot, partial(_fill_quietly, cached, key))
+    connection, table = connections[using], registry().tables[table_of(model)]
+    tracker = tracker_of(connection)
+    if tracker.may_read_back and (key := table.key.key_of(instance.pk, connection)):
+        slot = current().database(connection).slots.row_prefix(table) + key
+        tracker.read_back(ReadBack(slot, key, not created, _Refill(model, using)))
 
 
-def _fill_quietly(cached: CachedModel, key: str) -> None:
-    """The save has committed, and must not be reported as failed."""
-    with suppress(Unserved, Error):
-        if admit(cached.database, cached.tables, cached.alias)[1] is None:
-            fill(cached, [key])
+@dataclass(frozen=True)
+class _Refill:
+    model: ModelClass
+    alias: str
+
+    def __call__(self, keys: Sequence[str]) -> None:
+        """The save has committed, and must not be reported as failed."""
+        with suppress(Unavailable, Error), reaching(QuerySet(self.model, using=self.alias)) as cached:
+            fill(cached, keys)

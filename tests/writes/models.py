@@ -44,3 +44,11 @@ class PlainItem(Item):
 
     class Meta:
         proxy = True
+
+
+class Lot(models.Model):
+    price = models.DecimalField(max_digits=6, decimal_places=2)
+    weight = models.FloatField()
+    packed = models.DateField()
+
+    objects = GuardedManager()

@@ -1,11 +1,19 @@
+import inspect
+import socket
+import tempfile
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import pytest
-from django.db import Error, connection, transaction
+from django.db import Error, connection, connections, transaction
+from django.db.backends.base.operations import BaseDatabaseOperations
+from django.db.backends.utils import CursorWrapper
 from django.test import override_settings
 
+from cacheguard.core.write_lock import WriteLock
 from tests.app.models import Item
 from tests.helpers import cached, no_queries, tier_of
 
@@ -22,9 +30,21 @@ def serving_marks(*databases):
 SERVING = serving_marks("default")
 
 
+@contextmanager
 def plain_django():
-    """Without its backend, cacheguard leaves every statement alone."""
-    return override_settings(CACHES={"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}})
+    """Take away the backend, and also our compilers and hooks, so that no fault of theirs shows here too."""
+    patched = [
+        (BaseDatabaseOperations, "compiler"),
+        (CursorWrapper, "_execute"),
+        (CursorWrapper, "_executemany"),
+    ]
+    locmem = {"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
+    with pytest.MonkeyPatch.context() as patch, override_settings(CACHES=locmem):
+        for owner, name in patched:
+            patch.setattr(owner, name, inspect.unwrap(getattr(owner, name)))
+        for name in ("commit", "rollback", "close", "set_autocommit"):
+            patch.delitem(vars(connections["default"]), name, raising=False)
+        yield
 
 
 def run(sql, params=None):
@@ -128,3 +148,35 @@ def elsewhere(call):
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(and_close).result()
+
+
+@contextmanager
+def before_unlock(look):
+    """Yields a list of what another connection sees by `look` each time that a write is about to unlock."""
+    seen, release = [], WriteLock.release
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WriteLock, "release", lambda *args: (seen.append(elsewhere(look)), release(*args))[1])
+        yield seen
+
+
+def round_trips(call, redis_server):
+    """Return how often `call` waits for the database's server, and how often for Redis."""
+    sent, thread, sendall = Counter(), threading.get_ident(), socket.socket.sendall
+
+    def count(sock, *args):
+        if threading.get_ident() == thread:
+            sent[sock.getpeername()[1] == redis_server.port] += 1
+        return sendall(sock, *args)
+
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryFile("w+") as trace:
+        patch.setattr(socket.socket, "sendall", count, raising=False)
+        if connection.vendor != "postgresql":  # PyMySQL uses Python's sockets
+            call()
+            return sent[False], sent[True]
+        connection.connection.pgconn.trace(trace.fileno())
+        try:
+            call()
+        finally:
+            connection.connection.pgconn.untrace()
+        trace.seek(0)
+        return trace.read().count("\tReadyForQuery\t"), sent[True]

@@ -7,10 +7,13 @@ import django
 import pytest
 from django.db import connection, transaction
 from django.db.models import F, Func, IntegerField, Subquery
+from django.test.utils import CaptureQueriesContext
 
-from cacheguard.core.client.link import Link
 from cacheguard.core.write_lock import WriteLock
+from cacheguard.orm.internals.cursors import Call
 from cacheguard.orm.internals.filters import Filter
+from cacheguard.orm.writes import execution
+from cacheguard.orm.writes.triggers.base import MAX_KEYS
 from cacheguard.orm.writes.write_set import MAX_ROWS
 from tests.app.models import Item, Sale
 from tests.helpers import queries
@@ -41,7 +44,7 @@ def locks(monkeypatch):
     monkeypatch.setattr(
         WriteLock,
         "__init__",
-        lambda lock, runtime, names: (taken.append(set(names)), make(lock, runtime, names))[1],
+        lambda lock, writers, names: (taken.append(set(names)), make(lock, writers, names))[1],
     )
     return taken
 
@@ -63,10 +66,12 @@ BULK = {
 
 @pytest.mark.parametrize("name", BULK)
 def test_up_to_a_thousand_rows_are_named_and_more_lock_one_slot(name, locks):
-    litter(MAX_ROWS)
-    assert BULK[name](MAX_ROWS) == MAX_ROWS == 1000
+    # MySQL can't be asked for the rows of such a filter, so its triggers name them.
+    most = MAX_KEYS if (connection.vendor, name) == ("mysql", "update by own SQL") else 1000
+    litter(most)
+    assert BULK[name](most) == most
     assert is_cached(Pet, BYSTANDER)
-    assert_fresh(Pet, [1, MAX_ROWS])
+    assert_fresh(Pet, [1, most])
 
     litter(MAX_ROWS + 1)
     locks.clear()
@@ -86,37 +91,51 @@ def test_a_transaction_of_many_small_writes_locks_the_table_and_no_row(locks):
 
 
 @pytest.mark.parametrize("name", ["update", "delete"])
-def test_a_large_write_runs_djangos_own_statement(name):
-    litter(MAX_ROWS + 1)
+def test_a_large_write_sends_back_no_more_rows_than_can_be_named(name, monkeypatch):
+    litter(3 * MAX_ROWS)
+    fetched, fetch = [], Call.fetch
+    monkeypatch.setattr(Call, "fetch", lambda call: (rows := fetch(call), fetched.append(len(rows)))[0])
+    assert BULK[name](0) == 3 * MAX_ROWS
+    assert max(fetched, default=0) <= MAX_ROWS + 1
+
+
+@pytest.mark.parametrize("name", ["update", "delete"])
+def test_execute_wrappers_see_djangos_own_statement(name):
+    litter(2)
     with queries() as guarded:
         BULK[name](0)
-    litter(MAX_ROWS + 1)
+    litter(2)
     with plain_django(), queries() as plain:
         BULK[name](0)
     assert guarded == plain
 
 
-def test_a_write_to_an_unguarded_table_costs_no_redis_call_and_no_statement(items, monkeypatch):
-    monkeypatch.setattr("cacheguard.orm.writes.transactions.Commit", None)
-    monkeypatch.setattr("cacheguard.orm.writes.transactions.execute_untracked", None)
-    with monkeypatch.context() as patch, queries() as seen:
-        for method in ("run", "each", "pipeline"):
-            patch.setattr(Link, method, None)
+def test_the_oracle_has_djangos_own_compilers():
+    with plain_django():
+        assert connection.ops.compiler("SQLUpdateCompiler").__module__.startswith("django.")
+    assert connection.ops.compiler("SQLUpdateCompiler").__module__.startswith("cacheguard.")
+
+
+def test_a_write_to_an_unguarded_table_costs_no_redis_call_and_no_statement(items, monkeypatch, locks):
+    for module in ("transactions", "tracker", "execution"):
+        monkeypatch.setattr(f"cacheguard.orm.writes.{module}.execute_untracked", None)
+    with CaptureQueriesContext(connection) as seen:
         sale = Sale.objects.create(item_id=1)
         Sale.objects.filter(quantity=1).update(quantity=2)
         with transaction.atomic():
             run("UPDATE app_sale SET quantity = 3")
             sale.delete()
-    monkeypatch.undo()
-    assert [sql.split()[0] for sql in seen if sql != "BEGIN"] == ["INSERT", "UPDATE", "UPDATE", "DELETE"]
+    verbs = [query["sql"].split()[0] for query in seen]
+    assert verbs == ["INSERT", "UPDATE", "BEGIN", "UPDATE", "DELETE", "COMMIT"]
+    assert not locks
     assert is_cached(Item, 1)
 
 
 def test_an_unmanaged_models_statement_is_left_alone(items, monkeypatch):
     monkeypatch.setattr(Item._meta, "managed", False)
-    with queries() as seen:
+    with CaptureQueriesContext(connection) as seen:
         Item.objects.filter(name="item 1").update(stock=3)
-    assert "RETURNING" not in seen[0]
+    assert "RETURNING" not in seen[0]["sql"]
     assert stock() == 3
 
 
@@ -131,31 +150,43 @@ def test_a_save_gets_back_its_own_columns_when_its_row_has_to_be_asked_for(items
 
 
 @contextmanager
-def meanwhile(monkeypatch, method, call):
-    """Another connection calls `call` right after the filter's first `method`."""
-    original, pending = getattr(Filter, method), [call]
+def meanwhile(monkeypatch, call):
+    """Another connection calls `call` right after the write's first look at its rows."""
+    pending = [call]
 
-    def then(*args, **kwargs):
-        result = original(*args, **kwargs)
-        while pending:
-            elsewhere(pending.pop())
-        return result
+    def hook(owner, name):
+        original = getattr(owner, name)
 
-    monkeypatch.setattr(Filter, method, then)
+        def then(*args):
+            result = original(*args)
+            while pending:
+                elsewhere(pending.pop())
+            return result
+
+        monkeypatch.setattr(owner, name, then)
+
+    if connection.vendor == "postgresql":
+        monkeypatch.setattr(Call, "takes_several_statements", lambda call: False)
+        hook(Call, "try_fetch")
+    else:
+        hook(execution.Execution, "_read")
     yield
     assert not pending
 
 
 @pytest.mark.databases("postgresql", "mariadb")
 def test_a_row_that_comes_to_match_at_the_last_moment_is_written_and_dropped(items, monkeypatch):
+    is_locked = connection.vendor == "postgresql"  # there the first look locks the rows that match
+
     def swap():
-        Item.objects.filter(pk=1).update(name="other")
+        if not is_locked:
+            Item.objects.filter(pk=1).update(name="other")
         Item.objects.filter(pk=2).update(name="item 1")
         warm(Item, [1, 2])
 
-    with meanwhile(monkeypatch, "keys" if connection.vendor == "mysql" else "matches_many", swap):
-        assert Item.objects.filter(name="item 1").update(stock=3) == 1
-    assert (stock(1), stock(2)) == (10, 3)
+    with meanwhile(monkeypatch, swap):
+        assert Item.objects.filter(name="item 1").update(stock=3) == 1 + is_locked
+    assert (stock(1), stock(2)) == (3 if is_locked else 10, 3)
 
 
 @pytest.mark.databases("postgresql", "mariadb")
@@ -192,7 +223,7 @@ def test_a_schema_change_that_arrives_while_the_rows_are_sought_causes_no_deadlo
         pool.submit(elsewhere, lambda: run("ALTER TABLE app_item COMMENT = ''"))
         wait_until(lambda: run(waiting), "the schema change to wait")
 
-    with ThreadPoolExecutor(1) as pool, meanwhile(monkeypatch, "keys", alter):
+    with ThreadPoolExecutor(1) as pool, meanwhile(monkeypatch, alter):
         assert Item.objects.filter(name="item 1").update(stock=3) == 1
 
 
@@ -204,7 +235,7 @@ def test_sqlites_write_lock_is_taken_before_the_rows_are_counted(items, monkeypa
         run("PRAGMA busy_timeout = 0")
         outcome(Owner.objects.create)
 
-    with meanwhile(monkeypatch, "matches_many", intrude):
+    with meanwhile(monkeypatch, intrude):
         assert Item.objects.filter(name="item 1").update(stock=3) == 1
 
 

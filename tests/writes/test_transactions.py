@@ -85,7 +85,7 @@ def test_the_lock_is_held_from_before_the_commit_until_after_it(items, mode, mon
 
     acquire, release = WriteLock.acquire, WriteLock.release
     monkeypatch.setattr(WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(look)))
-    monkeypatch.setattr(WriteLock, "release", lambda lock: (elsewhere(look), release(lock)))
+    monkeypatch.setattr(WriteLock, "release", lambda *args: (elsewhere(look), release(*args)))
     with mode():
         set_stock(3)
     assert seen == [(10, 10, False), (3, 3, False)]
@@ -232,7 +232,7 @@ def test_a_commit_whose_outcome_is_unknown_leaves_the_lock(items, monkeypatch):
     connection.close()
     assert stock() == 10
     assert not is_cached(Item, 1)
-    assert not runtime().write_locks
+    assert not runtime().writers.held
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -252,7 +252,7 @@ def test_an_interrupt_before_the_commit_rolls_back(items, mode, monkeypatch):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_write_that_cannot_lock_commits_with_its_record(items, mode, monkeypatch):
-    def away(lock):
+    def away(*_):
         raise RedisAway
 
     monkeypatch.setattr(WriteLock, "acquire", away)

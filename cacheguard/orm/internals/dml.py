@@ -1,64 +1,64 @@
-"""Names the rows of every statement that Django's own compilers write.
+"""Describes every statement that Django's insert, update and delete compilers write.
 
 Signals miss update(), bulk writes, SET_DEFAULT and migrations, and a delete receiver turns fast deletes
 off. All of those pass through these three compilers.
 """
 
-from functools import cache, partial
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from django.db.models.constants import OnConflict
+from django.db.models.sql.where import WhereNode
 
-from cacheguard.orm import process
 from cacheguard.orm.internals.filters import Filter
 from cacheguard.orm.schema.tables import Table, registry, table_of
-from cacheguard.orm.writes.execution import Write
+from cacheguard.orm.types import Connection, Field
 from cacheguard.orm.writes.tracker import tracker_of
+from cacheguard.orm.writes.write import Verb, Where, Write
 from cacheguard.orm.writes.write_set import MAX_ROWS
 
 
 class _Naming:
     query: Any
-    connection: Any
-    returning_fields: Any = None
+    connection: Connection
+    returning_fields: Sequence[Field] | None = None
+
+    if TYPE_CHECKING:
+
+        def as_sql(self) -> Any: ...
+        def compile(self, node: object) -> tuple[str, list[object]]: ...
 
     def _table(self) -> Table | None:
         return registry().tables.get(table_of(self.query.model))
 
-    def _shares_key(self, table: Table) -> bool:
-        """A migration's historical model may have another."""
-        return [each.column for each in self.query.get_meta().pk_fields] == table.key_columns
-
-    def _may_ask(self) -> bool:
-        """An unmanaged model may stand for a view, or for a table with rules, where RETURNING fails."""
-        return bool(self.query.get_meta().managed)
-
-    def _name(self, write: Write, table: Table | None) -> None:
-        name, known = table_of(self.query.model), registry()
-        if name in known.cascades and (write.deletes or not known.referenced[name].isdisjoint(write.columns)):
-            write.whole = known.cascades[name]
+    def _describe(self, verb: Verb, sql: str, params: Sequence[object], fields: Sequence[Field]) -> Write:
+        """`fields` are those that the statement sets in existing rows."""
+        meta, table = self.query.get_meta(), self._table()
+        columns = tuple([str(each.column) for each in fields])
+        write = Write(verb, sql, params, table_of(self.query.model), meta.db_table, table, columns)
+        write.may_cascade = verb is Verb.DELETE or any(each.unique for each in fields)
         if table is not None:
-            if self._shares_key(table) and set(table.key_columns).isdisjoint(write.columns):
-                write.table = table
-            else:
-                write.whole = {table, *write.whole}
-        write.returning = bool(self.returning_fields) and " RETURNING " in str(write.sql)
+            # A migration's historical model may have another primary key, and other columns.
+            key_columns = [each.column for each in meta.pk_fields]
+            write.is_whole = key_columns != table.key_columns or not set(columns).isdisjoint(key_columns)
+            write.model_columns = frozenset([each.column for each in meta.local_concrete_fields])
+            write.is_managed = meta.managed
+            write.has_returning = bool(self.returning_fields) and " RETURNING " in sql
         tracker_of(self.connection).named = write
+        return write
 
 
 class _Insert(_Naming):
-    def as_sql(self) -> Any:
-        statements = super().as_sql()  # type: ignore[misc]
+    def as_sql(self) -> list[tuple[str, Sequence[object]]]:
+        statements: list[tuple[str, Sequence[object]]] = super().as_sql()
         if len(statements) == 1:
-            query, table, (sql, params) = self.query, self._table(), statements[0]
-            upserts = query.on_conflict == OnConflict.UPDATE
-            write = Write(sql, params, inserts=True, columns=[each.column for each in query.update_fields])
-            if table is not None and len(query.objs) <= MAX_ROWS:
-                write.keys = None if upserts else self._given_keys(table)
-                can_return = self.connection.features.can_return_rows_from_bulk_insert
-                write.may_return = can_return and (self._may_ask() or bool(self.returning_fields))
-                write.has_row_id = table.key.plain_integer and self._is_one_numbered_row()
-            self._name(write, table)
+            query = self.query
+            write = self._describe(Verb.INSERT, *statements[0], query.update_fields)
+            write.is_whole |= len(query.objs) > MAX_ROWS
+            if write.table is not None and not write.is_whole:
+                write.keys = None if query.on_conflict == OnConflict.UPDATE else self._given_keys(write.table)
+                write.has_row_id = write.table.key.plain_integer and self._is_one_numbered_row()
         return statements
 
     def _is_one_numbered_row(self) -> bool:
@@ -68,9 +68,9 @@ class _Insert(_Naming):
 
     def _given_keys(self, table: Table) -> list[str] | None:
         if not table.key.exact:
-            return []  # its sentinels depend on the table's membership instead
+            return []  # its sentinels depend on the table's set of rows instead
         fields = self.query.get_meta().pk_fields
-        if not self._shares_key(table) or not set(fields).issubset(self.query.fields):
+        if not all(each in self.query.fields for each in fields):
             return None
         keys = []
         for instance in self.query.objs:
@@ -84,98 +84,45 @@ class _Insert(_Naming):
         return keys
 
 
-class _Change(_Naming):
-    """An UPDATE or a DELETE. Where its filter names no primary keys, the database is asked for them."""
+class _UpdateOrDelete(_Naming):
+    # The SQL of the query's own WHERE clause, if the statement has it as it is.
+    _where: tuple[str, list[object]] | None = None
 
-    # What was learnt by locking rows first: their keys, and how many rows the statement must then change.
-    _locked: tuple[list[str], int | None] | None = None
-
-    def as_sql(self) -> Any:
-        table = self._table()
-        # Compiling rewrites a filter that has joins, into one that may or may not name the keys.
-        keys = Filter(self.query, table, self.connection).named_keys() if table else None
-        sql, params = super().as_sql()  # type: ignore[misc]
-        if sql:
-            columns = [value[0].column for value in getattr(self.query, "values", ())]
-            write = Write(sql, params, keys=keys, columns=columns, deletes=not columns)
-            if table and keys is None and self.query.where:
-                self._find_rows(write, Filter(self.query, table, self.connection))
-            self._name(write, table)
+    def compile(self, node: object) -> tuple[str, list[object]]:
+        sql, params = super().compile(node)
+        if type(node) is WhereNode and node is self.query.where:
+            self._where = sql, list(params)
         return sql, params
 
-    def _find_rows(self, write: Write, chosen: Filter) -> None:
-        write.keys = chosen.named_keys()
-        if self._locked is not None:
-            write.keys, write.row_count = self._locked
-        elif write.keys is None and self._may_ask():
-            write.may_return = tracker_of(self.connection).vendor.returns_changed_rows
-            if not chosen.names_few_rows() and chosen.can_repeat():
-                write.is_large = partial(self._is_large, chosen)
-
-    def _is_large(self, chosen: Filter) -> bool:
-        self._intend_to_write()
-        return chosen.matches_many()
-
-    def _intend_to_write(self) -> None:
-        tracker_of(self.connection).vendor.intend_to_write(self.connection, self.query.get_meta().db_table)
-
-
-class _MySQLChange(_Change):
-    """MySQL has no UPDATE ... RETURNING, so the rows are locked first."""
-
-    def execute_sql(self, *args: Any, **kwargs: Any) -> Any:
-        execute = super().execute_sql  # type: ignore[misc]
-        chosen = self._filter_to_ask()
-        if chosen is None:
-            return execute(*args, **kwargs)
-        self.connection.cursor().close()  # a health check reconnects here, and a tenant's backend switches
-        with tracker_of(self.connection).writing("update"):
-            self._lock_rows(chosen)
-            return execute(*args, **kwargs)
-
-    def _filter_to_ask(self) -> Filter | None:
-        table = self._table()
-        if table is None or not self.query.where or getattr(self.query, "related_updates", None):
-            return None
-        if not (self._may_ask() and self._shares_key(table) and process.current().tracks(self.connection)):
-            return None
-        chosen = Filter(self.query, table, self.connection)
-        return chosen if chosen.named_keys() is None and not chosen.needs_a_select() else None
-
-    def _lock_rows(self, chosen: Filter) -> None:
-        reads_committed = tracker_of(self.connection).reads_committed()
-        if not reads_committed and chosen.has_subquery():
-            return  # a SELECT's subquery would read the snapshot, and the write's would not
-        if reads_committed and not chosen.names_few_rows() and chosen.depends_on_row_alone():
-            self._lock_seen_rows(chosen)
-            return
-        found = chosen.select_keys(lock=True)
-        if (keys := _keys(found)) is not None:
-            # The filter is not evaluated again: it might choose other rows.
-            self.query.clear_where()
-            self.query.add_filter("pk__in", [key for key, _ in found])
-            self._locked = keys, None
-
-    def _lock_seen_rows(self, chosen: Filter) -> None:
-        """A locking scan would wait for rows that don't match, which an UPDATE passes over.
-
-        The rows locked here are sure to be changed. So if no more than that many are, they are the ones.
-        """
-        self._intend_to_write()
-        seen = chosen.select_keys(lock=False)
-        if len(seen) <= MAX_ROWS:
-            keys = _keys(chosen.select_keys(lock=True, among=[key for key, _ in seen]))
-            self._locked = None if keys is None else (keys, len(keys))
+    def as_sql(self) -> tuple[str, Sequence[object]]:
+        query, table = self.query, self._table()
+        # Compiling replaces a filter that has joins with one that may or may not name the keys.
+        where, chosen = query.where, table and Filter(query, table, self.connection)
+        sql, params = super().as_sql()
+        if sql:
+            fields = [value[0] for value in getattr(query, "values", ())]
+            write = self._describe(Verb.UPDATE if fields else Verb.DELETE, sql, params, fields)
+            write.is_whole |= not query.where
+            if table and chosen and not write.is_whole:
+                write.keys = chosen.named_keys()
+                if query.where is not where:
+                    chosen = Filter(query, table, self.connection)
+                    write.keys = chosen.named_keys() if write.keys is None else write.keys
+                # Only a save() has Django return columns from an UPDATE.
+                write.is_few = write.keys is not None or write.has_returning or chosen.names_few_rows()
+                if self._where and query.count_active_tables() <= 1 and chosen.can_repeat():
+                    write.where = Where(*self._where, chosen.depends_on_row_alone())
+        return sql, params
 
 
-def _keys(found: list[tuple[Any, str | None]]) -> list[str] | None:
-    keys = [key for _, key in found if key is not None]
-    return keys if len(keys) == len(found) <= MAX_ROWS else None
+_MIXINS = {
+    "SQLInsertCompiler": _Insert,
+    "SQLUpdateCompiler": _UpdateOrDelete,
+    "SQLDeleteCompiler": _UpdateOrDelete,
+}
 
 
 @cache
-def naming(name: str, compiler: type, vendor: str) -> type:
-    """The compiler that Django knows by this name, such that it names the rows that it writes."""
-    change = _MySQLChange if vendor == "mysql" else _Change
-    mixin = {"SQLInsertCompiler": _Insert, "SQLUpdateCompiler": change, "SQLDeleteCompiler": change}.get(name)
-    return type(name, (mixin, compiler), {}) if mixin else compiler
+def naming(name: str, compiler: type) -> type:
+    """Return the compiler that Django knows by this name, extended to describe what it writes."""
+    return type(name, (_MIXINS[name], compiler), {}) if name in _MIXINS else compiler

@@ -1,11 +1,12 @@
-"""Patches that let every write be seen."""
+"""Connects the write path to Django's compilers and to `save()`."""
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from django.db.backends.base.operations import BaseDatabaseOperations
+from django.db.models.signals import pre_save
 
+from cacheguard.orm import maintenance
 from cacheguard.orm.internals.dml import naming
 from cacheguard.orm.internals.patching import wrap
 
@@ -14,7 +15,8 @@ from cacheguard.orm.internals.patching import wrap
 def install() -> None:
     # On the class, because a connection's first statement is compiled before the connection announces itself.
     wrap(BaseDatabaseOperations, "compiler", _find_compiler)
+    pre_save.connect(maintenance.before_save)
 
 
-def _find_compiler(find: Callable[..., type], operations: Any, compiler_name: str) -> type:
-    return naming(compiler_name, find(operations, compiler_name), operations.connection.vendor)
+def _find_compiler(find: Callable[..., type], operations: BaseDatabaseOperations, compiler_name: str) -> type:
+    return naming(compiler_name, find(operations, compiler_name))

@@ -1,130 +1,289 @@
-"""A statement that changes rows: which rows, learnt from its compiler or from the database itself."""
+"""Runs a compiler's statement so that the database says which rows it changed, and what in them.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+Old values are read first, under the rows' locks. New ones come from a RETURNING clause or, on MySQL,
+from a second SELECT. The statement's own SET and WHERE clauses are never altered.
+"""
 
-from django.db import Error
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 
-from cacheguard.orm.dependencies import Change, SlotNames
+from cacheguard.core.errors import Bypass
+from cacheguard.orm.database import Database
+from cacheguard.orm.dependencies import Change
+from cacheguard.orm.internals.connections import Row, execute_untracked, flush_pipeline
+from cacheguard.orm.internals.cursors import Call, Sql
 from cacheguard.orm.schema.tables import Table
-from cacheguard.orm.writes.write_set import MAX_ROWS, WriteSet
+from cacheguard.orm.session import session_of
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.differences import Watched
+from cacheguard.orm.writes.write import Verb, Write
+from cacheguard.orm.writes.write_set import MAX_ROWS, ReturnedRow, Save, Saving
 
-Execute = Callable[[Any, Any, bool, dict[str, Any]], Any]
-
-
-class FetchedCursor:
-    """A driver's cursor whose rows we had to fetch before its caller could."""
-
-    def __init__(self, cursor: Any, rows: Sequence[Any]) -> None:
-        self._cursor: Any = cursor._cursor if isinstance(cursor, FetchedCursor) else cursor
-        self._rows: Iterator[Any] | None = iter(rows)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("execute", "callproc", "copy")):
-            self._rows = None
-        return getattr(self._cursor, name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._cursor) if self._rows is None else self._rows
-
-    def fetchone(self) -> Any:
-        return next(iter(self), None)
-
-    def fetchmany(self, size: int | None = None) -> list[Any]:
-        return list(islice(self, self._cursor.arraysize if size is None else size))
-
-    def fetchall(self) -> list[Any]:
-        return list(self)
+_watched = lru_cache(1024)(Watched)
+_LIMIT = f"LIMIT {MAX_ROWS + 1}"
 
 
-@dataclass(slots=True)
-class Write:
-    sql: object
-    params: object
-    # Tables in which any row may change.
-    whole: Collection[Table] = ()
-    # The table in which only certain rows change.
-    table: Table | None = None
-    # Those rows, or more. None: ask the database.
-    keys: Sequence[str] | None = None
-    columns: Collection[str] = ()
-    inserts: bool = False
-    deletes: bool = False
-    # Whether the statement has a RETURNING clause of Django's, and whether it may be given one.
-    returning: bool = False
-    may_return: bool = False
-    # Whether `lastrowid` names the only row.
-    has_row_id: bool = False
-    # `keys` holds only if the statement changes this many rows.
-    row_count: int | None = None
-    # RETURNING costs by the row, so it is left off a write that looks large. A wrong guess does no harm.
-    is_large: Callable[[], bool] = lambda: False
+class Execution:
+    """One run of one statement. Each database has a subclass."""
 
-    def run(
-        self, execute: Execute, many: bool, context: dict[str, Any], write_set: WriteSet, names: SlotNames
-    ) -> Any:
-        """Execute the statement and note what it changed."""
-        table = self.table
-        for each in self.whole:
-            write_set.add(names, Change(each))
-        if table is None or names.generation(table) in write_set:
-            return execute(self.sql, self.params, many, context)
-        try:
-            result, keys = self._execute(execute, context, table)
-        except Error:
-            raise  # the statement changed nothing
-        except BaseException:
-            write_set.add(names, Change(table))
-            raise
-        if keys is None:
-            write_set.add(names, Change(table))
-        elif keys or self.inserts or context["cursor"].rowcount:
-            write_set.add(
-                names,
-                Change(table, keys, None if self.deletes else self.columns, self.inserts or self.deletes),
-            )
-        return result
+    def __init__(
+        self, write: Write, table: Table, call: Call, connection: Connection, database: Database
+    ) -> None:
+        self._write = write
+        self._table = table
+        self._call = call
+        self._connection = connection
+        self._database = database
+        # The columns that may be read. An unmanaged model may be wrong about its table, even about its key.
+        present = write.model_columns & database.catalogue(connection).columns.get(table.name, frozenset())
+        self._may_ask = write.is_managed and present.issuperset([*table.key_columns, *write.columns])
+        self._present = present
+        self._watched = _watched(table, write.columns, present)
+        # Whether the statement itself has succeeded, whatever fails after it.
+        self.has_run = False
+        # The row of a save, if the statement returned it.
+        self.returned: ReturnedRow | None = None
 
-    def _execute(
-        self, execute: Execute, context: dict[str, Any], table: Table
-    ) -> tuple[Any, Sequence[str] | None]:
-        cursor = context["cursor"]
-        if self.keys is None and self.may_return and not self.is_large():
-            columns = ", ".join(map(cursor.db.ops.quote_name, table.key_columns))
-            sql = f"{self.sql}{',' if self.returning else ' RETURNING'} {columns}"
-            return execute(sql, self.params, False, context), self._returned(cursor, table)
-        result = finish_fetching(cursor, execute(self.sql, self.params, False, context))
-        if self.keys is None and self.has_row_id:
-            return result, [str(cursor.lastrowid)]
-        if cursor.rowcount == 0 and not self.inserts:
-            return result, []
-        return result, self.keys if self.row_count in (None, cursor.rowcount) else None
+    def can_name_rows(self) -> bool:
+        write = self._write
+        return write.is_whole or write.keys is not None or write.has_row_id or self._can_ask()
 
-    def _returned(self, cursor: Any, table: Table) -> list[str] | None:
-        """Take our columns off the returned rows, and leave the caller its own."""
-        width = len(table.key.fields)
-        if self.returning:
-            rows = cursor.fetchall()
-            cursor.cursor = FetchedCursor(cursor.cursor, [row[:-width] for row in rows])
-        else:
-            rows = cursor.fetchmany(MAX_ROWS + 1)
-            while cursor.db.vendor == "sqlite" and cursor.fetchmany(10_000):
-                pass
-        if len(rows) > MAX_ROWS:
+    def run(self, begin: bool, saving: Saving | None) -> Change | None:
+        """Execute the statement, after a BEGIN if `begin`, and return what it changed, if anything."""
+        if begin:
+            execute_untracked(self._connection, self._database.vendor.begin)
+        return self._ask() if self._can_ask() else self._run_as_it_is()
+
+    def _can_ask(self) -> bool:
+        write, features = self._write, self._connection.features
+        if write.is_whole or not self._may_ask:
+            return False
+        if write.verb is Verb.INSERT:
+            return features.can_return_rows_from_bulk_insert
+        return self._database.vendor.returns_changed_rows
+
+    def _ask(self) -> Change | None:
+        raise NotImplementedError
+
+    def _run_as_it_is(self) -> Change | None:
+        self._send(self._write.sql)
+        return self._from_statement()
+
+    def _from_statement(self) -> Change | None:
+        """Return what the statement itself shows, when the database has not said more."""
+        write = self._write
+        if write.verb is not Verb.INSERT and self._call.rowcount == 0:
             return None
-        keys = [table.key.spell(row[-width:]) for row in rows]
-        # No reader can ask for a row that has no spelling.
-        return [key for key in keys if key is not None]
+        keys = [str(self._call.lastrowid)] if write.keys is None and write.has_row_id else write.keys
+        if keys is None or write.is_whole:
+            return Change(self._table)
+        columns = None if write.verb is Verb.DELETE else write.columns
+        return Change(self._table, keys, columns, write.verb is not Verb.UPDATE)
+
+    def _from_rows(self, before: Sequence[Row] | None, written: Sequence[Row] | None) -> Change | None:
+        """`written` is the rows as the statement left them or, for a DELETE, found them."""
+        if written is None or len(written) > MAX_ROWS:
+            return self._from_statement()
+        if not written:
+            return None
+        if self._write.verb is Verb.UPDATE:
+            return self._watched.updated(before, written)
+        return (
+            self._watched.inserted(written)
+            if self._write.verb is Verb.INSERT
+            else self._watched.deleted(written)
+        )
+
+    def _in_place(self, sql: str) -> str:
+        """Return `sql` with whatever an execute wrapper put around Django's statement, such as a comment."""
+        return str(self._call.sql).replace(self._write.sql, sql, 1)
+
+    def _send(self, sql: str) -> None:
+        self._send_marked(self._in_place(sql), self._write.params)
+
+    def _send_marked(self, sql: str, params: Sequence[object]) -> None:
+        """The mark tells the table's triggers that they need not record this statement."""
+        with self._database.marked(self._connection, self._table, sql) as marked:
+            self._call.send(marked, params)
+            self.has_run = True
+            if self._connection.vendor == "sqlite":
+                self._call.peek()  # it runs the statement only as far as its rows are fetched
+
+    def _listed(self, columns: Sequence[str]) -> str:
+        return ", ".join(map(self._connection.ops.quote_name, columns))
+
+    def _select(self, where: str) -> str:
+        table = self._connection.ops.quote_name(self._write.db_table)
+        return f"SELECT {self._listed(self._watched.columns)} FROM {table} WHERE {where}"
+
+    def _read(self, where: Sql, lock: str = "") -> list[Row]:
+        return execute_untracked(self._connection, f"{self._select(where[0])} {_LIMIT} {lock}", where[1])
+
+    def _returning(self, columns: Sequence[str]) -> str:
+        return (
+            f"{self._write.sql}{',' if self._write.has_returning else ' RETURNING'} {self._listed(columns)}"
+        )
+
+    def _take_returned(self, width: int) -> list[Row] | None:
+        """Take our columns off the returned rows, and leave Django its own."""
+        call = self._call
+        if not self._write.has_returning:
+            return call.try_fetch()
+        rows = call.fetch()
+        call.hand_back([row[:-width] for row in rows], call.rowcount)
+        return [row[-width:] for row in rows]
+
+    def _send_returning(self, before: Sequence[Row] | None) -> Change | None:
+        columns = self._watched.columns
+        self._send(self._returning(columns))
+        return self._from_rows(before, self._take_returned(len(columns)))
 
 
-def finish_fetching(cursor: Any, result: Any) -> Any:
-    """While a statement has rows left to return, SQLite can neither count them nor commit.
+class PostgreSQLExecution(Execution):
+    """BEGIN, the SELECT of the old values and the statement travel together."""
 
-    `result` is what execute() returned, which on SQLite is the driver's cursor.
-    """
-    if cursor.db.vendor == "sqlite" and cursor.description:
-        cursor.cursor = FetchedCursor(cursor.cursor, cursor.fetchall())
-        return cursor.cursor
-    return result
+    def run(self, begin: bool, saving: Saving | None) -> Change | None:
+        write, columns = self._write, self._watched.columns
+        statements: list[Sql] = [("BEGIN", ())] if begin else []
+        if not self._can_ask():
+            self._send_after(statements, write.sql, None)
+            return self._from_statement()
+        old_values_at = None
+        if write.verb is Verb.UPDATE and write.where:
+            old_values_at = len(statements)
+            select = f"{self._select(write.where.sql)} {_LIMIT} FOR NO KEY UPDATE"
+            statements.append((select, write.where.params))
+        if not write.is_few:
+            return self._run_bounded(statements, old_values_at)
+        save = saving() if saving and write.verb is Verb.UPDATE else None
+        if save and save.table is self._table and self._present.issuperset(save.columns):
+            return self._run_save(save, statements, old_values_at)
+        before = self._send_after(statements, self._returning(columns), old_values_at)
+        return self._from_rows(before, self._take_returned(len(columns)))
+
+    def _run_save(self, save: Save, statements: list[Sql], old_values_at: int | None) -> Change | None:
+        """Have the whole row returned, with what a fill would check about the session."""
+        columns = list(dict.fromkeys([*self._watched.columns, *save.columns]))
+        sql = f"{self._returning(columns)}, ({save.check.sql.replace('%', '%%')})"
+        before = self._send_after(statements, sql, old_values_at)
+        written = self._take_returned(len(columns) + 1)
+        if written and len(written) == 1:
+            with suppress(Bypass):
+                save.check.verify(written[0][-1])
+                values = dict(zip(columns, written[0], strict=False))
+                self.returned = ReturnedRow(save.source, tuple([values[each] for each in save.columns]))
+        return self._from_rows(before, written)
+
+    def run_in_time(self, seconds: float) -> int:
+        """Execute the statement and count its rows. If it takes this long, a division by zero undoes it."""
+        check = f"1 / (clock_timestamp() - statement_timestamp() < '{seconds} s')::int"
+        self._send_after([], f"{self._write.sql} RETURNING {check}", None)
+        return self._call.rowcount
+
+    def _run_bounded(self, statements: list[Sql], old_values_at: int | None) -> Change | None:
+        """However many rows are written, the client is sent no more than are worth naming, and a count."""
+        sql = (
+            f"WITH written AS ({self._returning(self._watched.columns)})"
+            f" SELECT *, (SELECT count(*) FROM written) FROM written {_LIMIT}"
+        )
+        before = self._send_after(statements, sql, old_values_at)
+        written = self._call.fetch()
+        self._call.hand_back([], int(str(written[0][-1])) if written else 0)
+        return self._from_rows(before, written)
+
+    def _listed(self, columns: Sequence[str]) -> str:
+        """A value that the driver can't read, such as the date `infinity`, must not lose the count."""
+        if self._write.is_few:
+            return super()._listed(columns)
+        quote, typed = self._connection.ops.quote_name, {*self._table.key_columns, *self._table.scope_columns}
+        return ", ".join([quote(column) + "::text" * (column not in typed) for column in columns])
+
+    def _send_after(self, earlier: list[Sql], sql: str, old_values_at: int | None) -> list[Row] | None:
+        """Execute the `earlier` statements and then `sql`. Return the rows of the one at that index."""
+        call, rows = self._call, None
+        is_one_trip = call.takes_several_statements()
+        if is_one_trip:
+            params = [*(param for _, each in earlier for param in each), *self._write.params]
+            self._send_marked("; ".join([*(each for each, _ in earlier), self._in_place(sql)]), params)
+        for index, statement in enumerate(earlier):
+            if not is_one_trip:
+                call.send(*statement)
+            if index == old_values_at:
+                rows = call.try_fetch()
+            if is_one_trip:
+                call.next_result()
+        if not is_one_trip:
+            self._send(sql)
+            flush_pipeline(self._connection)
+        return rows
+
+
+class SQLiteExecution(Execution):
+    def _ask(self) -> Change | None:
+        write, before = self._write, None
+        if write.where and (write.verb is Verb.UPDATE or not write.is_few):
+            self._database.vendor.intend_to_write(self._connection, write.db_table)
+            before = self._read((write.where.sql, write.where.params))
+            if len(before) > MAX_ROWS:
+                return self._run_as_it_is()
+        return self._send_returning(before)
+
+    def _listed(self, columns: Sequence[str]) -> str:
+        """Have a value come back alike from a SELECT and from RETURNING.
+
+        The driver converts a bare column in the first alone, and the second gives 2.0 as an integer.
+        """
+        quoted, width = list(map(self._connection.ops.quote_name, columns)), len(self._table.key_columns)
+        values = [f"iif(typeof({each}) = 'real', quote({each}), {each})" for each in quoted[width:]]
+        return ", ".join(quoted[:width] + values)
+
+
+class MySQLExecution(Execution):
+    """An UPDATE has no RETURNING here. The rows that were locked first are sure to be written, so if the
+    statement counts no more than those, they are the ones."""
+
+    def _can_ask(self) -> bool:
+        write = self._write
+        if write.verb is Verb.INSERT:
+            return super()._can_ask()
+        return self._may_ask and write.where is not None and write.where.depends_on_row_alone
+
+    def _ask(self) -> Change | None:
+        write = self._write
+        if write.where is None:
+            return self._send_returning(None)
+        before = self._lock_rows((write.where.sql, write.where.params))
+        self._send(write.sql)
+        if before is None or len(before) != self._call.rowcount:
+            return self._from_statement()
+        if write.verb is Verb.DELETE or not before:
+            return self._from_rows(None, before)
+        after = self._read(self._among(before), "FOR UPDATE")
+        return self._from_rows(before, after if len(after) == len(before) else None)
+
+    def _lock_rows(self, where: Sql) -> list[Row] | None:
+        """Return the rows that match, or None if they are too many."""
+        if not self._write.is_few and session_of(self._connection).reads_committed():
+            # A locking scan would wait for rows that don't match, which an UPDATE passes over.
+            self._database.vendor.intend_to_write(self._connection, self._write.db_table)
+            seen = self._read(where)
+            if not 0 < len(seen) <= MAX_ROWS:
+                return None if seen else []
+            among = self._among(seen)
+            where = f"({where[0]}) AND {among[0]}", [*where[1], *among[1]]
+        rows = self._read(where, "FOR UPDATE")
+        return rows if len(rows) <= MAX_ROWS else None
+
+    def _among(self, rows: Sequence[Row]) -> Sql:
+        columns = self._table.key_columns
+        one = f"({', '.join(['%s'] * len(columns))})"
+        params = [value for row in rows for value in row[: len(columns)]]
+        return f"({self._listed(columns)}) IN ({', '.join([one] * len(rows))})", params
+
+
+EXECUTIONS: dict[str, type[Execution]] = {
+    "postgresql": PostgreSQLExecution,
+    "sqlite": SQLiteExecution,
+    "mysql": MySQLExecution,
+}

@@ -1,202 +1,322 @@
 """Sees every statement of one connection, and says whether its open transaction may read from the cache."""
 
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from django.apps import apps
+from django.db import Error
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from cacheguard.core.errors import Bypass
+from cacheguard.core.errors import Bypass, Reason
 from cacheguard.orm import process
+from cacheguard.orm.database import Database
 from cacheguard.orm.dependencies import Change
-from cacheguard.orm.internals import test_runner
+from cacheguard.orm.internals.connections import execute_untracked, flush_pipeline
+from cacheguard.orm.internals.cursor_hooks import watch_cursors
+from cacheguard.orm.internals.cursors import Call
+from cacheguard.orm.internals.test_runner import tests
 from cacheguard.orm.schema.tables import Table, registry
-from cacheguard.orm.writes.execution import Execute, Write, finish_fetching
-from cacheguard.orm.writes.statements import (
-    Kind,
-    Reach,
-    Statement,
-    classify,
-    is_plain_select,
-    leaves_open,
-    text_of,
-)
-from cacheguard.orm.writes.transactions import MAX_READ_BACKS, Transactions, in_transaction
-from cacheguard.orm.writes.write_set import WriteSet
+from cacheguard.orm.session import session_of
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.execution import EXECUTIONS, Execution, PostgreSQLExecution
+from cacheguard.orm.writes.hot_rows import hot_row, hot_rows
+from cacheguard.orm.writes.statements import Kind, Lock, Reach, Statement, classify, leaves_open, words_in
+from cacheguard.orm.writes.transactions import Transactions, in_transaction
+from cacheguard.orm.writes.write import Write
+from cacheguard.orm.writes.write_set import Saving, WriteSet
 
-__all__ = ["Tracker", "in_transaction", "tracker_of"]
+__all__ = ["Tracker", "TransactionReason", "in_transaction", "tracker_of"]
 
-T = TypeVar("T")
+
+class TransactionReason(Reason):
+    BROKEN = "broken transaction"
+    SNAPSHOT = "snapshot transaction"
+    LOCK = "holds a lock"
+    UNNAMED_WRITES = "transaction has written"
 
 
 class Tracker(Transactions):
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        # The statement that a compiler has just written.
+        # Django passes nothing from a compiler or a signal to the cursor, so these two wait here for it.
         self.named: Write | None = None
-        # Under a test: the savepoints made since the cache last saw the test's uncommitted rows, if it has.
-        self._unseen_savepoints: set[str] | None = None
-        if self.vendor.supported:
-            # First, because execute_wrapper() blocks pop the last.
-            connection.execute_wrappers.insert(0, self)
+        self.saving: Saving | None = None
+        self._written: WriteSet | None = None
+        watch_cursors(connection)
         self.connected()
 
-    def connected(self) -> None:
-        self._reads_committed: bool | None = None
-        self._isolation_set = False
-        self._end()
-
     # Reads
+
+    def admit(self) -> WriteSet | None:
+        """Return what the open transaction has written, if anything. Raise if its reads must bypass."""
+        if self._is_admitted and not self.connection.needs_rollback:
+            return self._written
+        if self.connection.needs_rollback or self.vendor.has_failed(self.connection):
+            raise Bypass(TransactionReason.BROKEN)
+        if self._session_locks:
+            raise Bypass(TransactionReason.LOCK)
+        if self._pretend_commit():
+            return None
+        if not session_of(self.connection).reads_committed():
+            raise Bypass(TransactionReason.SNAPSHOT)
+        if self._holds_lock:
+            raise Bypass(TransactionReason.LOCK)
+        if self._has_records:
+            raise Bypass(TransactionReason.UNNAMED_WRITES)
+        self._written = self.write_set if self._wrote else None
+        self._is_admitted = not self.test_depth
+        return self._written
 
     @property
     def is_harmless(self) -> bool:
         """Whether any read in the open transaction may be served, as far as another thread can tell."""
-        return bool(self._reads_committed) and not (self.write_set or self.connection.needs_rollback)
+        return self._is_admitted and not (self.write_set or self.connection.needs_rollback)
 
-    def admit(self) -> WriteSet | None:
-        """What the open transaction has written, if anything. Raises if its reads must bypass the cache."""
-        if self.connection.needs_rollback or self.vendor.has_failed(self.connection):
-            raise Bypass("broken transaction")
-        if self._pretend_commit():
-            return None
-        if not self.reads_committed():
-            raise Bypass("snapshot transaction")
-        return self.write_set if self._wrote else None
+    @property
+    def in_transaction(self) -> bool:
+        return self._in_transaction and not self._test_case.is_innermost()
 
-    def reads_committed(self) -> bool:
-        if self._reads_committed is None:
-            self._reads_committed = self.vendor.reads_committed(self.connection)
-        return self._reads_committed
-
-    def read_back(self, slot: str | None, fill: Callable[[], object]) -> None:
-        """Call `fill` once the latest write has committed, if `slot` held a row until then or is None."""
-        if not self.is_open or self._pretend_commit():
-            if slot is None or slot in self._had_rows:
-                fill()
-        # After the COMMIT, the connection may be another tenant's.
-        elif len(self._read_backs) < MAX_READ_BACKS and not process.current().has_tenants:
-            self._read_backs.append((slot, fill))
-
-    def _concluded(self) -> None:
-        super()._concluded()
-        # No sooner: on MySQL, SET TRANSACTION comes before the transaction that it is for.
-        if self._isolation_set:
-            self._reads_committed, self._isolation_set = None, False
+    @property
+    def test_depth(self) -> int:
+        return tests.depth(self.connection)
 
     # Statements
 
-    def __call__(self, execute: Execute, sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
-        write = self.named
-        if write is not None and write.sql is sql and write.params is params and not many:
-            self.named = None
-            return self._write(write, "update", execute, many, context)
-        if is_plain_select(sql):
-            return execute(sql, params, many, context)
-        text = text_of(sql, self.connection.connection)
-        statement = classify(text)
-        if statement.kind is Kind.WRITE:
-            write = Write(sql, params, _reached(statement, text))
-            return self._write(write, statement.verb, execute, many, context)
-        if "set_config" in text:
-            self._notice_setting(f"{text} {params}".lower())
-        elif statement.kind is Kind.OTHER:
-            self._notice_setting(text, may_switch=statement.verb not in ("create", "alter"))
-        if statement.kind is Kind.READ or (
-            statement.kind is Kind.SAVEPOINT and self._is_inner(statement, text)
+    def execute(self, call: Call) -> object:
+        """Run one call of the cursor, and return what the driver did."""
+        if self.write_set.returned and self._is_over():  # it was rolled back on the driver
+            self.write_set.returned.clear()
+        write, sql = self.named, call.sql
+        try:
+            if not self.vendor.supported:
+                call.run()
+            elif write is not None and write.params is call.params and type(sql) is str and write.sql in sql:
+                self.named = None
+                self._execute_named(write, call)
+            else:
+                self._execute_raw(sql if type(sql) is str else call.text(), call)
+        except BaseException:
+            self._is_admitted = False
+            self.write_set.returned.clear()
+            raise
+        return call.result
+
+    @contextmanager
+    def copying(self, sql: str) -> Iterator[None]:
+        """Track a COPY, which goes on for as long as the block."""
+        try:
+            with self._writing_raw(classify(sql), sql):
+                yield
+        finally:
+            self._is_admitted = False
+
+    def _database(self) -> Database | None:
+        """Return None where no write has to be tracked."""
+        current = process.current()
+        if not current.tracks(self.connection) or self.connection.needs_rollback:
+            return None
+        return None if self.vendor.has_failed(self.connection) else current.database(self.connection)
+
+    def _run_untracked(self, call: Call) -> None:
+        """Run a write that can't reach a guarded table."""
+        self._wrote, self._is_admitted = self._in_transaction, False
+        call.run()
+
+    def _is_recorded(self, database: Database, table: Table) -> bool:
+        """Return whether the table's triggers will name the rows that an unmarked statement writes."""
+        return not self._changed_schema and table.name in database.catalogue(self.connection).recorded
+
+    # Statements that a compiler has described
+
+    def _execute_named(self, write: Write, call: Call) -> None:
+        saving, self.saving = self.saving, None
+        database, table = self._database(), write.table
+        if database is None:
+            self._run_untracked(call)
+        elif self._sets_off_writes(write, database):
+            self._execute_unmarked(write, call, database)
+        elif table is None:
+            self._run_untracked(call)
+        else:
+            execution = EXECUTIONS[self.connection.vendor](write, table, call, self.connection, database)
+            if not execution.can_name_rows():
+                self._execute_unmarked(write, call, database)
+            elif not self._prepare_write(write.verb):
+                self._execute_marked(execution, table, False, saving)
+            else:
+                self._execute_alone(execution, write, table, database, saving)
+
+    def _sets_off_writes(self, write: Write, database: Database) -> bool:
+        """Return whether it may write more than it says, through a trigger, rule, function or cascade."""
+        if self._changed_schema:
+            return True
+        catalogue = database.catalogue(self.connection)
+        if write.name in catalogue.indirect or (write.may_cascade and write.name in catalogue.cascading):
+            return True
+        return bool(catalogue.indirect) and not catalogue.indirect.isdisjoint(classify(write.sql).calls)
+
+    def _execute_unmarked(self, write: Write, call: Call, database: Database) -> None:
+        cascades = registry().cascades.get(write.name, ()) if write.may_cascade else ()
+        with self._writing_unmarked(write.verb, database, filter(None, (write.table, *cascades))):
+            self._run_to_the_end(call)
+
+    def _execute_marked(
+        self, execution: Execution, table: Table, is_alone: bool, saving: Saving | None
+    ) -> Change | None:
+        with self._writing(is_alone):
+            try:
+                change = execution.run(is_alone, saving)
+            except BaseException as error:
+                if execution.has_run or not isinstance(error, Error):
+                    self._add([Change(table)])
+                raise
+            if change is not None:
+                self._add([change])
+                if execution.returned and change.keys:
+                    self.write_set.keep(next(iter(change.keys)), execution.returned)
+        return change
+
+    def _execute_alone(
+        self, execution: Execution, write: Write, table: Table, database: Database, saving: Saving | None
+    ) -> None:
+        runtime = process.current().runtime
+        if (
+            runtime is None
+            or not isinstance(execution, PostgreSQLExecution)
+            or not (row := hot_row(write, database))
         ):
-            return execute(sql, params, many, context)
-        return self._control(statement, text, partial(execute, sql, params, many, context))
-
-    def _notice_setting(self, text: str, may_switch: bool = True) -> None:
-        if "isolation" in text:
-            self._reads_committed, self._isolation_set = False, True
-            if "uncommitted" in text and self.vendor.has_dirty_reads:
-                process.current().stop_serving("uncommitted reads", "a connection reads uncommitted data")
-        if may_switch and ("search_path" in text or text.lstrip().startswith(("use ", "set schema"))):
-            process.current().notice_schema_switch()
-
-    def _is_inner(self, statement: Statement, text: str) -> bool:
-        """Whether a statement about a savepoint can neither begin nor end a transaction."""
-        if test_runner.tests.serving:
-            self._follow_test_savepoint(statement.verb, text.rsplit(maxsplit=1)[-1])
-        if statement.verb == "savepoint" and self._is_alone("savepoint"):
-            self._release_may_commit = True
-        return not self._release_may_commit
-
-    def _write(self, write: Write, verb: str, execute: Execute, many: bool, context: dict[str, Any]) -> Any:
-        if not (write.table or write.whole) or not process.current().tracks(self.connection):
-            self._wrote = self.is_open
-            return execute(write.sql, write.params, many, context)
-        with self.writing(verb):
-            names = process.current().database(self.connection).slots
-            return finish_fetching(
-                context["cursor"], write.run(execute, many, context, self.write_set, names)
+            self._execute_marked(execution, table, True, saving)
+            return
+        rows, self._last_commit = hot_rows(runtime), None
+        if not (rows.is_hot(row) and rows.write(row, execution, self.connection)):
+            change = self._execute_marked(execution, table, True, saving)
+            # A kept lock covers every column that the statement sets. That is too much for most saves.
+            is_exact = change is not None and len(change.columns or ()) == len(write.columns)
+            rows.note(
+                row, is_exact and self._last_commit is not None and row.slot in self._last_commit.contended
             )
 
-    def _control(self, statement: Statement, text: str, execute: Callable[[], T]) -> T:
-        """A statement that may begin or end a transaction, or that can't run inside one."""
-        self._note_tables(_reached(statement, text))
-        self._wrote |= statement.reach is not Reach.NOTHING
+    # All other statements
+
+    def _execute_raw(self, sql: str, call: Call) -> None:
+        statement = classify(sql)
+        if statement.kind is Kind.READ and not statement.calls:
+            call.run()
+        elif statement.kind is Kind.READ:
+            with self._writing_raw(statement, sql):
+                call.run()
+        elif statement.kind is Kind.WRITE:
+            with self._writing_raw(statement, sql):
+                self._run_to_the_end(call)
+        else:
+            self._execute_control(statement, sql.lower(), call)
+        if statement.verb in ("lock", "unlock") and self.connection.vendor == "mysql":
+            self._session_locks = int(statement.verb == "lock")  # LOCK TABLES outlasts a transaction
+            self._set_open(self._in_transaction)
+        elif statement.lock is not Lock.NONE:
+            self._note_lock(statement.lock, call)
+
+    def _run_to_the_end(self, call: Call) -> None:
+        call.run()
+        if self.connection.vendor == "sqlite":  # it can't commit while a statement has rows left to return
+            call.peek()
+
+    def _writing_raw(self, statement: Statement, sql: str) -> AbstractContextManager[None]:
+        database = self._database()
+        if database is None:
+            return nullcontext()
+        catalogue = database.catalogue(self.connection)
+        if statement.kind is Kind.READ:
+            if catalogue.indirect.isdisjoint(statement.calls):
+                return nullcontext()
+            return self._writing_unmarked(statement.verb, database, ())
+        text = sql.lower()
+        words, tables = words_in(text), _reached(statement, text)
+        if tables or not (catalogue.indirect.isdisjoint(words) and catalogue.cascading.isdisjoint(words)):
+            return self._writing_unmarked(statement.verb, database, tables)
+        self._wrote, self._is_admitted = self._in_transaction, False
+        return nullcontext()
+
+    @contextmanager
+    def _writing_unmarked(self, verb: str, database: Database, tables: Iterable[Table]) -> Iterator[None]:
+        """Leave it to the triggers to name what the block writes. A table that has none is dropped whole."""
+        unrecorded = [table for table in tables if not self._is_recorded(database, table)]
+        is_alone = self._prepare_write(verb)
+        with self._writing(is_alone):
+            if is_alone:
+                execute_untracked(self.connection, self.vendor.begin)
+            self._has_records = True
+            self._add(map(Change, unrecorded))
+            yield
+
+    def _execute_control(self, statement: Statement, text: str, call: Call) -> None:
+        """Run a statement that may begin or end a transaction, or that can't run inside one."""
+        self._is_admitted = False
+        if statement.verb not in ("savepoint", "release"):
+            self.write_set.returned.clear()
+        if statement.kind is Kind.SAVEPOINT and self._is_inner(statement, text):
+            call.run()
+            return
+        flush_pipeline(self.connection)
+        self._note_reach(statement, text)
         commits = (
             statement.may_commit
             or self._is_alone(statement.verb)
             or (self.vendor.commits_implicitly and statement.kind is Kind.OTHER)
         )
 
-        def run() -> T:
-            result = execute()
+        def run() -> None:
+            call.run()
+            flush_pipeline(self.connection)
             self._begun_in_sql = leaves_open(text, self._begun_in_sql)
-            return result
 
         try:
-            return self._committing(run, is_atomic=False) if commits else run()
+            if commits:
+                self._committing(run, is_atomic=False)
+            else:
+                run()
         finally:
             if self._is_over():
                 self._end()
             else:
                 self._set_open(True)
 
-    def _note_tables(self, tables: Collection[Table]) -> None:
-        connection = self.connection
-        if tables and process.current().tracks(connection) and not self.vendor.has_failed(connection):
-            names = process.current().database(connection).slots
-            for table in tables:
-                self.write_set.add(names, Change(table))
-
-    # Under cacheguard.testing.serving(), the atomic blocks of a TestCase count as no transaction.
-
-    @property
-    def test_depth(self) -> int:
-        if not test_runner.tests.serving:
-            return 0
-        return sum(block._from_testcase for block in self.connection.atomic_blocks)
-
-    @property
-    def in_transaction(self) -> bool:
-        return self.is_open and not 0 < self.test_depth == len(self.connection.atomic_blocks)
-
-    def _pretend_commit(self) -> bool:
-        if not 0 < self.test_depth == len(self.connection.atomic_blocks):
-            return False
-        self._committing(lambda: None, ends=False)
-        self.write_set, self._wrote, self._unseen_savepoints = WriteSet(), False, set()
-        return True
-
-    def _follow_test_savepoint(self, verb: str, name: str) -> None:
-        if self._unseen_savepoints is None:
+    def _note_reach(self, statement: Statement, text: str) -> None:
+        """Such a statement may commit at any point, so all that it may write is locked before it runs."""
+        if statement.reach is Reach.NOTHING and statement.verb not in ("grant", "revoke"):
             return
-        if verb == "savepoint":
-            self._unseen_savepoints.add(name)
-        elif verb == "rollback" and name not in self._unseen_savepoints:
-            process.current().forget_test_rows(self.connection)
+        self._note_write()
+        database = self._database()
+        if database is None:
+            return
+        if statement.may_commit and not database.catalogue(self.connection).indirect.isdisjoint(
+            words_in(text)
+        ):
+            statement = statement._replace(reach=Reach.EVERYTHING)
+        self._add(map(Change, _reached(statement, text)))
+        self._has_records, self._changed_schema = True, database
 
-    def _rollback(self, rollback: Callable[[], None]) -> None:
-        super()._rollback(rollback)
-        if self._unseen_savepoints is not None and test_runner.tests.serving:
-            process.current().forget_test_rows(self.connection)
-        self._unseen_savepoints = None
+    def _is_inner(self, statement: Statement, text: str) -> bool:
+        """Return whether a statement about a savepoint can neither begin nor end a transaction."""
+        self._test_case.note_savepoint(statement.verb, text)
+        if statement.verb == "savepoint" and self._is_alone("savepoint"):
+            self._release_may_commit = True
+        return not self._release_may_commit
+
+    def _note_lock(self, lock: Lock, call: Call) -> None:
+        """Whoever takes a lock is about to read in order to write, and must not be given an older row."""
+        if lock is Lock.FOR_TRANSACTION:
+            self._holds_lock = self._in_transaction
+        elif lock is Lock.RELEASE_ALL:
+            self._session_locks = 0
+        else:
+            # These functions give false, 0 or NULL when they fail.
+            count = sum(row[0] not in (False, None) for row in call.peek())
+            self._session_locks = max(
+                0, self._session_locks + (count if lock is Lock.FOR_SESSION else -count)
+            )
+        self._set_open(self._in_transaction)
 
 
 def _reached(statement: Statement, text: str) -> Collection[Table]:
@@ -205,15 +325,16 @@ def _reached(statement: Statement, text: str) -> Collection[Table]:
     return list(registry().tables.values()) if statement.reach is Reach.EVERYTHING else ()
 
 
-def tracker_of(connection: Any) -> Tracker:
+def tracker_of(connection: Connection) -> Tracker:
     tracker: Tracker | None = getattr(connection, "cacheguard_tracker", None)
     if tracker is None:
-        tracker = connection.cacheguard_tracker = Tracker(connection)
+        tracker = connection.cacheguard_tracker = Tracker(connection)  # type: ignore[attr-defined]
     return tracker
 
 
 @receiver(connection_created)
-def _track_during_start_up(connection: Any, **_: Any) -> None:
+def _track_during_start_up(connection: Connection, **_: object) -> None:
     """Another app's ready() may write before ours has installed anything. That counts as raw SQL."""
     if apps.models_ready and not apps.ready and apps.is_installed("cacheguard"):
+        process.notice_connection(connection)
         tracker_of(connection)

@@ -1,85 +1,123 @@
 """One connection's transactions: what they have written, and the write locks around each COMMIT."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
 from weakref import ref
 
 from django.db import Error
 
 from cacheguard.orm import process
+from cacheguard.orm.database import Database
 from cacheguard.orm.dependencies import Change
-from cacheguard.orm.schema.vendors import execute_untracked, vendor_of
+from cacheguard.orm.internals import commit_hooks
+from cacheguard.orm.internals.connections import end_driver_transaction, execute_untracked, flush_pipeline
+from cacheguard.orm.schema.vendors import vendor_of
+from cacheguard.orm.session import session_of
+from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.commits import Commit
-from cacheguard.orm.writes.write_set import WriteSet
+from cacheguard.orm.writes.test_case import TestCaseTransaction
+from cacheguard.orm.writes.write_set import MAX_SAVED, ReadBack, WriteSet
 
-T = TypeVar("T")
-
-MAX_READ_BACKS = 100
-
-# While this is empty, a read needs to know nothing about its connection.
-in_transaction: set[ref[Any]] = set()
+# The connections whose `is_open` is set. While this is empty, a read needs to know nothing about its own.
+in_transaction: set[ref["Transactions"]] = set()
 
 
 class Transactions:
     """Django has no hook before COMMIT, so `commit` and its kin are shadowed on the connection."""
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.vendor = vendor_of(connection)
         self.write_set = WriteSet()
+        # Whether a read has to be admitted: the connection is in a transaction, or holds a lock beyond one.
         self.is_open = False
         self._ref = ref(self, in_transaction.discard)
+        self._test_case = TestCaseTransaction(connection)
+        self._in_transaction = False
+        self._session_locks = 0
+        # Whether reads were admitted, and nothing has happened since that could change that.
+        self._is_admitted = False
         self._wrote = False
+        # Whether the transaction may have written rows that only its own records can name.
+        self._has_records = False
+        # The database, if the transaction may have changed its catalogue.
+        self._changed_schema: Database | None = None
+        self._holds_lock = False
         # For MySQL, whose drivers can't tell.
         self._begun_in_sql = False
         # For SQLite, where a SAVEPOINT can begin a transaction.
         self._release_may_commit = False
-        self._had_rows: Collection[str] = ()
-        self._read_backs: list[tuple[str | None, Callable[[], object]]] = []
-        self._due: list[Callable[[], object]] = []
-        for name in ("commit", "rollback", "close", "set_autocommit"):
-            setattr(connection, name, partial(getattr(self, f"_{name}"), getattr(connection, name)))
+        self._last_commit: Commit | None = None
+        self._read_backs: list[ReadBack] = []
+        self._due: list[ReadBack] = []
+        commit_hooks.shadow(connection, "commit", self._commit)
+        commit_hooks.shadow(connection, "rollback", self._rollback)
+        commit_hooks.shadow(connection, "close", self._close)
+        commit_hooks.shadow(connection, "set_autocommit", self._set_autocommit)
 
-    def invalidate(self, changes: Iterable[Change] | Callable[[WriteSet], None]) -> None:
+    def connected(self) -> None:
+        self._session_locks = 0
+        self._end()
+
+    def invalidate(self, changes: Iterable[Change]) -> None:
         """Treat these changes as written: now, or with the open transaction."""
         self.connection.ensure_connection()
-        if callable(changes):
-            changes(self.write_set)
-        else:
-            for change in changes:
-                self.write_set.add(process.current().database(self.connection).slots, change)
-        self._wrote = True
-        if not self.is_open:
+        self._add(changes)
+        self._note_write()
+        if not self._in_transaction:
             try:
                 self._committing(lambda: None, is_atomic=False)
             finally:
                 self._end()
 
+    @property
+    def may_read_back(self) -> bool:
+        return self._in_transaction or self._last_commit is not None
+
+    def read_back(self, row: ReadBack) -> None:
+        """Have the row that was just saved read once it has committed, unless it is stored without that."""
+        if not self._in_transaction or self._pretend_commit():
+            if self._last_commit is not None and self._last_commit.needs(row):
+                row.fill([row.key])
+        elif len(self._read_backs) < MAX_SAVED:
+            self._read_backs.append(row)
+
+    def _add(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self.write_set.add(process.current().database(self.connection).slots, change)
+
+    def _note_write(self) -> None:
+        self._wrote, self._is_admitted = True, False
+
     def _is_alone(self, verb: str) -> bool:
-        """Whether a statement would run outside any transaction, and so commit by itself."""
+        """Return whether a statement would run outside any transaction, and so commit by itself."""
         return self._is_over() and not self.vendor.begins_transaction(self.connection, verb)
 
     def _is_over(self) -> bool:
-        return self.connection.connection is None or not self.vendor.in_transaction(
-            self.connection, self._begun_in_sql
-        )
+        connection = self.connection
+        return connection.connection is None or not self.vendor.in_transaction(connection, self._begun_in_sql)
 
-    @contextmanager
-    def writing(self, verb: str) -> Iterator[None]:
-        """Under autocommit a write gets a transaction of its own: its rows aren't known sooner."""
+    def _prepare_write(self, verb: str) -> bool:
+        """Return whether the write that is about to run would commit by itself."""
         self.connection.validate_no_broken_transaction()
+        flush_pipeline(self.connection)
         if self._begun_in_sql:
             self._begun_in_sql = self.vendor.confirm_transaction(self.connection)
-        is_alone = self._is_alone(verb)
-        self._wrote = True
+        return self._is_alone(verb)
+
+    @contextmanager
+    def _writing(self, is_alone: bool) -> Iterator[None]:
+        """Under autocommit a write gets a transaction of its own, which the block has to begin.
+
+        Its slots must be locked before it commits, and are not known until it has run.
+        """
+        self._note_write()
         self._set_open(True)
         if not is_alone:
             yield
             return
         try:
-            execute_untracked(self.connection, self.vendor.begin)
             yield
         except Error:
             with suppress(Error):
@@ -91,8 +129,13 @@ class Transactions:
         self._commit_own()
 
     def _commit_own(self) -> None:
+        connection = self.connection
+        if commit_hooks.is_psycopg3(connection):  # this needs no cursor, and is not left queued in a pipeline
+            commit: Callable[[], object] = partial(end_driver_transaction, connection, commit=True)
+        else:
+            commit = partial(execute_untracked, connection, self.vendor.commit)
         try:
-            self._committing(partial(execute_untracked, self.connection, self.vendor.commit))
+            self._committing(commit)
         except BaseException:
             self._roll_back_own()
             raise
@@ -102,55 +145,82 @@ class Transactions:
         with suppress(Error):
             for statement in self.vendor.rollback:
                 execute_untracked(self.connection, statement)
+            flush_pipeline(self.connection)
         self._end()
 
-    def _committing(self, commit: Callable[[], T], is_atomic: bool = True, ends: bool = True) -> T:
-        """Run what may commit the write_set, under their write locks."""
-        connection, current = self.connection, process.current() if self.write_set else None
-        self._had_rows = ()
-        if current is None or current.runtime is None or self.vendor.has_failed(connection):
-            return commit()
-        locked = Commit(current.runtime, current.database(connection), connection, self.write_set)
+    def _committing(self, commit: Callable[[], object], is_atomic: bool = True, ends: bool = True) -> None:
+        """Run what may commit the transaction's writes, under their write locks."""
+        self._last_commit = None
         try:
-            locked.prepare(in_transaction=not self._is_over())
+            locked = self._lock() if self.write_set or self._has_records else None
         except BaseException:
             # Django leaves the transaction open on most errors here, and SQLite would then commit it.
-            with suppress(Error), connection.wrap_database_errors:
-                connection.connection.rollback()
+            with suppress(Error):
+                end_driver_transaction(self.connection, commit=False)
                 if not self._is_over():
-                    execute_untracked(connection, "ROLLBACK")
+                    execute_untracked(self.connection, "ROLLBACK")
             self._end()
             raise
-        result = locked.run(commit, (lambda: ends) if is_atomic else self._is_over, is_atomic)
-        self._had_rows = locked.had_rows
-        self._due = [fill for slot, fill in self._read_backs if slot is None or slot in locked.had_rows]
-        return result
+        if locked is None:
+            commit()
+            return
+        locked.run(commit, (lambda: ends) if is_atomic else self._is_over, is_atomic)
+        self._last_commit = locked
+        self._due = list(filter(locked.needs, self._read_backs))
+
+    def _lock(self) -> Commit | None:
+        connection, current = self.connection, process.current()
+        flush_pipeline(connection)
+        if current.runtime is None or self.vendor.has_failed(connection):
+            return None
+        database, is_over = current.database(connection), self._is_over()
+        if is_over:  # it has ended out of view, perhaps by a rollback
+            self.write_set.returned.clear()
+        elif self._has_records:
+            self._add(database.records.take(connection))
+        if not self.write_set:
+            return None
+        locked = Commit(current.runtime, database, connection, self.write_set)
+        locked.prepare(in_transaction=not is_over)
+        return locked
+
+    def _pretend_commit(self) -> bool:
+        """Under `serving()`, treat the writes that a TestCase's transaction holds as committed."""
+        if not self._test_case.is_innermost():
+            return False
+        self._committing(lambda: None, ends=False)
+        self._test_case.note_commit()
+        self._forget_writes()
+        return True
 
     def _commit(self, commit: Callable[[], None]) -> None:
-        if self.write_set:
+        if self.write_set or self._has_records:
             self.connection.validate_thread_sharing()
             self.connection.validate_no_atomic_block()
         self._committing(commit)
         self._concluded()
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
+        self.write_set.returned.clear()
         rollback()
         self._concluded()
+        self._test_case.note_rollback()
 
     def _concluded(self) -> None:
-        """After commit() or rollback(), which psycopg2 ignores in a transaction that was begun in SQL."""
+        """This follows commit() and rollback(), which psycopg2 ignores in a transaction begun in SQL."""
         if self._is_over() or not self.vendor.reports_transactions:
             self._end()
+            session_of(self.connection).transaction_ended()
 
     def _close(self, close: Callable[[], None]) -> None:
         try:
             close()
         finally:
-            if self.connection.connection is None or self.connection.closed_in_transaction:
-                self._end()
+            if commit_hooks.is_closed(self.connection):
+                self.connected()
 
     def _set_autocommit(
-        self, set_autocommit: Callable[..., None], autocommit: bool, *args: Any, **kwargs: Any
+        self, set_autocommit: Callable[..., None], autocommit: bool, *args: object, **kwargs: object
     ) -> None:
         switch = partial(set_autocommit, autocommit, *args, **kwargs)
         if not autocommit:
@@ -165,7 +235,7 @@ class Transactions:
     def _resume_autocommit(self, switch: Callable[[], None]) -> None:
         """`switch` runs the on_commit callbacks, which may read and write, so all is settled before it."""
         if self.vendor.commits_on_autocommit(self.connection):
-            if self.write_set:
+            if self.write_set or self._has_records:
                 self._committing(partial(execute_untracked, self.connection, "COMMIT"))
             self._end()
         elif not self._is_over():
@@ -176,16 +246,23 @@ class Transactions:
         try:
             switch()
         except BaseException:
-            self._set_open(self.is_open or not self.connection.autocommit)
+            self._set_open(self._in_transaction or not self.connection.autocommit)
             raise
-        for fill in due:
-            fill()
+        for fill in dict.fromkeys(each.fill for each in due):
+            fill(list(dict.fromkeys(each.key for each in due if each.fill == fill)))
 
-    def _end(self) -> None:
+    def _forget_writes(self) -> None:
         if self.write_set:
             self.write_set = WriteSet()
-        self._wrote = self._begun_in_sql = self._release_may_commit = False
+        if self._changed_schema:
+            self._changed_schema.forget_catalogue()
+        self._wrote = self._has_records = self._holds_lock = False
+        self._changed_schema = None
         self._read_backs = []
+
+    def _end(self) -> None:
+        self._forget_writes()
+        self._begun_in_sql = self._release_may_commit = False
         connection = self.connection
         is_manual = connection.connection is not None and not (
             connection.autocommit and self._driver_autocommits()
@@ -196,9 +273,10 @@ class Transactions:
         """`SET autocommit = 0` on MySQL goes past Django."""
         return self.vendor.reports_transactions or self._is_over()
 
-    def _set_open(self, is_open: bool) -> None:
-        self.is_open = is_open
-        if is_open:
+    def _set_open(self, is_in_transaction: bool) -> None:
+        self._in_transaction, self._is_admitted = is_in_transaction, False
+        self.is_open = is_in_transaction or self._session_locks > 0
+        if self.is_open:
             in_transaction.add(self._ref)
         else:
             in_transaction.discard(self._ref)

@@ -1,24 +1,65 @@
-"""The slots that a transaction's writes have to lock."""
+"""The slots that a transaction's writes have to lock, and the saved rows to store afterwards."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+from cacheguard.core.slots.source import Source, Value
+from cacheguard.orm.database import FillCheck
 from cacheguard.orm.dependencies import Change, SlotNames
+from cacheguard.orm.schema.tables import Table
 
 # A transaction that writes more of a table's rows invalidates the table.
 MAX_ROWS = 1000
+# A transaction stores no more of its saved rows than this.
+MAX_SAVED = 100
+
+
+class Save(NamedTuple):
+    """How the row that a `save()` writes is kept in the cache."""
+
+    table: Table
+    source: Source
+    # The columns that make up the source's values, in order.
+    columns: Sequence[str]
+    check: FillCheck
+
+
+# Describes a save at the moment of its statement. It gives None if the row can't be kept.
+Saving = Callable[[], Save | None]
+
+
+class ReturnedRow(NamedTuple):
+    """A saved row as its statement returned it."""
+
+    source: Source
+    value: Value
+
+
+class ReadBack(NamedTuple):
+    """A saved row that has to be read from the database after the COMMIT."""
+
+    slot: str
+    key: str
+    # Whether it is read only if its slot held a row until this write.
+    only_if_cached: bool
+    # Fills the slots of some keys. Rows with equal `fill`s are read together.
+    fill: Callable[[Sequence[str]], object]
 
 
 class WriteSet:
-    """A savepoint's rollback takes nothing out: locking too much is harmless."""
+    """A savepoint's rollback takes no slot out: locking too much is harmless."""
 
     def __init__(self) -> None:
         self._slots: set[str] = set()
-        # By each table's generation: the slots that were added for it, and its rows' keys.
+        # By each table's generation: the slots that were added for it, its changes, and its rows' keys.
         self._table_slots: dict[str, set[str]] = defaultdict(set)
+        self._changes: dict[str, list[Change]] = defaultdict(list)
         self._rows: dict[str, set[str]] = defaultdict(set)
         # The generation of each table that was written, and that table's label.
         self.generations: dict[str, str] = {}
+        # By slot: a saved row as the database returned it, for as long as nothing may have changed it again.
+        self.returned: dict[str, ReturnedRow] = {}
 
     def __contains__(self, name: object) -> bool:
         return name in self._slots
@@ -38,10 +79,25 @@ class WriteSet:
         rows.update(change.keys or ())
         if change.keys is None or len(rows) > MAX_ROWS:
             self._slots -= self._table_slots.pop(generation, set())
+            self._changes[generation].clear()
             change = Change(change.table)
+            self.returned.clear()
         slots = names.locked_by(change)
+        if not slots <= self._slots:
+            self._changes[generation].append(change)
         self._table_slots[generation] |= slots
         self._slots |= slots
+        for slot in slots.intersection(self.returned):
+            del self.returned[slot]
+
+    def changes(self) -> list[Change]:
+        """Return changes that lock all of these slots, for a record."""
+        return [change for each in self._changes.values() for change in each]
+
+    def keep(self, key: str, row: ReturnedRow) -> None:
+        """Remember a row that was just added as a change."""
+        if (slot := row.source.prefix + key) in self._slots and len(self.returned) < MAX_SAVED:
+            self.returned[slot] = row
 
     def events(self) -> Iterator[tuple[tuple[str, str], int]]:
         for generation, label in self.generations.items():

@@ -1,0 +1,19 @@
+"""Getting between Django and the driver at the end of a transaction, for which there is no public API."""
+
+from collections.abc import Callable
+from functools import partial
+
+from cacheguard.orm.types import Connection
+
+
+def shadow(connection: Connection, name: str, around: Callable[..., object]) -> None:
+    """Have `around` called in place of one connection's method, with that method as its first argument."""
+    setattr(connection, name, partial(around, getattr(connection, name)))
+
+
+def is_closed(connection: Connection) -> bool:
+    return connection.connection is None or connection.closed_in_transaction
+
+
+def is_psycopg3(connection: Connection) -> bool:
+    return hasattr(connection.connection, "pgconn")

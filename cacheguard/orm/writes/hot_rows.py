@@ -1,0 +1,176 @@
+"""Keeps the write lock of a row that several processes are updating at once, as in a flash sale.
+
+An ordinary write holds the database's row lock while it calls Redis and then commits, so its rivals wait for
+two round trips each. Under a kept lock the statement commits by itself, just as it does without a cache.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from time import monotonic, sleep
+from typing import NamedTuple
+
+from cachetools import TTLCache
+from django.db import DataError, Error, connections
+
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.runtime import Runtime
+from cacheguard.orm.database import Database
+from cacheguard.orm.dependencies import Change
+from cacheguard.orm.profile.profiler import note_commit
+from cacheguard.orm.schema.tables import Table
+from cacheguard.orm.types import Connection
+from cacheguard.orm.writes.execution import PostgreSQLExecution
+from cacheguard.orm.writes.write import Verb, Write
+
+# A row is hot once this many writes in a row have met another process's lock, each within MEMORY seconds.
+STREAK, MEMORY = 3, 2.0
+MAX_ROWS_FOLLOWED = 1024
+MAX_KEPT = 16
+# How long a lock is kept. A lock that Redis has lost leaves the row stale for no longer than this.
+KEEP = 0.5
+# A statement under a kept lock fails once it has taken this long, and is then run in the ordinary way.
+# So a dead writer's statement that was waiting for the row can't commit after the 10 s of its lock.
+STATEMENT_SECONDS = 5.0
+
+
+class HotRow(NamedTuple):
+    """Columns of one row that are being updated."""
+
+    database: Database
+    table: Table
+    key: str
+    columns: tuple[str, ...]
+
+    @property
+    def slot(self) -> str:
+        return self.database.slots.row_prefix(self.table) + self.key
+
+    @property
+    def change(self) -> Change:
+        """It names no scope, since another writer may move the row at any time."""
+        return Change(self.table, [self.key], self.columns, membership=False)
+
+
+def hot_row(write: Write, database: Database) -> HotRow | None:
+    """Return what the statement updates, if it is one that can run under a kept lock."""
+    table = write.table
+    if table is None or write.verb is not Verb.UPDATE or write.has_returning or len(write.keys or ()) != 1:
+        return None
+    # The check of a foreign key may wait at COMMIT, where the statement's time limit no longer applies.
+    if write.keys is None or not table.scope_columns.keys().isdisjoint(write.columns):
+        return None
+    return HotRow(database, table, write.keys[0], write.columns)
+
+
+class _KeptLock:
+    def __init__(self, runtime: Runtime, row: HotRow) -> None:
+        self.slots = row.database.slots.locked_by(row.change)
+        self.lock = runtime.write_lock(self.slots)
+        self.since = monotonic()
+        # The statements that changed the row under this lock, and those that are running now.
+        self.writes, self.running = 0, 1
+        # Whether a statement's outcome is not known, so that it may yet commit.
+        self.is_in_doubt = False
+
+
+class HotRows:
+    """One process's hot rows."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._streaks: TTLCache[HotRow, int] = TTLCache(MAX_ROWS_FOLLOWED, MEMORY)
+        self._kept: dict[HotRow, _KeptLock] = {}
+        self._changed = threading.Condition()
+
+    def note(self, row: HotRow, is_contended: bool) -> None:
+        with self._changed:
+            streak = self._streaks.pop(row, 0)
+            if is_contended:
+                self._streaks[row] = streak + 1
+
+    def is_hot(self, row: HotRow) -> bool:
+        with self._changed:
+            return row in self._kept or (self._streaks.get(row, 0) >= STREAK and len(self._kept) < MAX_KEPT)
+
+    def write(self, row: HotRow, execution: PostgreSQLExecution, connection: Connection) -> bool:
+        """Run the statement under the row's lock. Return False if it still has to be run in the usual way."""
+        try:
+            kept = self._join(row) or self._lock(row)
+        except RedisAway:
+            return False
+        try:
+            count = execution.run_in_time(STATEMENT_SECONDS)
+            kept.writes += count
+        except DataError:  # it took too long; an error of the caller's own will come again
+            return False
+        except BaseException as error:
+            kept.is_in_doubt |= not (
+                isinstance(error, Error) and row.database.vendor.is_answering(connection)
+            )
+            raise
+        finally:
+            with self._changed:
+                kept.running -= 1
+                self._changed.notify_all()
+        self._runtime.stats.counts[row.table.label, "invalidated:row"] += count
+        note_commit([row.table.label], kept.slots, 0.0)
+        return True
+
+    def _join(self, row: HotRow) -> _KeptLock | None:
+        with self._changed:
+            kept = self._kept.get(row)
+            if kept is None or monotonic() - kept.since > 2 * KEEP:
+                return None
+            kept.running += 1
+            return kept
+
+    def _lock(self, row: HotRow) -> _KeptLock:
+        kept = _KeptLock(self._runtime, row)
+        try:
+            kept.lock.acquire()
+            with self._changed:
+                # It is no daemon, so that a process that exits releases the lock first.
+                threading.Thread(
+                    target=self._keep, args=(row, kept), name="cacheguard-kept-lock", daemon=False
+                ).start()
+                self._kept[row] = kept
+        except BaseException:
+            kept.lock.abandon()
+            self.note(row, is_contended=False)
+            raise
+        self.note(row, row.slot in kept.lock.contended)
+        return kept
+
+    def _keep(self, row: HotRow, kept: _KeptLock) -> None:
+        sleep(KEEP)
+        with self._changed:
+            if self._kept.get(row) is kept:
+                del self._kept[row]
+            if kept.writes < STREAK:
+                self._streaks.pop(row, 0)
+        try:
+            # Locking again drops whatever was stored if the lock was lost while statements were running.
+            while not self._is_idle(kept):
+                self._tell_redis(row, kept.lock.acquire)
+            if kept.is_in_doubt:
+                self._tell_redis(row, kept.lock.acquire)
+                kept.lock.abandon()
+            else:
+                self._tell_redis(row, kept.lock.release)
+        finally:
+            connections.close_all()
+
+    def _is_idle(self, kept: _KeptLock) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not kept.running, KEEP)
+
+    def _tell_redis(self, row: HotRow, tell: Callable[[], object]) -> None:
+        try:
+            tell()
+        except RedisAway:
+            row.database.records.add_alone(connections[row.database.alias], [row.change])
+            row.database.audit.doubt()
+
+
+hot_rows = lru_cache(1)(HotRows)

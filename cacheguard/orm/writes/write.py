@@ -1,0 +1,52 @@
+"""A statement that one of Django's compilers wrote, as plain values. `internals.dml` makes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from cacheguard.orm.schema.tables import Table
+
+
+class Verb(StrEnum):
+    INSERT = "insert"
+    UPDATE = "update"
+    DELETE = "delete"
+
+
+class Where(NamedTuple):
+    """A WHERE clause that can be evaluated once more without any effect."""
+
+    sql: str
+    params: Sequence[object]
+    # Whether a row that matches goes on matching for as long as it is locked.
+    depends_on_row_alone: bool
+
+
+@dataclass(slots=True)
+class Write:
+    verb: Verb
+    sql: str
+    params: Sequence[object]
+    # The table's name as the registry spells it, and as the model does.
+    name: str
+    db_table: str
+    # None if no guarded model needs the table. The fields below `may_cascade` then mean nothing.
+    table: Table | None
+    # The columns that it sets in existing rows.
+    columns: tuple[str, ...]
+    # Whether it deletes or changes something that a foreign key could refer to.
+    may_cascade: bool = False
+    # Whether it counts as a change to the whole table, such as an update with no filter.
+    is_whole: bool = False
+    # Primary keys that include those of all the rows that it writes, if the statement shows them.
+    keys: Sequence[str] | None = None
+    # Whether the rows are sure to be few enough to be named.
+    is_few: bool = True
+    where: Where | None = None
+    model_columns: frozenset[str] = frozenset()
+    is_managed: bool = True
+    # Whether it ends in a RETURNING clause of Django's.
+    has_returning: bool = False
+    # Whether the cursor's `lastrowid` will name the only row.
+    has_row_id: bool = False

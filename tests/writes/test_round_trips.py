@@ -1,0 +1,110 @@
+"""How many round trips a write waits for. docs/writes.md has the same table."""
+
+import pytest
+from django.db import connection, transaction
+
+from tests.app.models import Book, Item, Sale, Shelf
+from tests.helpers import cached
+from tests.writes.models import Pet
+from tests.writes.support import SERVING, is_cached, plain_django, round_trips, run, set_stock, stock, warm
+
+pytestmark = SERVING
+
+
+@transaction.atomic
+def save_ten():
+    for pk in range(1, 11):
+        Pet(pk=pk, name="ten").save()
+
+
+# To the database and to Redis: on PostgreSQL, MariaDB and SQLite.
+WORK = {
+    "save() of a cached row": (lambda: Pet(pk=1, name="saved").save(), (2, 2), (6, 4), (0, 4)),
+    "save() of another row": (lambda: Pet(pk=11, name="saved").save(), (2, 2), (5, 2), (0, 2)),
+    "create()": (lambda: Pet.objects.create(pk=12), (2, 2), (3, 2), (0, 2)),
+    "update() by key": (lambda: Pet.objects.filter(pk=2).update(name="b"), (2, 2), (5, 2), (0, 2)),
+    "update() by a filter": (lambda: Pet.objects.filter(name="b").update(name="c"), (2, 2), (7, 2), (0, 2)),
+    "update() of no row": (lambda: Pet.objects.filter(pk=99).update(name="c"), (2, 0), (4, 0), (0, 0)),
+    "delete() of an instance": (lambda: Pet(pk=12).delete(), (2, 2), (4, 2), (0, 2)),
+    "delete() by a filter": (lambda: Pet.objects.filter(name="c").delete(), (3, 2), (7, 2), (0, 2)),
+    "raw SQL": (lambda: run("UPDATE writes_pet SET name = 'raw' WHERE id = 3"), (5, 2), (5, 2), (0, 2)),
+    "ten saves in a transaction": (save_ten, (12, 2), (34, 4), (0, 4)),
+}
+
+
+def test_each_write_waits_for_no_more_round_trips_than_are_documented(redis_server):
+    column = ["postgresql", "mysql", "sqlite"].index(connection.vendor)
+    counted = {}
+    for name, (write, *_) in [*WORK.items()] * 2:  # the first round loads the scripts and the catalogue
+        if name == next(iter(WORK)):
+            Pet.objects.all().delete()
+            Pet.objects.bulk_create(Pet(pk=pk) for pk in range(1, 12))
+        if write is save_ten:
+            Pet.objects.create(pk=2)
+        warm(Pet, range(1, 11))
+        counted[name] = round_trips(write, redis_server)
+    assert counted == {name: counts[column] for name, (_, *counts) in WORK.items()}
+    assert all(is_cached(Pet, pk) for pk in range(1, 11))
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_a_write_to_an_unguarded_table_waits_for_what_djangos_does(items, redis_server):
+    def write():
+        sale = Sale.objects.create(item_id=1)
+        Sale.objects.filter(quantity=1).update(quantity=2)
+        with transaction.atomic():
+            run("UPDATE app_sale SET quantity = 3")
+            sale.delete()
+
+    write()
+    guarded = round_trips(write, redis_server)
+    with plain_django():
+        assert guarded == round_trips(write, redis_server)
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_cached_reads_in_a_transaction_add_no_query(items, redis_server):
+    @transaction.atomic
+    def page():
+        for _ in range(5):
+            stock()
+
+    page()
+    assert (
+        round_trips(page, redis_server)[0] == round_trips(transaction.atomic()(lambda: None), redis_server)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda: set_stock(4),
+        lambda: run("UPDATE app_item SET stock = 4"),
+        lambda: Item.objects.update(stock=4),
+    ],
+    ids=["by key", "raw", "whole table"],
+)
+def test_a_saved_row_that_is_written_again_is_not_stored_as_it_was_saved(items, then):
+    with transaction.atomic():
+        Item(pk=1, stock=3).save()
+        then()
+    assert stock() == 4
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize("then", [lambda: None, lambda: set_stock(4, pk=2)])
+def test_a_saved_row_that_the_driver_rolled_back_is_not_stored(items, then):
+    with transaction.atomic():
+        Item(pk=1, stock=3).save()
+        connection.connection.rollback()
+        then()
+    assert stock() == 10
+
+
+def test_a_stored_row_is_what_a_select_would_give():
+    book = Book.objects.create(shelf=Shelf.objects.create())
+    warm(Book, [book.pk])
+    book.stock, book.extra, book.rank = "3", {"a": (1, None)}, 2.0
+    book.save()
+    stored, selected = cached(lambda: Book.objects.get(pk=book.pk)), Book.objects.uncached().get(pk=book.pk)
+    assert repr(vars(stored) | {"_state": None}) == repr(vars(selected) | {"_state": None})
