@@ -26,6 +26,8 @@ class Listening(Server):
 class Host(Listening):
     # For when the tests themselves are killed: its workers would outlive a SIGKILL.
     kill_signal = signal.SIGTERM
+    # What it always says as it ends.
+    farewell = ""
 
     def __init__(self, *arguments, **environment):
         self.arguments = arguments
@@ -44,7 +46,7 @@ class Host(Listening):
     def stop(self):
         """Ask it to end, as a supervisor would. Returns its exit status and all that it wrote."""
         self._process.terminate()
-        return self._process.wait(30), self._log()
+        return self._process.wait(30), self._log().replace(self.farewell, "").strip()
 
     def visit(self, pk, stock=None):
         url = f"http://{self.host}:{self.port}/{pk}/" + ("" if stock is None else f"{stock}/")
@@ -97,6 +99,7 @@ class JobRunner(Host):
 
 class CeleryWorker(JobRunner):
     name = "celery"
+    farewell = "worker: Warm shutdown (MainProcess)"
 
     def _enqueue(self, *arguments):
         with Celery(broker=self.broker.url, set_as_current=False, fixups=[]) as app:

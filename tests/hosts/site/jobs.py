@@ -30,5 +30,5 @@ if __name__ == "__main__":
     else:
         warnings.simplefilter("ignore", SecurityWarning)  # of running as root
         celery.task(visit, name="visit")
-        options = "--concurrency=2 --max-tasks-per-child=12 --without-mingle --without-gossip"
+        options = "--concurrency=2 --without-mingle --without-gossip"
         celery.worker_main(["--quiet", "worker", "--pool=prefork", *options.split()])
