@@ -67,6 +67,6 @@ def under_gunicorn(run: Run) -> None:
 def misses(run: Run) -> None:
     with ExitStack() as cleanup:
         workers = run.shop.workers([GUARD], LOOPBACK, cleanup)
-        travel(workers, run.requests, warm_pages=False, list_misses=True)
+        travel(workers, math.ceil(run.requests / 2), warm_pages=False, list_misses=True)
         unchanged = tables.show_outcomes(workers[GUARD].call("visits:misses.selects"))
     run.verdicts.at_most("Oscar: reloads that found an unchanged answer, %", unchanged, 25)

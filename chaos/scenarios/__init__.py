@@ -15,6 +15,7 @@ SCENARIOS: dict[str, type[Scenario]] = {
     "overflowing-log": processes.OverflowingLog,
     "two-writers": processes.TwoWriters,
     "blocked-writer": processes.BlockedWriter,
+    "cluster-races": processes.ClusterRaces,
     "outside-writer": database.OutsideWriter,
     "quiet-site": database.QuietSite,
     "failover": database.Failover,

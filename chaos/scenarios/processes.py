@@ -5,8 +5,9 @@ from typing import Any
 
 from chaos.catalogue import BESTSELLER, BUSY, POPULAR
 from chaos.fleet import Fleet, Member
-from chaos.scenarios.base import PAST_A_LEASE, PAST_A_WRITE_LOCK, Scenario
+from chaos.scenarios.base import PAST_A_LEASE, PAST_A_WRITE_LOCK, Scenario, Stage
 from chaos.traps import Point
+from tools.servers import RedisCluster
 
 SHORT_HOLD = 2.0
 
@@ -130,6 +131,28 @@ class TwoWriters(Scenario):
             with fleet.focused(fleet.writers, *writes):
                 fleet.work(1.5)
             fleet.work(1.5)
+
+
+class ClusterRaces(Scenario):
+    """On a Cluster, a write's slots and the log are on different shards, so they change in separate calls."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.cluster = stage.servers.enter_context(RedisCluster())
+        self.cluster.fail_nodes_after(60)
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        return {"LOCATION": [node.url for node in self.cluster.primaries], "OPTIONS": {"CLUSTER": True}}
+
+    def play(self, fleet: Fleet) -> None:
+        for _ in range(2):
+            with fleet.readers[-1].frozen("selected a busy item"), fleet.readers[0].frozen():
+                fleet.writers[0].change(range(POPULAR.stop), switching=True)
+            with fleet.idle(fleet.readers[:2]):
+                fleet.writers[1].change(POPULAR, switching=True)
+            fleet.work(1)
+        with fleet.focused(fleet.writers, "save_bestseller", "sell_bestseller", "move"):
+            fleet.work(2)
+        fleet.work(2)
 
 
 class BlockedWriter(Scenario):
