@@ -7,8 +7,7 @@ from cacheguard.core import audit
 from cacheguard.models import Record
 from cacheguard.orm import process
 from tests.app.models import Item
-from tests.core.support import adopt, cache_at
-from tests.helpers import PATIENT
+from tests.core.support import adopt, cache_at, settle
 from tools.servers import Redis
 
 
@@ -37,7 +36,7 @@ def configure(transactional_db, redis, settings, monkeypatch):
     """The cache at work in this process. Call it with options for the project, and a policy for `Item`."""
 
     def configure(project=None, **policy):
-        settings.CACHEGUARD = PATIENT | (project or {}) | {"MODELS": {"app.Item": policy}}
+        settings.CACHEGUARD = (project or {}) | {"MODELS": {"app.Item": policy}}
 
     # There were no earlier tests on this Redis, and it may be broken before its first use.
     monkeypatch.setattr(process.Process, "forget_test_rows", lambda *_: None)
@@ -51,7 +50,9 @@ def configure(transactional_db, redis, settings, monkeypatch):
 @pytest.fixture
 def pk(configure):
     """A row with a stock of 1, which is not cached yet."""
-    return Item.objects.create(stock=1).pk
+    created = Item.objects.create(stock=1)
+    settle()
+    return created.pk
 
 
 @pytest.fixture

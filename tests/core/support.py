@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from time import monotonic
 from unittest import mock
@@ -14,6 +14,7 @@ from msgspec import msgpack
 from cacheguard import explain
 from cacheguard.core import audit as auditing
 from cacheguard.core import heartbeat
+from cacheguard.core.errors import Contended
 from cacheguard.core.local import lease
 from cacheguard.core.write_lock import WriteLock
 from cacheguard.orm.reads.routing import locate
@@ -83,6 +84,23 @@ def deafen():
 
 def audit():
     return locate(Item, None, {})[0].database.audit
+
+
+def settle():
+    """Run an audit, after which the database knows this Redis as its cache, and has no records."""
+
+    def is_audited():
+        with suppress(Contended):
+            runtime().heartbeat.require(audit(), monotonic())
+        return audit().trusted_until
+
+    audit().doubt()
+    wait_until(is_audited, "an audit")
+
+
+def lasting_keys(client):
+    """Return the keys that never expire, but for the one that tells this cache from others."""
+    return [key for key in client.scan_iter() if client.pttl(key) == -1 and not key.endswith(b"}:cache")]
 
 
 def backlog():

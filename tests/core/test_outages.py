@@ -26,6 +26,7 @@ from tests.core.support import (
     received,
     seconds,
     set_stock,
+    settle,
     stock,
     warm,
 )
@@ -165,7 +166,8 @@ def test_the_call_after_an_interrupted_one_does_not_get_its_reply(configure, lon
     assert (stock(other), stock(pk)) == (5, 1)
 
 
-def test_a_redis_that_does_not_exist_fails_no_read_and_no_write(configure, redis):
+def test_a_redis_that_is_gone_fails_no_read_and_no_write(configure, redis):
+    settle()
     redis.kill()
     item = Item.objects.create(stock=1)
     assert outcome(item.pk) == (1, "database", "redis away")

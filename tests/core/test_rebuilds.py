@@ -10,7 +10,7 @@ from django.db import DataError, connection
 from redis import Redis
 
 from cacheguard.core import threads as threading_parts
-from cacheguard.core.read import read_through
+from cacheguard.core.read import redis_read
 from cacheguard.core.slots.commands import Slots
 from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
@@ -19,6 +19,7 @@ from tests.core.support import (
     after_each_select,
     assert_heals,
     in_thread,
+    lasting_keys,
     outcome,
     reads_items,
     seconds,
@@ -137,7 +138,7 @@ def test_others_go_on_when_the_rebuilder_is_killed_and_every_key_expires(configu
     reader.kill()
     assert outcome(pk) == (1, "database", "slow rebuild")
     assert 0 < client.pttl(slot_key(Item, pk)) <= 10_100
-    assert [key for key in client.scan_iter() if client.pttl(key) == -1] == []
+    assert lasting_keys(client) == []
 
 
 @once
@@ -159,7 +160,7 @@ def test_a_waiter_stops_queueing_behind_fills_that_store_nothing(configure, pk, 
 
     with mock.patch.object(runtime().fill_notifier, "wait", side_effect=let_another_take_the_token) as wait:
         assert outcome(pk) == (1, "database", "slow rebuild")
-    assert wait.call_count == read_through.FUTILE_FILLS
+    assert wait.call_count == redis_read.FUTILE_FILLS
     reader.finish()
 
 

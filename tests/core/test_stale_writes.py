@@ -7,10 +7,9 @@ from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
 from django.contrib.contenttypes.fields import GenericRelation
-from django.contrib.messages.storage.cookie import CookieStorage
 from django.db.models import CASCADE
 from django.db.models.signals import pre_delete
-from django.test import RequestFactory, override_settings
+from django.test import Client, override_settings
 from django.test.utils import isolate_apps
 from django.urls import path
 
@@ -37,17 +36,13 @@ def placeholder(pk):
     return Item(pk=pk, name="placeholder")
 
 
-def as_admin(request):
-    request.user, request._messages = User(pk=1, is_superuser=True), CookieStorage(request)
-    request._dont_enforce_csrf_checks = True
-    return request
-
-
 @pytest.fixture
-def item_admin(settings):
+def browser(configure, settings):
+    """An administrator's."""
     settings.ROOT_URLCONF = __name__
-    with mock.patch.object(ItemAdmin, "log_change"):
-        yield site.get_model_admin(Item)
+    browser = Client()
+    browser.force_login(User.objects.create(is_staff=True, is_superuser=True))
+    return browser
 
 
 @pytest.fixture
@@ -132,16 +127,16 @@ def test_a_save_asks_the_database_whether_its_row_exists(shelf, redis, base_mana
 
 
 @once
-def test_the_admins_list_edits_a_model_with_max_stale(configure, pk, item_admin):
+def test_the_admins_list_edits_a_model_with_max_stale(configure, pk, browser):
     configure(max_stale=5)
     data = {"form-TOTAL_FORMS": 1, "form-INITIAL_FORMS": 1, "form-0-id": pk, "form-0-stock": 7, "_save": ""}
-    assert item_admin.changelist_view(as_admin(RequestFactory().post("/", data))).status_code == 302
+    assert browser.post("/app/item/", data).status_code == 302
     assert stock(pk) == 7
 
 
 @once
-def test_the_admins_form_never_offers_a_stand_in_for_saving(configure, redis, pk, item_admin):
+def test_the_admins_form_never_offers_a_stand_in_for_saving(configure, redis, pk, browser):
     configure(fallback=placeholder)
     redis.kill()
-    response = item_admin.change_view(as_admin(RequestFactory().get("/")), str(pk))
+    response = browser.get(f"/app/item/{pk}/change/")
     assert response.context_data["adminform"].form.initial["name"] == "item"

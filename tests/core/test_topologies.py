@@ -17,6 +17,7 @@ from tests.core.support import (
     outcome,
     seconds,
     set_stock,
+    settle,
     stock,
     warm,
 )
@@ -132,6 +133,7 @@ def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, set
     """One test, since a Cluster takes seconds to form."""
     cluster = join(settings, servers(RedisCluster(replicas=True)))
     cluster.fail_nodes_after(60)
+    settle()
     writer = peer()
     spread_rows(cluster)
     follow_a_query()

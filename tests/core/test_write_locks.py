@@ -14,6 +14,7 @@ from tests.core.support import (
     assert_heals,
     deafen,
     hold,
+    lasting_keys,
     outcome,
     run_out_locks,
     set_stock,
@@ -39,7 +40,7 @@ def test_no_read_is_stale_when_the_writer_is_killed_right_after_commit(peer, pk,
     writer.wait_at("committed")
     writer.kill()
     assert outcome(pk) == (2, "database", "write lock")
-    assert [key for key in client.scan_iter() if client.pttl(key) == -1] == []
+    assert lasting_keys(client) == []
     run_out_locks(client, slot_key(Item, pk))
     assert_heals(pk, 2)
 
