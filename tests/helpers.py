@@ -13,7 +13,7 @@ from cacheguard.orm import process
 from cacheguard.orm.reads.routing import locate
 from tools.servers import wait_until
 
-# So that a loaded machine is not taken for an outage.
+# For a test that freezes Redis or loads the machine, and must not have that taken for an outage.
 PATIENT = {"TIMEOUT": 10}
 
 

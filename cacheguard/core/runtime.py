@@ -64,7 +64,6 @@ class Runtime:
 
         self.writers = Writers(link, tokens, self.log, self.local, self.listener)
         self.write_lock = self.writers.lock
-        self.write_locks = self.writers.held
         self.invalidate = self.writers.invalidate
         self.clear = self.writers.clear
 
@@ -96,7 +95,6 @@ class Runtime:
         for loop in (self.listener.loop, self.heartbeat.loop, self.watchdog, self.workers):
             loop.stop()
         self.lease.end()
-        self.writers.release_kept()
         self.heartbeat.finish()
         self.local.clear()
         self.link.topology.disconnect()

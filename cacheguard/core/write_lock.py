@@ -25,7 +25,6 @@ class WriteLock:
     """Writers never wait for each other here, only for holders, so there is no deadlock."""
 
     def __init__(self, writers: "Writers", names: Iterable[str]) -> None:
-        writers = getattr(writers, "writers", writers)
         self._names = list(names)
         self._token = writers.tokens.new()
         self._log = writers.log
@@ -41,8 +40,6 @@ class WriteLock:
         self.stored: set[str] = set()
         # Whether another process had to drop something from its memory.
         self.waited = False
-        # Whether it is held between writes, with no COMMIT under way, so that an exit may release it.
-        self.is_kept = False
 
     def acquire(self) -> None:
         """Return once no process can serve these slots."""
@@ -133,9 +130,3 @@ class Writers:
         for lock in tuple(self.held):
             with suppress(RedisAway):
                 lock.extend_if_due()
-
-    def release_kept(self) -> None:
-        for lock in tuple(self.held):
-            if lock.is_kept:
-                with suppress(RedisAway):
-                    lock.release()

@@ -111,9 +111,6 @@ def holders(client, key):
     return [field for field in client.hkeys(key) if field.startswith(b"h")]
 
 
-leases = holders
-
-
 def run_out_locks(client, key):
     """Move the slot's write locks to the moment after they ran out."""
     now = client.time()[0] * 1000

@@ -30,7 +30,7 @@ from tests.core.support import (
     stock,
     warm,
 )
-from tests.helpers import runtime, slot_key
+from tests.helpers import PATIENT, runtime, slot_key
 from tools.servers import wait_until
 
 pytestmark = pytest.mark.once
@@ -46,7 +46,7 @@ def time_lookups(pk, idle):
 def test_a_frozen_redis_costs_50_lookups_one_timeout_and_the_breaker_closes_by_itself(
     configure, peer, redis, pk, idle
 ):
-    configure(DEFAULT_TIMEOUT, local=False)
+    configure(local=False)
     reader = peer()
     reader.call(warm, pk)
     redis.freeze()
@@ -107,7 +107,7 @@ def longest_silence(client, future):
 
 
 def test_a_busy_process_is_no_outage(configure, peer, client, pk):
-    configure(DEFAULT_TIMEOUT, local=False)
+    configure(local=False)
 
     def ran_beside_a_prompt_redis():
         """One that the machine kept silent for a whole timeout is an outage indeed."""
@@ -123,7 +123,7 @@ def test_a_busy_process_is_no_outage(configure, peer, client, pk):
 
 def test_more_callers_than_a_pool_would_hold_are_no_outage(configure, settings, redis, client, pk):
     settings.CACHES = cache_at(redis.url, CONNECTION_POOL_KWARGS={"max_connections": 2})
-    configure(local=False)
+    configure(PATIENT, local=False)
     warm(pk)
     redis.freeze()
     link = runtime().link
@@ -150,7 +150,7 @@ def test_the_call_after_an_interrupted_one_does_not_get_its_reply(configure, lon
     def interrupt(*_):
         raise Interrupted
 
-    configure(local=False)
+    configure(PATIENT, local=False)
     other = Item.objects.create(stock=5).pk
     warm(pk)
     warm(other)
@@ -261,8 +261,7 @@ def read_as_an_exit_handler_would(pk):
     return seconds(lambda: stock(pk))
 
 
-def test_a_read_that_timed_out_leaves_no_fill_token_behind(configure, pk, redis, client):
-    configure(DEFAULT_TIMEOUT)
+def test_a_read_that_timed_out_leaves_no_fill_token_behind(pk, redis, client):
     warm(pk)
     set_stock(pk, 2)
     key = slot_key(Item, pk)

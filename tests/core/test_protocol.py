@@ -29,7 +29,7 @@ def stepper(state, me):
     return to
 
 
-# Values are versions of one row, or None. `logged` says that the log has named it since the reader's position.
+# Values are versions of one row, or None. `logged` says that the log has named it since the reader looked.
 Offer = namedtuple("Offer", "db value locks logged may_evict writers reader")
 
 

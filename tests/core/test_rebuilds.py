@@ -29,7 +29,7 @@ from tests.core.support import (
     subscribe,
     warm,
 )
-from tests.helpers import cached, queries, runtime, slot_key
+from tests.helpers import PATIENT, cached, queries, runtime, slot_key
 from tools.servers import wait_until
 
 pytestmark = pytest.mark.usefixtures("long_trust")
@@ -64,7 +64,7 @@ def stampede(url, pk, threads, callers):
 
 
 def test_64_callers_in_4_processes_cause_one_query_and_are_all_woken(configure, peer, redis, pk):
-    configure(wait=60)
+    configure(PATIENT, wait=60)
     children, other = peer(4), Item.objects.create().pk
     for child in children:
         child.call(listen, other)

@@ -9,6 +9,7 @@ from msgspec import DecodeError, msgpack
 
 from cacheguard.conf import Policy
 from cacheguard.core.audit import Audit
+from cacheguard.core.client.script import Script
 from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots import inspection, scripts
@@ -57,7 +58,7 @@ class Shop:
         runtime().lease.renew(monotonic())
         assert not runtime().link.sharded  # finding that out takes a trip, once
         for script in vars(scripts).values():
-            if isinstance(script, scripts.Script):
+            if isinstance(script, Script):
                 runtime().link.pipeline(LOG, [("SCRIPT", "LOAD", script.source)])
 
     def reading(self, **options):

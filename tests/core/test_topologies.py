@@ -8,7 +8,6 @@ from redis.crc import key_slot
 from cacheguard.core.client.topology import SentinelGroup
 from tests.app.models import Book, Item
 from tests.core.support import (
-    DEFAULT_TIMEOUT,
     assert_heals,
     audit,
     backlog,
@@ -62,7 +61,7 @@ def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_o
 
 
 def test_a_group_outlives_a_frozen_sentinel_and_then_its_primary(configure, group, pk):
-    configure(DEFAULT_TIMEOUT, local=False)
+    configure(local=False)
     group.fail_nodes_after(60)
     primary, replica = group.primary, group.replica
     warm(pk)

@@ -3,7 +3,7 @@ import pytest
 from cacheguard.core.slots.log import copy_prefix
 from cacheguard.orm.reads.routing import locate
 from tests.app.models import Item
-from tests.core.support import cache_at, outcome, set_stock, stock
+from tests.core.support import cache_at, outcome, set_stock, settle, stock
 from tests.helpers import PATIENT, runtime
 from tests.hot.support import make_hot
 from tools.servers import RedisCluster, wait_until
@@ -45,6 +45,7 @@ def spread(cluster, pk):
 
 
 def test_a_hot_row_is_spread_over_shards_and_any_writer_invalidates_every_copy(cluster, peer):
+    settle()
     pk, cold = (Item.objects.create(stock=1).pk for _ in range(2))
     writer = peer(CACHEGUARD=PATIENT)  # its own policy has no copies
     writer.call(stock, cold)
@@ -60,20 +61,19 @@ def test_a_hot_row_is_spread_over_shards_and_any_writer_invalidates_every_copy(c
         assert [tier for _, tier, _ in outcomes].count("database") == 1
 
 
-def test_a_copy_in_memory_is_revoked_through_the_copy_that_it_was_leased_from(cluster, configure, peer):
+def test_a_copy_in_memory_is_revoked_through_the_copy_that_it_was_read_from(cluster, configure, peer):
     configure(copies=3)
     pk, writer = Item.objects.create(stock=1).pk, peer()
     writer.call(set_stock, pk, 1)
     make_hot(pk)
-    key = (locate(Item, None, {})[0].rows, str(pk))
 
-    def is_leased_from_a_copy():
-        runtime().local.drop(key)
+    def is_held_from_a_copy():
+        runtime().local.clear()
         stock(pk)
-        copy = runtime().local.entries.get(key)
-        return copy is not None and any(slot.startswith("copy:") for slot in copy.slots)
+        entries = list(runtime().local.entries.values())
+        return any(slot.startswith("copy:") for entry in entries for slot in entry.slots)
 
     for value in (2, 3, 4):
-        wait_until(is_leased_from_a_copy, "a lease on a copy")
+        wait_until(is_held_from_a_copy, "a hold on a copy")
         writer.call(set_stock, pk, value)
         assert stock(pk) == value

@@ -11,10 +11,7 @@ from time import monotonic
 from typing import Any
 
 from cacheguard.core.audit import Trust
-from cacheguard.core.local.sizes import unshared
 from cacheguard.core.slots.source import Source
-
-__all__ = ["LocalEntry", "LocalTier", "Part", "unshared"]
 
 # One slot that a value was read from.
 Part = tuple[Source, str]
