@@ -26,6 +26,10 @@ def _ignore_the_log() -> None:
     patch("cacheguard.core.local.lease.ProcessLease._drop_logged", lambda *_: None).start()
 
 
+def _let_statements_wait() -> None:
+    patch("cacheguard.orm.writes.hot_rows.STATEMENT_SECONDS", 3600).start()
+
+
 def _replay_no_record() -> None:
     patch("cacheguard.orm.ledger.DatabaseLedger._replay_records", lambda *_: None).start()
 
@@ -47,6 +51,7 @@ SABOTAGES = {
     "token": Sabotage(_accept_any_token, "overtaken-fill"),
     "leases": Sabotage(_wait_for_no_lease, "lost-messages"),
     "log": Sabotage(_ignore_the_log, "slots-evicted"),
+    "deadline": Sabotage(_let_statements_wait, "blocked-writer"),
     "audit": Sabotage(_replay_no_record, "cut-off"),
     "triggers": Sabotage(_do_without_triggers, "outside-writer"),
 }

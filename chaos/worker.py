@@ -19,7 +19,7 @@ from unittest.mock import patch
 from django.db import Error, connection
 
 from chaos import journal, project, tiers, traps
-from chaos.catalogue import POPULAR
+from chaos.catalogue import POPULAR, QUERIES, Query
 from chaos.history import Began, Breaker, Ended, Event, Failure, Log, Read
 from chaos.sabotage import SABOTAGES
 
@@ -61,6 +61,7 @@ class Worker:
         self._awake = threading.Event()
         self._awake.set()
         self._focus: Sequence[str] = ()
+        self._watched: int | None = None
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -97,6 +98,10 @@ class Worker:
     def focus(self, names: Sequence[str]) -> None:
         """Make only these writes, and with no pause. No names bring the usual mix back."""
         self._focus = names
+
+    def watch(self, pk: int | None) -> None:
+        """Read only this item, and only in requests that may write. None brings the usual mix back."""
+        self._watched = None if pk is None else QUERIES.index(Query("get", {"id": pk}))
 
     def idle(self, is_idle: bool) -> None:
         if is_idle:
@@ -155,6 +160,8 @@ class Worker:
     def _read(self, count: int = BATCH) -> int:
         from chaos import reads
 
+        if self._watched is not None:
+            return self._log(reads.in_a_post([self._watched]))
         done = self._log(reads.timed(reads.choose(count)))
         if count == BATCH and not random.randrange(BATCHES_TO_A_FEW):
             manner = random.choice([reads.in_a_post, reads.in_a_coroutine])

@@ -23,7 +23,6 @@ from chaos.history import (
     reads_in,
 )
 from chaos.journal import splice
-from chaos.sabotage import SABOTAGES
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.once
@@ -215,7 +214,8 @@ def test_a_history_that_a_kill_cut_short_keeps_its_whole_batches(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_a_short_run_keeps_the_promises_and_shows_staleness_without_each_mechanism():
-    arguments = ["--reads=0", "--scenario", "mixed", "--sabotage", *SABOTAGES]
+    sabotages = ["token", "leases", "log", "audit", "triggers"]
+    arguments = ["--reads=0", "--scenario", "mixed", "--sabotage", *sabotages]
     run = subprocess.run(
         [sys.executable, "-m", "chaos", *arguments], cwd=ROOT, capture_output=True, text=True, check=False
     )

@@ -27,6 +27,7 @@ SCENARIOS: dict[str, type[Scenario]] = {
     "evicting": redis_faults.Evicting,
     "slots-evicted": redis_faults.SlotsEvicted,
     "deposits": redis_faults.Deposits,
+    "flash-sale": redis_faults.FlashSale,
     "cut-off": redis_faults.CutOff,
     "mixed": redis_faults.Mixed,
     "sentinel": redis_faults.SentinelFailover,

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple
 
+from chaos.catalogue import BESTSELLER
 from chaos.checker import BOUND
 from chaos.fleet import Fleet
 from chaos.journal import Database
@@ -16,6 +17,14 @@ OUTAGE = BOUND + 1.5
 RECOVERY = BOUND + 1
 PAST_A_LEASE = 0.5
 PAST_A_WRITE_LOCK = 12
+
+
+def _is_bestseller(_: object, row: Any) -> bool:
+    return bool(row.key == str(BESTSELLER))
+
+
+# A writer then keeps the bestseller's lock between sales, as it does by itself only among many rivals.
+ALWAYS_HOT: dict[str, object] = {"cacheguard.orm.writes.hot_rows.HotRows.is_hot": _is_bestseller}
 
 
 class Stage(NamedTuple):

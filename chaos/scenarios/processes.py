@@ -5,7 +5,7 @@ from typing import Any
 
 from chaos.catalogue import BESTSELLER, BUSY, POPULAR
 from chaos.fleet import Fleet, Member
-from chaos.scenarios.base import PAST_A_LEASE, PAST_A_WRITE_LOCK, Scenario, Stage
+from chaos.scenarios.base import ALWAYS_HOT, PAST_A_LEASE, PAST_A_WRITE_LOCK, Scenario, Stage
 from chaos.traps import Point
 from tools.servers import RedisCluster
 
@@ -157,6 +157,8 @@ class ClusterRaces(Scenario):
 
 class BlockedWriter(Scenario):
     """A writer is killed while its statement waits for a row lock, which the database then runs."""
+
+    replaced = ALWAYS_HOT
 
     def play(self, fleet: Fleet) -> None:
         seller = fleet.writers[0]

@@ -7,9 +7,9 @@ from typing import Any
 
 from redis import OutOfMemoryError, RedisError
 
-from chaos.catalogue import POPULAR
+from chaos.catalogue import BESTSELLER, POPULAR
 from chaos.fleet import TIMEOUT, Fleet
-from chaos.scenarios.base import OUTAGE, RECOVERY, Scenario, Stage
+from chaos.scenarios.base import ALWAYS_HOT, OUTAGE, RECOVERY, Scenario, Stage
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
 
 JUNK = bytes(10_000)
@@ -103,6 +103,23 @@ class Deposits(Scenario):
                     time.sleep(0.8)
                     self.redis.thaw()
                     fleet.work(0.3)
+        fleet.work(RECOVERY)
+
+
+class FlashSale(Scenario):
+    """Redis loses the lock that a seller keeps between sales, while requests that may write read the row."""
+
+    replaced = ALWAYS_HOT
+
+    def play(self, fleet: Fleet) -> None:
+        fleet.tell(fleet.readers[:1], "watch", BESTSELLER)
+        with fleet.focused(fleet.writers[:1], "sell_bestseller"):
+            fleet.work(1)
+            with fleet.fault(), self.redis.client() as client:
+                for _ in range(4):
+                    client.flushall()
+                    fleet.work(0.4)
+        fleet.tell(fleet.readers[:1], "watch", None)
         fleet.work(RECOVERY)
 
 
