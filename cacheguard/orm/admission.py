@@ -1,6 +1,7 @@
 """Decides whether this caller, on this connection and at this moment, may be served from the cache.
 
-Every read passes through here, so the usual case runs no query and creates no object.
+Every read passes through here, so the usual case runs no query and creates no object. For the same
+reason, `admit` is one function.
 """
 
 from asyncio import _get_running_loop
@@ -16,7 +17,7 @@ from cacheguard.orm.database import Database
 from cacheguard.orm.internals.connections import sync_threads, thread_connection
 from cacheguard.orm.process import Process, current
 from cacheguard.orm.refusals import Refusal
-from cacheguard.orm.session import Session, address_of, session_of, session_on
+from cacheguard.orm.session import Session, session_of, session_on
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.tracker import tracker_of
 from cacheguard.orm.writes.write_set import WriteSet
@@ -55,14 +56,11 @@ class _Admitted(NamedTuple):
     inside: Admission
 
 
-def admit(alias: str, primary: str, for_request: bool = True) -> Admission:
+def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # noqa: C901
     """Admit a read that Django would send to `alias` and that a fill sends to `primary`, or raise `Bypass`.
 
     Without `for_request`, the caller wants the cache itself, so the rules for the admin and POST don't apply.
     """
-    if type(alias) is Database:  # OLD FORM
-        alias.refuse_known(primary)
-        return admit(for_request, alias.alias)[2:]
     process = current()
     if reason := process.refusal or bypassing.get():
         raise Bypass(reason)
@@ -86,11 +84,11 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:
     tracker = tracker_of(connection)
     if tracker.is_open:
         if (written := tracker.admit()) is not None:
-            admission = Admission(known.database, admission.viewpoint, _old_in_transaction(tracker), written)
-        elif _old_in_transaction(tracker):
+            admission = Admission(known.database, admission.viewpoint, tracker.in_transaction, written)
+        elif tracker.in_transaction:
             admission = known.inside
     if alias != primary:
-        admission = _through_replica(admission, thread_connection(alias))
+        admission = _through_replica(admission, session, thread_connection(alias))
     if process.has_tenants:
         admission = admission._replace(viewpoint=admission.viewpoint + process.tenants.current())
     if asking is not None and asking.may_write:
@@ -102,13 +100,13 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:
 
 
 def admit_in_loop(alias: str, primary: str) -> Admission | None:
-    """Admit a hit from memory on an event loop's thread, without I/O. None means that a thread has to decide."""
+    """Admit a hit from memory on an event loop's thread, without I/O. If None, a thread has to decide."""
     process, asking = current(), request.get()
     known = process.new_sessions.get(primary)
     if known is None or process.refusal or process.has_tenants or bypassing.get():
         return None
-    address, database, viewpoint = known
-    if monotonic() > database.confirmed_until or address != address_of(connections.settings[primary]):
+    new, database, viewpoint = known
+    if monotonic() > database.confirmed_until or new.given != connections.settings[primary]:
         return None
     if asking is not None and (asking.is_admin or (asking.may_write and not asking.looked_at.get(database))):
         return None
@@ -118,7 +116,7 @@ def admit_in_loop(alias: str, primary: str) -> Admission | None:
         return None
     for thread in threads:
         for session in filter(None, (session_on(thread, alias), session_on(thread, primary))):
-            is_elsewhere = session.connection.alias == primary and session.address != address
+            is_elsewhere = session.connection.alias == primary and session.address != new.address
             if is_elsewhere or session.is_changed or tracker_of(session.connection).is_open:
                 return None
     return Admission(database, viewpoint, False, None)
@@ -146,29 +144,30 @@ def _get_to_know(process: Process, session: Session) -> _Admitted:
         raise Bypass(Refusal.UNCOMMITTED_READS)
     viewpoint = database.viewpoint(state, "")
     if not session.is_changed:
-        process.new_sessions[connection.alias] = session.address, database, viewpoint
+        process.new_sessions[connection.alias] = session.settings, database, viewpoint
     answers = (Admission(database, viewpoint, in_transaction, None) for in_transaction in (False, True))
     session.admitted = known = _Admitted(process, database, *answers)
     return known
 
 
-def _through_replica(admission: Admission, replica: Connection) -> Admission:
+def _through_replica(admission: Admission, primary: Session, replica: Connection) -> Admission:
     """The read would have run on the replica's connection, so its session and its transaction count too."""
-    if session_of(replica).is_changed:
+    session = session_of(replica)
+    if session.is_changed and (session.is_unsettled or session.state().view != primary.state().view):
         raise Bypass(Refusal.SESSION_CHANGED)
     tracker = tracker_of(replica)
     if not tracker.is_open:
         return admission
     written = tracker.admit()
     return admission._replace(
-        in_transaction=admission.in_transaction or _old_in_transaction(tracker),
+        in_transaction=admission.in_transaction or tracker.in_transaction,
         written=written if admission.written is None else admission.written,
     )
 
 
 def _is_up_to_date(database: Database, session: Session) -> bool:
     """Whether the cache has heard of every commit so far, or will have before it answers."""
-    if session.is_changed or monotonic() > database.audit.trusted_until:
+    if session.state().role != database.audit_role or monotonic() > database.audit.trusted_until:
         # Another role may not be allowed to read the records, and an audit is due anyway.
         database.audit.doubt()
         database.runtime.lease.lapse()
@@ -183,11 +182,3 @@ def _is_up_to_date(database: Database, session: Session) -> bool:
     # A writer can't wait for this process if Redis has lost its slot. The invalidation log tells of those.
     database.runtime.lease.lapse()
     return are_replayed
-
-
-def viewpoint(alias):  # OLD FORM
-    return admit(alias, alias, False).viewpoint
-
-
-def _old_in_transaction(tracker):  # OLD FORM
-    return len(tracker.connection.atomic_blocks) != tracker.test_depth or not tracker.test_depth

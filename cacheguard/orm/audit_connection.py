@@ -51,8 +51,8 @@ class AuditConnection:
     def keep_place(self, pooled: int, idle: int) -> None:
         """End an audit. Behind a pooler, keep a server connection, so that the next one does not queue.
 
-        The numbers are the pool's other connections. While one is idle ours is handed back for a moment, which
-        lets the pooler pause or change servers. A pool of one or two has none to spare.
+        The numbers are the pool's other connections. While one is idle, ours is handed back for a moment,
+        which lets the pooler pause or change servers. A pool of one or two has none to spare.
         """
         if self.inline:
             return

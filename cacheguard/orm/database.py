@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import NamedTuple
 
+from django.db import Error
 from msgspec import json
 
 from cacheguard.core.audit import Audit
@@ -83,7 +84,8 @@ class Database:
         # A test's database is written by nothing but the test.
         self.needs_triggers = not under_tests
         self.is_new = True
-        self.place = ""  # OLD FORM
+        # A role that is known to be allowed to read the records.
+        self.audit_role = ""
         self._tenants = tenants
         self._cache = CacheIdentity(runtime, self.name)
         self.records = Records(self.triggers, self._cache, self.catalogue)
@@ -93,7 +95,7 @@ class Database:
             self.triggers,
             runtime,
             digest(self.name, self.server),
-            self._compare,
+            self._compare_audit,
             self.forget_catalogue,
         )
         ledger = DatabaseLedger(
@@ -110,13 +112,17 @@ class Database:
         self._logged: dict[str, str] = {}
 
     def _compare(self, state: SessionState) -> str:
-        """Return why a session with this state is not on this database. Then no connection is presumed to be."""
+        """Return why a session in this state is not on this database. Every connection is then in doubt."""
         cause = state.problem
         if (state.database, state.server) != (self.real_name, self.server):
             cause = "its address now leads to another server or database, or the server has restarted"
         if cause:
             self.confirmed_until = 0.0
         return cause
+
+    def _compare_audit(self, state: SessionState) -> str:
+        self.audit_role = state.role
+        return self._compare(state)
 
     def viewpoint(self, state: SessionState, tenant: str) -> str:
         """Return what tells a session's rows from those of any other server, role, schema or time zone."""
@@ -147,7 +153,7 @@ class Database:
         self._refused.clear()
 
     def marked(self, connection: Connection, table: Table, sql: str) -> AbstractContextManager[str]:
-        """Yield a statement that leaves no record. The caller has to invalidate what it changes in `table`."""
+        """Yield a statement that leaves no record. The caller invalidates what it changes in `table`."""
         catalogue = self.catalogue(connection)
         if table.name in catalogue.indirect or not (cache := self._cache.number()):
             return nullcontext(sql)
@@ -169,7 +175,7 @@ class Database:
         params: Sequence[object],
         tables: Iterable[Table],
         generations: Mapping[str, str],
-        viewpoint: str = "",
+        viewpoint: str,
     ) -> list[Row]:
         """Run a SELECT whose rows other callers may be given, or raise `Bypass` if they must not be.
 
@@ -178,11 +184,12 @@ class Database:
         if self.vendor.holds_snapshot(connection):
             raise Bypass(Refusal.SNAPSHOT)
         connection.ensure_connection()
-        viewpoint = viewpoint or self.viewpoint(
-            session_of(connection).state(), self._tenants.current()
-        )  # OLD FORM
         check = self.fill_check(connection, tables, generations, viewpoint)
-        found = self.vendor.select_with(connection, sql, params, check.sql)
+        try:
+            found = self.vendor.select_with(connection, sql, params, check.sql)
+        except Error:
+            session_of(connection).forget()  # so that the next read looks whether its transaction has failed
+            raise
         if found is None:
             raise Bypass(Refusal.REWRITTEN)
         check.verify(found[1])
@@ -253,10 +260,8 @@ class Database:
     def _verify_table(self, table: Table, relations: list[Relation], oid: int) -> None:
         meant = [each for each in relations if each.oid == oid]
         problem = self._problem(table, meant)
-        if problem is None and len(relations) > 1 and not names_schema(table):
-            if not self._tenants.is_named(meant[0].schema):
-                schemas = ", ".join(each.schema for each in relations[:3])
-                problem = Problem(Refusal.SCHEMAS, _SCHEMAS.format(table=table.db_table, schemas=schemas))
+        if problem is None and len(relations) > 1 and not self._tenants.is_named(meant[0].schema):
+            problem = _ambiguity(table, relations)
         if problem is None:
             return
         self._vetted.pop(table.name, None)
@@ -275,7 +280,9 @@ class Database:
         is_recorded = all(layout_of(table) in each.layouts for each in relations)
         if not is_recorded and self.needs_triggers and wants_triggers(table):
             return Problem(
-                Refusal.NO_TRIGGERS, _NO_TRIGGERS.format(table=table.db_table, rights=self.triggers.rights)
+                Refusal.NO_TRIGGERS,
+                f"{table.db_table} lacks its triggers. Run `manage.py migrate` with {self.triggers.rights}. "
+                "If nothing but Django ever writes this table, set triggers=False instead.",
             )
         return None
 
@@ -288,19 +295,18 @@ class Database:
         problems = {}
         for table in tables:
             found = relations[relation_name(table)]
-            if len(found) > 1 and not names_schema(table) and not self._tenants.exist:
-                schemas = ", ".join(each.schema for each in found[:3])
-                problems[table.label] = _SCHEMAS.format(table=table.db_table, schemas=schemas)
-            elif found and (problem := self._problem(table, found)):
+            problem = None if self._tenants.exist else _ambiguity(table, found)
+            if found and (problem := problem or self._problem(table, found)):
                 problems[table.label] = problem.advice
         return problems
 
 
-_NO_TRIGGERS = (
-    "{table} lacks its triggers. Run `manage.py migrate` with {rights}. "
-    "If nothing but Django ever writes this table, set triggers=False instead."
-)
-_SCHEMAS = (
-    "several schemas have a table {table} ({schemas}), and the cache has no KEY_FUNCTION "
-    "that puts the current schema's name in its keys."
-)
+def _ambiguity(table: Table, relations: Sequence[Relation]) -> Problem | None:
+    if len(relations) <= 1 or names_schema(table):
+        return None
+    schemas = ", ".join(each.schema for each in relations[:3])
+    return Problem(
+        Refusal.SCHEMAS,
+        f"several schemas have a table {table.db_table} ({schemas}), and the cache has no KEY_FUNCTION "
+        "that puts the current schema's name in its keys.",
+    )

@@ -32,6 +32,7 @@ def install(config: AppConfig) -> None:
     pre_migrate.connect(before_migrate, sender=config)
     post_migrate.connect(after_migrate, sender=config)
     pre_save.connect(staleness.refuse_old_values)
+    pre_save.connect(maintenance.before_save)
     post_save.connect(maintenance.read_back)
     for connection in connections.all(initialized_only=True):
         tracker_of(connection)

@@ -34,6 +34,8 @@ PAGE = 500
 MAX_REPLAYED = 1000
 # An audit leaves the catalogue out while the last look at it is younger than this.
 CATALOGUE_INTERVAL = 0.5
+# The same, where the server counts its DDL statements and none has begun for this long.
+QUIET_INTERVAL = 10.0
 # How long a cache that has lost the database to another waits before it takes it back.
 CLAIM_LIFE_MS = 30_000
 # How long Redis remembers an SQLite file's count of writes, in seconds.
@@ -74,6 +76,8 @@ class DatabaseLedger:
         # Includes the tables that only another release guards, so that either's audits serve both.
         self._watched: set[str] = set()
         self._catalogue_read = float("-inf")
+        self._ddl_count: object = None
+        self._ddl_seen = monotonic()
         self._position: int | None = None
 
     def replay(self, invalidate: Invalidate) -> None:
@@ -97,21 +101,24 @@ class DatabaseLedger:
         vendor, began = self._vendor, monotonic()
         roots = {relation_name(table): table.root for table in registry().tables.values()}
         names = {*roots, *self._watched, RECORDS}
-        is_due = self.inline or began - self._catalogue_read > CATALOGUE_INTERVAL
+        is_due = self.inline or began - self._catalogue_read > self._catalogue_interval(began)
+        watch = f"{vendor.json_array}({', '.join(Watch._fields)})"
         parts = [
             vendor.session_sql(connection),
-            f"SELECT CAST({vendor.json_aggregate}({vendor.json_array}({', '.join(Watch._fields)})) "
-            f"AS {vendor.text_type}) FROM {WATCHES}",
+            f"SELECT CAST({vendor.json_aggregate}({watch}) AS {vendor.text_type}) FROM {WATCHES}",
             vendor.relations_sql(names) if is_due else "SELECT NULL",
             f"SELECT MIN(id) FROM {RECORDS}",
             vendor.pool_sql(connection),
             self._target.triggers.position_sql,
+            vendor.ddl_count_sql(connection),
         ]
-        ((session, watches, relations, first, pool, position),) = execute_untracked(
+        ((session, watches, relations, first, pool, position, ddl_count),) = execute_untracked(
             connection, "SELECT " + ", ".join(f"({part})" for part in parts)
         )
         if cause := self._target.compare(vendor.session(connection, session)):
             raise LedgerError(f"{cause}.")
+        if ddl_count is None or ddl_count != self._ddl_count:
+            self._ddl_count, self._ddl_seen = ddl_count, began
         watched = {each.name: each for each in json.decode(watches or "[]", type=list[Watch])}
         self._watched = set(watched)
         cache = self._own_cache(watched.values())
@@ -119,7 +126,7 @@ class DatabaseLedger:
         is_settled = watched.keys() == roots.keys() and all(
             each.cache_id == cache and each.fingerprint for each in watched.values()
         )
-        if is_due or not is_settled:
+        if is_due or not is_settled or began - self._catalogue_read > self._catalogue_interval(began):
             is_complete = is_due and names >= roots.keys()
             found = (
                 vendor.relations(names, relations)
@@ -134,8 +141,11 @@ class DatabaseLedger:
             self._replay_records(connection, invalidate, cache)
         self._connection.keep_place(*json.decode(pool or "[0, 0]"))
 
+    def _catalogue_interval(self, now: float) -> float:
+        return CATALOGUE_INTERVAL if now - self._ddl_seen < QUIET_INTERVAL else QUIET_INTERVAL
+
     def _follow_position(self, connection: Connection, invalidate: Invalidate, roots: Iterable[str]) -> None:
-        """Invalidate everything if the count of writes has gone back, as when a file is copied over another."""
+        """Invalidate everything if the count of writes has gone back, as when a file is copied back."""
         target = self._target
         link, name = target.runtime.link, f"{{fleet}}:position:{target.place}"
         (highest,) = link.pipeline(name, [("GET", link.key(name))])

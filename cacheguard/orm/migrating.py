@@ -31,7 +31,7 @@ def before_migrate(using: str, plan: Plan = (), **_: object) -> None:
 
 
 def after_migrate(using: str, plan: Plan | None = None, **_: object) -> None:
-    """Install the triggers, but not after `flush`, which has no plan, nor where they would slow tests down."""
+    """Install the triggers, except after `flush`, which has no plan, and in a project's test database."""
     connection = connections[using]
     if plan is None or tests.own(connection):
         return

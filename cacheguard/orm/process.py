@@ -16,7 +16,7 @@ from cacheguard.orm.database import REFUSAL_LIFE, Database
 from cacheguard.orm.internals.test_runner import tests
 from cacheguard.orm.refusals import Refusal
 from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.session import Address, Session, forget_defaults, session_of
+from cacheguard.orm.session import Address, Session, Settings, forget_defaults, session_of
 from cacheguard.orm.tenants import Tenants
 from cacheguard.orm.types import Connection
 
@@ -50,8 +50,8 @@ class Process:
             self.refusal = Refusal.NO_CACHE
         elif self.under_tests and not tests.serving:
             self.refusal = Refusal.UNDER_TESTS
-        # For each alias: the address, the database and the viewpoint that a new connection was seen to have.
-        self.new_sessions: dict[str, tuple[Address, Database, str]] = {}
+        # For each alias: the settings, the database and the viewpoint that a new connection was seen to have.
+        self.new_sessions: dict[str, tuple[Settings, Database, str]] = {}
         # Where each alias and address was last seen to lead, and every database that they have led to.
         self._current: dict[tuple[str, Address], Database] = {}
         self._seen: dict[tuple[object, ...], Database] = {}
@@ -108,12 +108,6 @@ class Process:
             )
         except RedisAway:
             self.refusal = Refusal.TEST_WITHOUT_REDIS
-
-    def notice_schema_switch(self) -> None:
-        pass
-
-    def stop_serving(self, refusal: str, cause: str) -> None:
-        pass
 
 
 _current: Process | None = None

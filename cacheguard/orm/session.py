@@ -7,6 +7,7 @@ and is asked only after a statement that may have changed that. Every fill check
 import re
 import threading
 from collections.abc import Mapping
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from cacheguard.orm.internals.connections import observe_driver
@@ -24,13 +25,13 @@ _OPTIONS = "service options assume_role read_default_file unix_socket init_comma
 _DML = ("SELECT", "UPDATE", "INSERT", "DELETE")
 _START = r"(?:^|;)(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _SETTING = re.compile(
-    _START
-    + r"(?:use\b|discard\b|do\b|(?:begin|start)\b(?! not atomic)[^;]*isolation|(?:re)?set\s+(?!statement\b)[^;]*)",
+    _START + r"(?:use\b|discard\b|(?:begin|start)\b(?! not atomic)[^;]*isolation"
+    r"|(?:re)?set\s+(?!statement\b|constraints\b)[^;]*)",
     re.DOTALL,
 )
 _PATH = re.compile(r"\b(?:search_path|schema)\b")
 _OTHERS = re.compile(
-    r"\b(?:use|discard|all|role|(?:session_)?authorization|time[ _]?zone|datestyle|intervalstyle|names"
+    r"\b(?:use|discard|all|(?<!\.)role|(?:session_)?authorization|time[ _]?zone|datestyle|intervalstyle|names"
     r"|collation_connection|character_set_results)\b|isolation"
 )
 _TEMPORARY = re.compile(
@@ -54,6 +55,13 @@ def address_of(settings: Mapping[str, object]) -> Address:
     return tuple(str(value or "") for value in (*given, *map(options.get, _OPTIONS)))
 
 
+class Settings(NamedTuple):
+    """A copy of an alias's settings, which a project may change while it runs."""
+
+    given: Mapping[str, object]
+    address: Address
+
+
 class Session:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -69,17 +77,19 @@ class Session:
         # Whether it has a temporary table with a guarded table's name.
         self.hides_table = False
         self._state: SessionState | None = None
-        self._settings: dict[str, object] = {}
-        self.address: Address = ()
+        self.settings = Settings({}, ())
         self.follow_settings()
         _by_thread.setdefault(threading.current_thread(), WeakValueDictionary())[connection.alias] = self
+
+    @property
+    def address(self) -> Address:
+        return self.settings.address
 
     def follow_settings(self) -> None:
         """Take the connection to be the new one that the settings would open now."""
         settings = self.connection.settings_dict
-        if self.is_changed or settings != self._settings:
-            self._settings = {**settings, "OPTIONS": dict(settings["OPTIONS"])}
-            self.address = address_of(settings)
+        if self.is_changed or settings != self.settings.given:
+            self.settings = Settings({**settings, "OPTIONS": dict(settings["OPTIONS"])}, address_of(settings))
             self.is_changed = self.is_unsettled = self.hides_table = False
             self.forget()
 

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 from django.db import connection, transaction
 
-from cacheguard.core import audit as auditing
 from cacheguard.core.errors import RedisAway
 from cacheguard.models import Record
 from cacheguard.orm.writes import records
@@ -34,9 +33,9 @@ once = pytest.mark.once
 @pytest.fixture
 def cut_off():
     """Keeps this process from Redis until it is called."""
-    with mock.patch.object(runtime().link, "probe", return_value=False) as probe:
+    with mock.patch.object(runtime().link, "is_fit", return_value=False) as is_fit:
         runtime().breaker.open(OSError("cut off"))
-        yield lambda: (setattr(probe, "return_value", True), runtime().breaker.close())
+        yield lambda: (setattr(is_fit, "return_value", True), runtime().breaker.close())
 
 
 @pytest.fixture
@@ -67,7 +66,9 @@ def test_the_record_commits_with_its_write(peer, nowhere, pk):
     assert_heals(pk, 2)
 
 
-def test_a_rollback_leaves_no_record(pk, cut_off):
+def test_a_rollback_leaves_no_record(pk, request):
+    warm(pk)
+    request.getfixturevalue("cut_off")
     with transaction.atomic():
         set_stock(pk, 2)
         transaction.set_rollback(True)
@@ -130,26 +131,19 @@ def test_the_record_table_stays_bounded_and_loses_no_write(configure, long_trust
 
 @once
 def test_a_large_write_is_recorded_as_its_table(configure, long_trust, request):
-    pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(records.MAX_SLOTS + 1))]
+    pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(records.MAX_KEYS + 1))]
     Item.objects.all().warm()
     mend = request.getfixturevalue("cut_off")
     Item.objects.filter(pk__in=pks).update(stock=2)
-    assert len(Record.objects.get().slots) < 200
+    assert Record.objects.get().payload is None
     mend()
     assert {item.stock for item in Item.objects.in_bulk(pks).values()} == {2}
 
 
-@once
-def test_a_long_backlog_is_replayed_as_table_invalidations():
-    records = [auditing.Record(n, ["table"], [f"row:{n}"]) for n in range(auditing.MAX_REPLAYED + 1)]
-    replay = mock.Mock()
-    auditing.Audit("database", mock.Mock(read=lambda: records)).run(replay)
-    replay.assert_called_once_with({"table"})
-
-
 def test_an_audit_deletes_only_the_records_that_it_replayed(pk):
-    Record.objects.create(pk=9, generations="[]", slots='["a"]')
-    audit().run(lambda slots: Record.objects.create(pk=5, generations="[]", slots='["b"]'))
+    warm(pk)
+    Record.objects.create(pk=9, root="app_item")
+    audit().run(lambda slots: Record.objects.create(pk=5, root="app_item"))
     assert [record.pk for record in Record.objects.all()] == [5]
 
 
@@ -177,7 +171,7 @@ def become_auditor(pk):
 
 def test_without_the_record_table_nothing_is_cached_and_no_write_fails(pk, redis, caplog):
     with connection.cursor() as cursor:
-        cursor.execute("ALTER TABLE cacheguard_record RENAME TO cacheguard_gone")
+        cursor.execute("ALTER TABLE cacheguard_change RENAME TO cacheguard_gone")
         try:
             assert {outcome(pk) for _ in range(3)} == {(1, "database", "not audited")}
             redis.kill()
@@ -186,7 +180,7 @@ def test_without_the_record_table_nothing_is_cached_and_no_write_fails(pk, redis
                 set_stock(pk, 3)
             assert Item.objects.uncached().get(pk=pk).stock == 3
         finally:
-            cursor.execute("ALTER TABLE cacheguard_gone RENAME TO cacheguard_record")
+            cursor.execute("ALTER TABLE cacheguard_gone RENAME TO cacheguard_change")
     assert sum("Has `migrate` run?" in message for message in caplog.messages) == 1
     redis.start()
     assert_heals(pk, 3)

@@ -2,7 +2,9 @@
 
 from time import monotonic
 
+from django.conf import settings
 from django.db import connection
+from django.test import override_settings
 
 from tests.writes.project.steps import read
 from tools.servers import wait_until
@@ -30,7 +32,4 @@ def until_bypassed():
 
 
 def configure(**options):
-    from django.conf import settings
-    from django.test import override_settings
-
     override_settings(CACHES={"default": settings.CACHES["default"] | options}).enable()

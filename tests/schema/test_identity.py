@@ -11,10 +11,14 @@ from time import monotonic
 
 import psycopg
 import pytest
+from django.db import connection
 
+from cacheguard.orm.internals.connections import execute_untracked
+from cacheguard.orm.process import current
+from tests.hosts.programs import PgBouncer
 from tests.processes import Child
 from tests.schema.steps import assert_shows, configure, sql, until_bypassed
-from tests.writes.project.steps import disconnect, migrate, read, save, warm
+from tests.writes.project.steps import disconnect, lamps, migrate, read, save, warm
 from tools.servers import PostgreSQL, PostgreSQLStandby, Proxy, Redis, wait_until
 
 postgresql = pytest.mark.databases("postgresql")
@@ -46,8 +50,6 @@ def deploy(child, name="desk"):
 
 
 def write_outside(name):
-    from django.db import connection
-
     connection.ensure_connection()
     connection.connection.cursor().execute(f"UPDATE store_lamp SET name = '{name}'")
 
@@ -101,10 +103,6 @@ def test_a_table_that_is_restored_with_its_triggers_is_noticed(site):
 
 def restore_lamps(name):
     """As mariadb-dump's script does: the rows come first, and the triggers after them."""
-    from django.db import connection
-
-    from cacheguard.orm.internals.connections import execute_untracked
-
     definitions = [sql(f"SHOW CREATE TRIGGER {row[0]}")[0][2] for row in sql("SHOW TRIGGERS")]
     table = sql("SHOW CREATE TABLE store_lamp")[0][1]
     for statement in [
@@ -181,15 +179,11 @@ def test_two_servers_that_are_spelled_alike_and_a_failover(site, enter):
 
 
 def invalidate():
-    from tests.writes.project.steps import lamps
-
     lamps().invalidate()
 
 
 @postgresql
 def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, database_server):
-    from tests.hosts.programs import PgBouncer
-
     pooler = enter(PgBouncer(database_server, pool_size=3))
     child = deploy(site(PORT=pooler.port, DISABLE_SERVER_SIDE_CURSORS=True))
 
@@ -198,7 +192,7 @@ def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, dat
 
     first, second, third = client(), client(), client()
     first.execute("SELECT 1"), second.execute("SELECT 1")
-    held = f"SELECT count(*) FROM pg_stat_activity WHERE datname = '{site.name}' AND state = 'idle in transaction'"
+    held = f"SELECT count(*) FROM pg_stat_activity WHERE datname = '{site.name}' AND state LIKE 'idle in%'"
     wait_until(
         lambda: child.call(read) and database_server.execute("postgres", held) == "3", "the audit's place"
     )
@@ -213,9 +207,5 @@ def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, dat
 
 def count_audits(count):
     """Read until so many audits have run. A read that needed the database would wait for the pooler."""
-    from django.db import connection
-
-    from cacheguard.orm.process import current
-
     audit, seen = current().database(connection).audit, set()
     wait_until(lambda: read()[1] and (seen.add(audit.began) or len(seen) > count), "audits")

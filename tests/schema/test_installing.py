@@ -6,6 +6,8 @@ import pytest
 from django.core.management import call_command
 from django.db import connection, models
 
+from cacheguard.orm import process
+from cacheguard.orm.schema.catalogue import layout_of
 from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.writes import triggers
 from tests.app.models import Item
@@ -30,8 +32,6 @@ def warnings():
 
 
 def test_a_dropped_trigger_stops_the_table_and_migrate_mends_it(ddl, caplog, monkeypatch):
-    from cacheguard.orm import process
-
     monkeypatch.setattr(process.current(), "under_tests", False)
     assert "W002" not in warnings()
     drop_a_trigger()
@@ -80,12 +80,10 @@ def test_a_table_that_only_django_writes_loses_its_triggers_and_is_still_served(
     assert stock() == 3
     settings.CACHEGUARD = before
     migrate()
-    assert triggered_tables() >= {"app_item"} and "auth_user" not in triggered_tables()
+    assert ("app_item" in triggered_tables(), "auth_user" in triggered_tables()) == (True, False)
 
 
 def test_triggers_for_other_scope_columns_do_not_count(ddl, monkeypatch):
-    from cacheguard.orm.schema.catalogue import layout_of
-
     monkeypatch.delitem(registry().tables["app_item"].scope_columns, "shelf_id")
     layout_of.cache_clear()
     assert list(database().problems(connection)) == ["app.Item"]

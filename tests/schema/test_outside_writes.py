@@ -151,13 +151,17 @@ def test_a_transaction_takes_its_own_records():
 
 USERS_TRIGGER = {
     "postgresql": [
-        "CREATE FUNCTION sell() RETURNS trigger LANGUAGE plpgsql AS "
-        "$$ BEGIN UPDATE app_item SET stock = stock - NEW.quantity WHERE id = 2; RETURN NULL; END $$",
+        (
+            "CREATE FUNCTION sell() RETURNS trigger LANGUAGE plpgsql AS "
+            "$$ BEGIN UPDATE app_item SET stock = stock - NEW.quantity WHERE id = 2; RETURN NULL; END $$"
+        ),
         "CREATE TRIGGER sell AFTER INSERT ON app_sale FOR EACH ROW EXECUTE FUNCTION sell()",
     ],
     "other": [
-        "CREATE TRIGGER sell AFTER INSERT ON app_sale FOR EACH ROW BEGIN "
-        "UPDATE app_item SET stock = stock - NEW.quantity WHERE id = 2; END"
+        (
+            "CREATE TRIGGER sell AFTER INSERT ON app_sale FOR EACH ROW BEGIN "
+            "UPDATE app_item SET stock = stock - NEW.quantity WHERE id = 2; END"
+        )
     ],
 }
 
@@ -216,7 +220,8 @@ def test_a_write_through_a_view_and_by_a_function(ddl):
 def test_a_cascade_that_no_model_declares(ddl):
     ddl(
         "CREATE TABLE region (id int PRIMARY KEY)",
-        "CREATE TABLE lot (id int PRIMARY KEY, region int, FOREIGN KEY (region) REFERENCES region (id) ON DELETE CASCADE)",
+        "CREATE TABLE lot (id int PRIMARY KEY, region int)",
+        "ALTER TABLE lot ADD FOREIGN KEY (region) REFERENCES region (id) ON DELETE CASCADE",
         "INSERT INTO region VALUES (1)",
         "INSERT INTO lot VALUES (10, 1)",
         "ALTER TABLE app_item ADD CONSTRAINT in_lot FOREIGN KEY (stock) REFERENCES lot (id) "

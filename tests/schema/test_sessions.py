@@ -229,7 +229,8 @@ def test_a_local_time_zone_holds_for_its_transaction_alone():
 @postgresql
 def test_a_fill_notices_a_setting_that_a_function_changed(ddl):
     ddl(
-        "CREATE FUNCTION travel() RETURNS text STABLE LANGUAGE sql AS $$ SELECT set_config('TimeZone', 'Japan', false) $$",
+        "CREATE FUNCTION travel() RETURNS text STABLE LANGUAGE sql "
+        "AS $$ SELECT set_config('TimeZone', 'Japan', false) $$",
         insert_item(3, 5),
         undo="DROP FUNCTION travel",
     )

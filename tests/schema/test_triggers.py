@@ -36,9 +36,13 @@ def begin(run, level):
     run(f"BEGIN ISOLATION LEVEL {level}" if connection.vendor == "postgresql" else "BEGIN")
 
 
-def write_often(run, times, pk=2):
-    for _ in range(times):
-        run(f"UPDATE app_item SET stock = stock + 1 WHERE id = {pk}")
+def write_often(run, times, table="app_item"):
+    sql = f"UPDATE {table} SET stock = stock + 1 WHERE id = 1"
+    if connection.vendor == "postgresql":
+        run(f"DO $$ BEGIN FOR i IN 1 .. {times} LOOP {sql}; END LOOP; END $$")
+    else:
+        for _ in range(times):
+            run(sql)
 
 
 def test_the_records_stay_bounded_with_no_audit_and_lose_no_write():
@@ -52,29 +56,37 @@ def test_the_records_stay_bounded_with_no_audit_and_lose_no_write():
         run("COMMIT")
     assert backlog() < 3 * MAX_RECORDS
     audit()
-    assert (Book.objects.get(pk=1).stock, stock(2), backlog()) == (2, 10 + 4 * MAX_RECORDS, 0)
+    assert (Book.objects.get(pk=1).stock, stock(), backlog()) == (2, 10 + 4 * MAX_RECORDS, 0)
 
 
 @servers
 @pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
 def test_two_writers_that_merge_records_neither_wait_nor_fail_and_an_audit_passes_them(level):
-    old = ", ".join(["('app_book', '', '" + "x" * 200 + "')"] * (2 * MAX_RECORDS))
-    outside(f"INSERT INTO cacheguard_change (root, layout, payload) VALUES {old}")
-    # A scan of the items would itself put two serializable writers in conflict.
-    setup = [impatient(), *["SET enable_seqscan = off"] * (connection.vendor == "postgresql")]
+    Book.objects.create(pk=1, stock=10)
+    audit()
+    if (connection.vendor, level) == ("postgresql", "SERIALIZABLE"):  # which merges only much older records
+        outside(
+            "INSERT INTO cacheguard_change (root, layout, payload) "
+            "SELECT 'app_tag', '', repeat('x', 1800) FROM generate_series(1, 6000)",
+            f"SELECT setval('cacheguard_change_id_seq', lastval() + {96 * MAX_RECORDS})",
+        )
+    else:
+        old = ", ".join([f"('app_tag', '', '{'x' * 200}')"] * (2 * MAX_RECORDS))
+        outside(f"INSERT INTO cacheguard_change (root, layout, payload) VALUES {old}")
     with outsider() as first, outsider() as second:
-        for pk, run in enumerate([first, second], 1):
-            for sql in setup:
-                run(sql)
+        writers = {"app_item": first, "app_book": second}
+        for table, run in writers.items():
+            run(impatient())
             begin(run, level)
-            write_often(run, 1, pk)
-        write_often(first, MAX_RECORDS, 1)
-        write_often(second, MAX_RECORDS, 2)
+            write_often(run, 1, table)
+        for table, run in writers.items():
+            write_often(run, MAX_RECORDS, table)
         audit()
         first("COMMIT")
         second("COMMIT")
+    assert outside("SELECT COUNT(*) FROM cacheguard_change WHERE root = 'app_tag' AND payload IS NULL")[0][0]
     audit()
-    assert (stock(1), stock(2), backlog()) == (11 + MAX_RECORDS, 11 + MAX_RECORDS, 0)
+    assert (stock(), Book.objects.get(pk=1).stock, backlog()) == (11 + MAX_RECORDS, 11 + MAX_RECORDS, 0)
 
 
 @servers
@@ -144,3 +156,12 @@ def test_a_record_that_another_release_wrote_invalidates_its_table():
     replayed = []
     database().audit.ledger.replay(replayed.append)
     assert replayed == [{f"{database().name}:{table}:generation" for table in ("app_item", "unknown")}]
+
+
+@pytest.mark.once
+def test_a_page_of_many_rows_is_replayed_as_table_invalidations(monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_REPLAYED", 10)
+    outside(*(insert_item(pk) for pk in range(3, 14)))
+    replayed = []
+    database().audit.ledger.replay(replayed.append)
+    assert replayed == [{f"{database().name}:app_item:generation"}]

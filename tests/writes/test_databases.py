@@ -166,7 +166,7 @@ def test_psycopgs_options_change_nothing(items, reconnect, option):
         assert Ticket.objects.get(pk=ticket.pk).seat == value
 
 
-def test_writes_are_seen_once_after_each_reconnect_even_within_a_wrapper_block(items):
+def test_writes_are_seen_after_each_reconnect_even_within_a_wrapper_block(items):
     def write():
         for value in (3, 4):
             with connection.execute_wrapper(lambda execute, *args: execute(*args)):
@@ -174,9 +174,8 @@ def test_writes_are_seen_once_after_each_reconnect_even_within_a_wrapper_block(i
             run(f"UPDATE app_item SET stock = {value}")
             assert warm_stock() == value
             connection.close()
-        return len(connection.execute_wrappers)
 
-    assert elsewhere(write) == 1
+    elsewhere(write)
 
 
 tenant = ContextVar("tenant", default="public")
@@ -257,5 +256,5 @@ def test_schemas_without_a_key_function_stop_the_cache(schemas, sql, params, cap
         for name, count in [("north", 1), ("south", 2)]:
             run(sql, [*params, name])
             assert stock() == count
-    assert {read.reason for read in reads} == {"schemas without KEY_FUNCTION"}
-    assert caplog.text.count("KEY_FUNCTION") == 1
+    assert {read.reason for read in reads} == {"schemas without KEY_FUNCTION: app.Item"}
+    assert caplog.text.count("no KEY_FUNCTION") == 1

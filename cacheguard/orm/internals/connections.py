@@ -56,7 +56,7 @@ def execute_untracked(connection: Connection, sql: str, params: Sequence[object]
 
 
 def flush_pipeline(connection: Connection) -> None:
-    """Run what psycopg's `pipeline()` has queued. Until then there are no results and no transaction status."""
+    """Run what psycopg's `pipeline()` has queued. Until then, there is no result or status."""
     driver = connection.connection
     if hasattr(driver, "pgconn") and driver.pgconn.pipeline_status:
         with connection.wrap_database_errors, driver.pipeline() as pipeline:
@@ -138,7 +138,8 @@ def observe_driver(connection: Connection, observer: Observer) -> None:
     if is_new and connection.vendor == "postgresql":
         driver.cursor_factory = _observed_cursor(driver.cursor_factory)
     elif is_new:
-        driver.__class__ = _observed_mysql(type(driver))
+        base: type = type(driver)
+        driver.__class__ = _observed_mysql(base)
 
 
 def _show(driver: object, sql: object, params: object) -> None:

@@ -32,6 +32,10 @@ class SessionState(NamedTuple):
     # Whether one of our triggers may have fired in the open transaction.
     may_have_records: bool = False
 
+    @property
+    def view(self) -> tuple[str, str, str]:
+        return self.role, self.settings, self.search_path
+
 
 class Relation(NamedTuple):
     """A table or a view. Its partitions, and the tables that cascade into it, count as part of it."""

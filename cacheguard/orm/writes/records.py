@@ -50,11 +50,11 @@ def encode(change: Change) -> tuple[str, str, str | None]:
             change.membership,
             None if change.columns is None else list(change.columns),
         )
-    return table.root, layout_of(table), payload and json.encode(payload).decode()
+    return table.root, layout_of(table), json.encode(payload).decode() if payload else None
 
 
 def decode(records: Iterable[Sequence[str]]) -> Iterator[Change]:
-    """Yield the changes of (root, layout, payload) records. What can't be understood invalidates its table."""
+    """Yield the change of each (root, layout, payload). One that is not understood is its whole table."""
     tables = {layout_of(table): table for table in registry().tables.values()}
     for root, layout, payload in records:
         try:
@@ -124,7 +124,7 @@ class Records:
         )
 
     def add_within(self, connection: Connection, changes: Iterable[Change]) -> None:
-        """Record changes in their open transaction. Without the table nothing is cached, so nothing is owed."""
+        """Record changes in their open transaction. Without the table, nothing is cached anyway."""
         execute_untracked(connection, "SAVEPOINT cacheguard")
         try:
             self._insert(connection, changes)
@@ -169,27 +169,5 @@ def _by_itself(connection: Connection) -> Iterator[None]:
             end_driver_transaction(connection, commit=False)
 
 
-# OLD FORM
-TABLE = RECORDS
-
-
-def _old(connection):
-    from cacheguard.orm.process import current
-
-    return current().database(connection).records
-
-
-def backlog(connection):
-    return _old(connection).backlog(connection)
-
-
-def record_within(connection, generations, slots):
-    _old(connection).add_within(connection, [Change(table_named(g.split(":")[-2])) for g in generations])
-
-
-def record_alone(connection, generations, slots):
-    _old(connection).add_alone(connection, [Change(table_named(g.split(":")[-2])) for g in generations])
-
-
-def compact(connection):
-    _old(connection).compact(connection)
+def backlog(connection):  # OLD FORM
+    return execute_untracked(connection, f"SELECT COUNT(*) FROM {RECORDS}")[0][0]

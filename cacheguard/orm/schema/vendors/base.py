@@ -44,8 +44,6 @@ class Vendor:
     commits_implicitly = False
     # Whether the driver knows if a transaction is open.
     reports_transactions = False
-    # Whether READ UNCOMMITTED does what it says.
-    has_dirty_reads = False
     # Whether a statement can change a session's role, schema or time zone.
     has_sessions = False
     supported = False
@@ -99,6 +97,10 @@ class Vendor:
     def ask_relations(self, connection: Connection, names: Collection[str]) -> Relations:
         return self.relations(names, execute_untracked(connection, self.relations_sql(names))[0][0])
 
+    def ddl_count_sql(self, connection: Connection) -> str:
+        """Return a SELECT of how much DDL has begun, or of NULL where the catalogue is cheap to read."""
+        return "SELECT NULL"
+
     def catalogue_sql(self, names: Collection[str]) -> str:
         raise NotImplementedError
 
@@ -106,7 +108,7 @@ class Vendor:
         raise NotImplementedError
 
     def pool_sql(self, connection: Connection) -> str:
-        """Return a SELECT of a pooler's other server connections and the idle ones, or of NULL without one."""
+        """Return a SELECT of how many other server connections a pooler has, and how many are idle."""
         return "SELECT NULL"
 
     def oid_sql(self, quoted_table: str) -> str:
@@ -126,10 +128,6 @@ class Vendor:
         return rows, execute_untracked(connection, check)[0][0]
 
     # Transactions
-
-    def reads_committed(self, connection: Connection) -> bool:
-        """Whether each statement of the open transaction sees the latest commits."""
-        return self.ask_session(connection).isolation == "read committed"
 
     def driver_isolation(self, connection: Connection) -> str:
         """Return the level that the driver asks for when it begins a transaction, if it asks for one."""

@@ -1,7 +1,7 @@
 """The sessions, catalogue and transactions of MySQL and MariaDB."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import json
 
@@ -34,12 +34,20 @@ CONCAT_WS(' ', CURRENT_USER(), CURRENT_ROLE()),
 CONCAT_WS(' ', @@time_zone, @@collation_connection, @@character_set_results),
 @@{{isolation}}, IF({HAS_RECORDS}, 1, 0))"""
 
+_TRIGGERS = """SELECT JSON_ARRAYAGG(JSON_ARRAY(event_object_table, trigger_name, UNIX_TIMESTAMP(created)))
+FROM information_schema.triggers WHERE event_object_schema = DATABASE()"""
+
+# MariaDB parses each trigger that it lists, so other tables' are listed only where a cascade needs them.
 _RELATIONS = f"""SELECT JSON_ARRAY(
 (SELECT JSON_ARRAYAGG(JSON_ARRAY(table_name, table_type, engine, UNIX_TIMESTAMP(create_time)))
   FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name IN ({{names}})),
-(SELECT JSON_ARRAYAGG(JSON_ARRAY(event_object_table, trigger_name, UNIX_TIMESTAMP(created)))
-  FROM information_schema.triggers WHERE event_object_schema = DATABASE()),
+IF(({CASCADES} AND table_name IN ({{names}})) IS NULL,
+  ({_TRIGGERS} AND event_object_table IN ({{names}})), ({_TRIGGERS})),
 ({CASCADES}))"""
+
+_DDL_COUNT = """SELECT SUM(variable_value) FROM information_schema.global_status
+WHERE variable_name IN ('COM_ALTER_TABLE', 'COM_CREATE_TABLE', 'COM_DROP_TABLE', 'COM_RENAME_TABLE',
+'COM_CREATE_TRIGGER', 'COM_DROP_TRIGGER', 'COM_CREATE_DB', 'COM_DROP_DB', 'COM_CREATE_VIEW')"""
 
 _CATALOGUE = """SELECT JSON_ARRAY(
 (SELECT JSON_ARRAYAGG(event_object_table) FROM information_schema.triggers
@@ -62,7 +70,7 @@ class Cascade(NamedTuple):
 
 
 def cascade_events(table: str, cascades: Iterable[Cascade]) -> dict[str, tuple[str, str]]:
-    """Return the writes to other tables that may cascade into this one, by the name of their trigger's event."""
+    """Return each table and verb that may cascade into this table, by the event in its trigger's name."""
     events, reached, todo = {}, {table}, [table]
     while todo:
         child = todo.pop()
@@ -76,7 +84,7 @@ def cascade_events(table: str, cascades: Iterable[Cascade]) -> dict[str, tuple[s
 
 
 class MySQL(Vendor):
-    commits_implicitly = has_dirty_reads = has_sessions = supported = True
+    commits_implicitly = has_sessions = supported = True
     # BEGIN would undo LOCK TABLES.
     begin, commit = "SET autocommit = 0", "SET autocommit = 1"
     rollback = ("ROLLBACK", commit)
@@ -135,6 +143,9 @@ class MySQL(Vendor):
             )
         return found
 
+    def ddl_count_sql(self, connection: Connection) -> str:
+        return _DDL_COUNT if is_mariadb(connection) else "SELECT NULL"
+
     def catalogue_sql(self, names: Collection[str]) -> str:
         return _CATALOGUE.format(names=self.literals(names), cascades=CASCADES)
 
@@ -185,6 +196,6 @@ def is_mariadb(connection: Connection) -> bool:
     return "mariadb" in connection.connection.get_server_info().lower()
 
 
-def _unnested(part: str | list[Row] | None) -> list[Row]:
+def _unnested(part: str | list[Any] | None) -> list[Any]:
     """Versions differ in whether a subquery's JSON array is nested as an array, or as a string."""
     return json.decode(part) if isinstance(part, str) else part or []

@@ -54,13 +54,9 @@ def _migrated(connection: Connection, tables: Collection[Table]) -> list[Table]:
     """Return the real tables that have every column which their triggers would read."""
     vendor, names = vendor_of(connection), [relation_name(table) for table in tables]
     relations = vendor.ask_relations(connection, names)
-    found = []
-    for table in tables:
-        if any(not relation.problem for relation in relations[relation_name(table)]):
-            # PostgreSQL's triggers find their columns as they run.
-            if connection.vendor == "postgresql" or _has_columns(connection, table):
-                found.append(table)
-    return found
+    real = [each for each in tables if any(not found.problem for found in relations[relation_name(each)])]
+    # PostgreSQL's triggers find their columns as they run.
+    return [each for each in real if connection.vendor == "postgresql" or _has_columns(connection, each)]
 
 
 def _has_columns(connection: Connection, table: Table) -> bool:

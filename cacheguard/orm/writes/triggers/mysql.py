@@ -67,7 +67,8 @@ record: BEGIN
   IF @cacheguard_rows <= {MAX_KEYS} THEN
     BEGIN DECLARE EXIT HANDLER FOR SQLEXCEPTION BEGIN END; SET change_ = {{payload}}; END;
   END IF;
-  INSERT INTO {RECORDS} (root, layout, payload, origin) VALUES ({{root}}, '{{layout}}', change_, CONNECTION_ID());
+  INSERT INTO {RECORDS} (root, layout, payload, origin)
+  VALUES ({{root}}, '{{layout}}', change_, CONNECTION_ID());
   SET latest = LAST_INSERT_ID(), done = FALSE, roots = '';
   IF (latest DIV @@auto_increment_increment) MOD {MAX_RECORDS} <> 0 THEN LEAVE record; END IF;
   OPEN older;
@@ -129,8 +130,8 @@ class MySQLTriggers(Triggers):
             f"JSON_ARRAY({', '.join(f'{row}.{quote(c)}' for c in table.key_columns)})" for row in versions
         ]
         scopes = (
-            f"{self.vendor.literal(column)}, JSON_ARRAY({', '.join(f'{row}.{quote(column)}' for row in versions)})"
-            for column in foreign_scopes(table)
+            f"{self.vendor.literal(c)}, JSON_ARRAY({', '.join(f'{row}.{quote(c)}' for row in versions)})"
+            for c in foreign_scopes(table)
         )
         moved = " <> ".join(f"CAST({key} AS BINARY)" for key in keys) if event == "update" else "TRUE"
         return (

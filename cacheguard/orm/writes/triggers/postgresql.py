@@ -48,23 +48,30 @@ BEGIN
 EXCEPTION WHEN undefined_table THEN RETURN false;
 END $$"""
 
-# Most merges look at recent ids only, since deleted rows may linger behind an old snapshot.
+# Most merges look at recent ids only, since deleted rows may linger behind an old snapshot. A serializable
+# writer reads only records that no writer beside it adds or merges: much older ones, in a range of its own.
 _MERGE = f"""
-CREATE OR REPLACE FUNCTION {{home}}.cacheguard_merge(latest bigint) RETURNS void {_DEFINER} {_NO_SCAN} AS $$
+CREATE OR REPLACE FUNCTION {{home}}.cacheguard_merge(latest bigint) RETURNS boolean
+{_DEFINER} {_NO_SCAN} AS $$
+DECLARE
+  is_serializable boolean := current_setting('transaction_isolation') = 'serializable';
+  kept int := {MAX_RECORDS} * CASE WHEN is_serializable THEN 100 ELSE 1 END;
+  newest bigint := latest - kept;
+  oldest bigint := newest - {MAX_RECORDS} * CASE WHEN is_serializable THEN 1 ELSE 10 END;
 BEGIN
+  IF pg_relation_size({{records}}) < 100 * kept THEN RETURN false; END IF;
+  IF latest % {100 * MAX_RECORDS} = 0 THEN oldest := 0; END IF;
   WITH merged AS (
     DELETE FROM {{home}}.{RECORDS} WHERE id = ANY (ARRAY(
-      SELECT id FROM {{home}}.{RECORDS} WHERE id <= latest
-      AND id > CASE WHEN latest % {100 * MAX_RECORDS} = 0 THEN 0 ELSE latest - {10 * MAX_RECORDS} END
-      FOR UPDATE SKIP LOCKED))
+      SELECT id FROM {{home}}.{RECORDS} WHERE id > oldest AND id <= newest FOR UPDATE SKIP LOCKED))
     RETURNING root)
   INSERT INTO {{home}}.{RECORDS} (root, layout, origin) SELECT DISTINCT root, '', txid_current() FROM merged;
-EXCEPTION WHEN serialization_failure THEN RETURN;
+  RETURN found;
+EXCEPTION WHEN serialization_failure THEN RETURN false;
 END $$"""
 
 # Its arguments: the root table, the layout, the number of key columns, those columns, and the scope columns.
 # The INSERT stays outside the EXCEPTION block, where it would use up a subtransaction.
-# A serializable writer merges only records so old that no writer beside it can have added them.
 _RECORD = f"""
 CREATE OR REPLACE FUNCTION {{home}}.cacheguard_record_change() RETURNS trigger {_DEFINER} AS $$
 DECLARE
@@ -75,7 +82,6 @@ DECLARE
   change text;
   latest bigint;
   place tid;
-  kept int := {MAX_RECORDS} * CASE current_setting('transaction_isolation') WHEN 'serializable' THEN 100 ELSE 1 END;
   own text := coalesce(current_setting('{OWN_RECORDS}', true), '');
 BEGIN
   IF to_regclass({{records}}) IS NULL THEN RETURN NULL; END IF;
@@ -91,7 +97,8 @@ BEGIN
       EXECUTE format(
         'SELECT count(*), CASE WHEN count(*) <= %1$s AND %2$s > 0 THEN json_build_object('
         '''keys'', jsonb_agg(DISTINCT jsonb_build_array(%3$s)), ''scopes'', json_build_object(%4$s), '
-        '''membership'', 2 * count(DISTINCT jsonb_build_array(%3$s)) <> count(*)) END FROM (%5$s LIMIT %1$s + 1) r',
+        '''membership'', 2 * count(DISTINCT jsonb_build_array(%3$s)) <> count(*)) END '
+        'FROM (%5$s LIMIT %1$s + 1) r',
         CASE TG_OP WHEN 'UPDATE' THEN {2 * MAX_KEYS} ELSE {MAX_KEYS} END,
         key_count, substr(key_sql, 3), substr(scope_sql, 3),
         CASE TG_OP WHEN 'INSERT' THEN 'TABLE new_rows' WHEN 'DELETE' THEN 'TABLE old_rows'
@@ -104,9 +111,8 @@ BEGIN
   INSERT INTO {{home}}.{RECORDS} (root, layout, payload, origin)
   VALUES (TG_ARGV[0], TG_ARGV[1], change, txid_current()) RETURNING id, ctid INTO latest, place;
   own := CASE WHEN own = 'many' OR length(own) > 4000 THEN 'many' ELSE own || place || ' ' END;
-  IF latest % {MAX_RECORDS} = 0 AND pg_relation_size({{records}}) > 100 * kept THEN
-    PERFORM {{home}}.cacheguard_merge(latest - kept);
-    own := 'many';
+  IF latest % {MAX_RECORDS} = 0 THEN
+    IF {{home}}.cacheguard_merge(latest) THEN own := 'many'; END IF;
   END IF;
   PERFORM set_config('{OWN_RECORDS}', own, true);
   RETURN NULL;
@@ -217,7 +223,7 @@ class PostgreSQLTriggers(Triggers):
         yield f"{sql} /*cacheguard:{layout_of(table)}:{cache}*/"
 
     def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
-        """The first statement can't fail for want of our functions, as it might in the middle of `migrate`."""
+        """It first looks for our function, which may be missing in the middle of `migrate`."""
         if catalogue.has_deferred_triggers:
             execute_untracked(connection, "SET CONSTRAINTS ALL IMMEDIATE")
         sql = f"""

@@ -73,7 +73,8 @@ class SQLiteTriggers(Triggers):
             Trigger(quoted, trigger_name(table, event)): f"""
                 CREATE TRIGGER {trigger_name(table, event)} {when} ON {quoted} WHEN {unmarked} BEGIN
                 INSERT INTO {RECORDS} (root, layout, payload, origin)
-                SELECT {literal(table.root)}, '{layout}', {self._payload(connection, table, rows)}, 0 {source};
+                SELECT {literal(table.root)}, '{layout}', {self._payload(connection, table, rows)}, 0
+                {source};
                 END"""
             for event, (when, rows, source) in parts.items()
         }
