@@ -17,8 +17,8 @@ from cacheguard.core import heartbeat
 from cacheguard.core.errors import Contended
 from cacheguard.core.local import lease
 from cacheguard.core.write_lock import WriteLock
+from cacheguard.orm import process
 from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.writes import records
 from tests.app.models import Item
 from tests.helpers import keep_in_memory, runtime, tier_of
 from tests.processes import pause
@@ -104,7 +104,7 @@ def lasting_keys(client):
 
 
 def backlog():
-    return records.backlog(connection)
+    return process.current().database(connection).records.backlog(connection)
 
 
 def holders(client, key):

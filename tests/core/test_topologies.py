@@ -6,6 +6,8 @@ import pytest
 from redis.crc import key_slot
 
 from cacheguard.core.client.topology import SentinelGroup
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.slots import scripts
 from tests.app.models import Book, Item
 from tests.core.support import (
     assert_heals,
@@ -127,6 +129,19 @@ def reshard(cluster, writer, pk):
     assert target.client().exists(key)
 
 
+def write_without_the_log(pk, value):
+    """As a writer that is cut off from the log's shard alone."""
+    link, run = runtime().link, runtime().link.run
+
+    def refuse(script, *args):
+        if script is scripts.POST:
+            raise RedisAway
+        return run(script, *args)
+
+    with mock.patch.object(link, "run", refuse):
+        set_stock(pk, value)
+
+
 @pytest.mark.usefixtures("long_trust", "instant_reads")
 def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, settings, servers, peer):
     """One test, since a Cluster takes seconds to form."""
@@ -140,6 +155,9 @@ def test_a_cluster_spreads_rows_follows_resharding_and_fails_over(configure, set
     hold(pk)
     writer.call(set_stock, pk, 2)
     assert stock(pk) == 2
+    hold(pk)
+    writer.call(write_without_the_log, pk, 7)
+    assert stock(pk) == 7
     reshard(cluster, writer, pk)
     assert backlog() == 0
 

@@ -1,6 +1,6 @@
 from django.db import connection
 
-from cacheguard.orm.schema.vendors import execute_untracked
+from cacheguard.orm.internals.connections import execute_untracked
 from tests.core.support import stock
 from tests.helpers import runtime
 from tools.servers import wait_until

@@ -13,11 +13,11 @@ from time import monotonic
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.local.tier import LocalEntry, LocalTier
-from cacheguard.core.slots.log import InvalidationLog, Position
+from cacheguard.core.slots.log import LEASE_LENGTH, InvalidationLog, Position
 from cacheguard.core.slots.source import milliseconds
 from cacheguard.core.threads import Loop
 
-LENGTH = 0.1
+LENGTH = LEASE_LENGTH
 # A lease is counted from before it was asked for, and only this share is used: clocks drift.
 USED = 0.95
 # A hit after this share of the lease has it renewed in the background.
@@ -59,7 +59,7 @@ class ProcessLease:
 
     def hold_length(self, now: float) -> int:
         """Return for how many milliseconds this process asks to be listed as a holder."""
-        if self.loop.stopped:
+        if self.loop.stopped or not self._log.is_up:
             return 0
         if self._seen is None:  # nothing can be kept until there is a position to follow the log from
             try:

@@ -46,6 +46,8 @@ class Answer(Struct):
     def granted(self) -> list[str]:
         """Return the keys whose fill token the caller now holds."""
         values = self.reply.values
+        if State.FILL not in values and REFRESH_DUE not in values:
+            return []
         return [
             key
             for key, state, hold in zip(self.request.keys, values[::3], values[2::3], strict=True)

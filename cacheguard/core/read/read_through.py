@@ -8,7 +8,7 @@ from time import monotonic
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Bypass, CoreReason
 from cacheguard.core.local.sizes import unshared
-from cacheguard.core.local.tier import LocalEntry
+from cacheguard.core.local.tier import LocalEntry, Part
 from cacheguard.core.read.fill import Fill
 from cacheguard.core.read.read_slots import ask
 from cacheguard.core.read.redis_read import RedisRead, Want
@@ -127,13 +127,16 @@ class ReadThrough:
         steps = self._validation.steps
         if not steps or self._has_lagged:
             return
-        expires = min(until, *(step.held_until for step in steps))
-        if expires > self.began:
-            slots = frozenset(slot for step in steps for slot in step.slots)
-            counted = [step for step in steps if step.source.fleet_name or step.source.is_result]
-            parts = [(step.source, each) for step in counted for each in step.fills]
-            entry = LocalEntry(value, size, slots, expires, self._audit, parts)
-            self.runtime.local.keep(key, entry, min(step.version for step in steps))
+        slots: list[str] = []
+        parts: list[Part] = []
+        for step in steps:
+            until = min(until, step.held_until)
+            slots += step.slots
+            if step.source.fleet_name or step.source.is_result:
+                parts += [(step.source, each) for each in step.fills]
+        if until > self.began:
+            entry = LocalEntry(value, size, frozenset(slots), until, self._audit, parts)
+            self.runtime.local.keep(key, entry, min([step.version for step in steps]))
 
     def _refuse_written(self, names: Collection[str]) -> None:
         if self.written and any(name in self.written for name in names):

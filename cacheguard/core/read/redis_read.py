@@ -86,13 +86,12 @@ class RedisRead:
         for _ in runtime.fill_notifier.turns(first.policy.wait):
             for _ in range(MAX_ASKS):
                 self._attempt(wants)
-                wants = [want for want in wants if want.keys]
+                if not (wants := [want for want in wants if want.keys]):
+                    return
                 if all(want.is_waiting for want in wants):
                     break
             else:
                 raise Contended(CoreReason.CONCURRENT_WRITE)
-            if not wants:
-                return
             if any(len(want.awaited) > FUTILE_FILLS for want in wants):
                 break
             runtime.stats.counts[wants[0].source.label, "fill_wait"] += 1
@@ -102,7 +101,7 @@ class RedisRead:
         """Make one round trip, and fill the slots whose tokens it brought."""
         runtime, validation = self._runtime, self._validation
         mode: Mode = "fill" if self._may_fill else "peek"
-        count = sum(len(want.keys) for want in wants)
+        count = sum([len(want.keys) for want in wants])
         cap = MAX_READ_BYTES // count if count > 1 else 0
         requests = [
             Request(
@@ -123,9 +122,11 @@ class RedisRead:
             if (granted := answer.granted())
         }
         try:
-            due = {at for at, fill in fills.items() if self._is_background(fill, answers[at])}
+            due = (
+                [at for at, fill in fills.items() if self._is_background(fill, answers[at])] if fills else ()
+            )
             for at, (want, answer) in enumerate(zip(wants, answers, strict=False)):
-                reloaded = fills[at].keys if at in fills and at not in due else ()
+                reloaded = set(fills[at].keys) if at in fills and at not in due else ()
                 self._sort_out(want, self._take(want, answer, reloaded))
             if checks:
                 self._note_checks(answers[len(wants) :], answers[len(wants) - 1])

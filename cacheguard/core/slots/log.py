@@ -1,7 +1,7 @@
 """Write locks, the invalidation log and process leases as Python calls. lua/log.lua describes the log."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
@@ -9,14 +9,18 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
-from cacheguard.core.client.link import Link
+from cacheguard.core.client.link import Call, Link
 from cacheguard.core.client.script import Script
+from cacheguard.core.errors import RedisAway
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.source import Source, milliseconds
 from cacheguard.core.slots.tokens import Tokens
 
 LOG = "{log}"
 _KEYS = (LOG, f"{LOG}:leases")
+_WITNESSES = [f"witness:{number}" for number in range(16)]
+
+LEASE_LENGTH = 0.1
 
 # For each slot, the source and the encoded value of its new row.
 Rows = Mapping[str, tuple[Source, bytes]]
@@ -32,6 +36,7 @@ class Wakeup(NamedTuple):
 class Position(NamedTuple):
     epoch: bytes
     entry: int
+    witnessed: list[list[bytes]]
 
 
 class _Reply(Struct, array_like=True):
@@ -129,21 +134,53 @@ class InvalidationLog:
         """Log slots, and wake their holders. `holders` has the whole keys that each process holds."""
         request, keys = self._tokens.new(), [self._link.prefix + name for name in names]
         options = encode((self._tokens.channel, request, keys, list(holders.items())))
-        return _deadlines(request, _decode_woken(self._link.run(scripts.POST, _KEYS, [options])))
+        try:
+            return _deadlines(request, _decode_woken(self._link.run(scripts.POST, _KEYS, [options])))
+        except RedisAway:
+            if not (witnesses := list(self._witnesses())):
+                raise
+        self._link.run_all(
+            [
+                (scripts.UNLOCK, [name], self._arguments([name], request, request, False, {}))
+                for name in witnesses
+            ]
+        )
+        # Nobody can be woken, so the wait is for any lease that may be live.
+        return {Wakeup(request, ""): monotonic() + LEASE_LENGTH} if holders else {}
+
+    def _witnesses(self) -> Iterator[str]:
+        """Yield slots on other shards than the log's, so that a Cluster can do without that shard.
+
+        A writer that can't reach the log empties them all. Each renewal reads the version of one, and takes a
+        new version for a gap in the log.
+        """
+        link = self._link
+        if link.topology.sharded:
+            with link.guarded():
+                home = link.topology.node_for(link.key(LOG))
+            yield from (name for name in _WITNESSES if link.topology.node_for(link.key(name)) is not home)
+
+    @property
+    def is_up(self) -> bool:
+        return self._link.is_up(LOG)
 
     def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:
         """Set our lease, and return the log's position and the slots that others logged since `seen`.
 
         The slots are None if some of those entries are gone.
         """
-        channel, known = self._tokens.channel, seen or Position(b"", 0)
+        link, channel, known = self._link, self._tokens.channel, seen or Position(b"", 0, [])
         options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry))
-        epoch, head, entries = self._link.run(scripts.LEASE, _KEYS, [options])
-        if entries is None:
-            return Position(epoch, head), None
+        calls: list[Call] = [(scripts.LEASE, _KEYS, [options])]
+        if witness := next(filter(link.is_up, self._witnesses()), ""):
+            calls.append((scripts.VERSIONS, [witness], [self._tokens.new()]))
+        (epoch, head, entries), *witnessed = link.run_all(calls)
+        position = Position(epoch, head, witnessed)
+        if entries is None or witnessed != known.witnessed:
+            return position, None
         # A process drops its own copies as it writes.
         keys = {key for writer, keys in map(_decode_entry, entries) if writer != channel for key in keys}
-        return Position(epoch, head), self.names_of(keys)
+        return position, self.names_of(keys)
 
     def acknowledge(self, requests: Iterable[tuple[str, str]]) -> None:
         """Tell each (writer, request) that this process has dropped the slots."""
