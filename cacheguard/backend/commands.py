@@ -155,7 +155,7 @@ class Batch(_CommandSet):  # type: ignore[misc]
         self._calls.append(Call(verb, arguments, options))
         return self
 
-    def execute(self, raise_on_error: bool = True) -> list[object]:
+    def execute(self, raise_on_error: bool = True) -> list[Any]:
         calls, self._calls = self._calls, []
         return self._commands.execute_all(calls, raise_on_error) if calls else []
 

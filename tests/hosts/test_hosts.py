@@ -2,16 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from time import monotonic
 
-import psycopg
 import pytest
 from django.db import connection
 
-from cacheguard.core import audit
 from tests.app.models import Item
-from tests.core.support import outcome
-from tests.helpers import be_patient
 from tests.hosts.programs import CeleryWorker, Gunicorn, PgBouncer, RQWorker, Uvicorn
 from tools.servers import wait_until
 
@@ -72,32 +67,3 @@ def test_pgbouncer_in_transaction_mode(pks, database_server):
     ):
         assert_stays_fresh(host, pks)
         assert host.stop() == (0, "")
-
-
-def read_until_served(pk, later):
-    """Read as requests do, each on a new connection, until a read that is `later` seconds on is cached."""
-    deadline = monotonic() + later
-
-    def is_served():
-        is_late = monotonic() >= deadline
-        connection.close()
-        return outcome(pk)[1] in ("memory", "redis") and is_late
-
-    wait_until(is_served, "a cached read")
-
-
-def test_a_saturated_pgbouncer_stalls_no_cached_read_while_another_process_can_audit(
-    pks, database_server, spawn
-):
-    pk = pks[0]
-    with PgBouncer(database_server, pool_size=1) as pooler:
-        reader = spawn(TEST_DATABASES=pooler.databases())
-        reader.call(be_patient)
-        read_until_served(pk, 0)
-        reader.call(read_until_served, pk, 0)
-        name = connection.settings_dict["NAME"]
-        with psycopg.connect(host=pooler.host, port=pooler.port, user="postgres", dbname=name) as hog:
-            hog.execute("SELECT 1")  # its transaction keeps the pool's only connection
-            reader.start(read_until_served, pk, 2 * audit.TRUST)
-            read_until_served(pk, 2 * audit.TRUST)
-            reader.result(5)

@@ -113,8 +113,9 @@ def unknown_options(params: Options) -> Iterator[str]:
             yield "The option 'ssl' is not read. For TLS, start LOCATION with rediss://."
         elif not (options.get("CLUSTER") and name in inspect.signature(redis.RedisCluster).parameters):
             yield _unknown(name, _KNOWN | arguments)
-    for name in options.get("SENTINEL_KWARGS", {}).keys() - inspect.signature(redis.Redis).parameters.keys():
-        yield _unknown(name, arguments)
+    for name in options.get("SENTINEL_KWARGS", {}):
+        if name not in inspect.signature(redis.Redis).parameters:
+            yield _unknown(name, arguments)
 
 
 def has_own_classes(params: Options) -> bool:

@@ -100,7 +100,8 @@ class Transport(ABC):
 
     def open_breakers(self) -> dict[Node | None, Breaker]:
         """Return the breakers that are open, by their shard. That of the whole of Redis is under None."""
-        breakers: dict[Node | None, Breaker] = {None: self.breaker, **self._shard_breakers}
+        breakers: dict[Node | None, Breaker] = {None: self.breaker}
+        breakers.update(self._shard_breakers.copy().items())
         return {node: breaker for node, breaker in breakers.items() if breaker.is_open}
 
     def is_fit(self, shard: Node | None = None) -> bool:
