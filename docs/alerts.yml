@@ -22,13 +22,27 @@ groups:
         annotations:
           summary: "The audit fails, so nothing is served. Run: manage.py cacheguard status"
 
+      - alert: CacheguardTableNotServed
+        expr: max by (database) (cacheguard_unserved_tables) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A guarded table in {{ $labels.database }} is not served. Run: manage.py cacheguard status"
+
+      - alert: CacheguardWritesMissRedis
+        expr: sum by (instance) (rate(cacheguard_recorded_writes_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} commits without reaching Redis."
+
       # Audits run only while there are reads, so a backlog on an idle site is no fault.
       - alert: CacheguardBacklog
-        expr: max by (database) (cacheguard_audit_backlog) > 0 and on () sum(rate(cacheguard_reads_total{outcome!="bypass"}[5m])) > 0
+        expr: max by (database) (cacheguard_audit_backlog) > 1000 and on () sum(rate(cacheguard_reads_total{outcome!="bypass"}[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Some process writes to {{ $labels.database }} without reaching Redis."
+          summary: "The audit of {{ $labels.database }} is not keeping up with its writes."
 
       - alert: CacheguardDegraded
         expr: sum by (model) (rate(cacheguard_reads_total{outcome="fallback"}[1m])) > 0

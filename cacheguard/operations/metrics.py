@@ -109,11 +109,13 @@ class Scrape(Collector):
         yield _gauge("redis_up", "Whether the scraped process reaches Redis.", "", {"": not now.breaker_open})
         for name, description, attribute in (
             ("audit_age_seconds", "Time since the fleet's latest audit began.", "audit_age"),
-            ("audit_backlog", "Recorded commits that await an audit.", "backlog"),
+            ("audit_backlog", "Recorded writes that await an audit.", "backlog"),
         ):
             yield _gauge(
                 name, description, "database", {d.alias: getattr(d, attribute) for d in now.databases}
             )
+        unserved = {each.alias: len(each.tables) for each in now.databases}
+        yield _gauge("unserved_tables", "Guarded tables that can't be served.", "database", unserved)
         if now.breaker_open:
             return
         yield _gauge(

@@ -72,7 +72,7 @@ def test_a_failed_system_check_is_not_taken_for_a_difference(serving, settings):
 
 @once
 def test_warming_is_not_counted_as_a_read(cacheguard):
-    Item.objects.create(pk=1)
+    Item.objects.get(pk=Item.objects.create(pk=1).pk)
     before = dict(runtime().stats.counts)
     assert cacheguard("warm", "app.item", "--json").json["rows"] == 1
     assert runtime().stats.counts == before

@@ -163,7 +163,9 @@ def test_looking_at_the_figures_does_not_change_them(staff, lamp):
 
 def test_the_dashboard_opens_without_redis(staff, lamp, stop_redis):
     client = staff("view_dashboard", "operate_cache")
+    read_lamp()  # which replays the records so far
     stop_redis()
+    lamp.stock = 2
     lamp.save()
     for text in ["Redis is away", "Open", "backlog: 1 write"]:
         assertContains(client.get(PAGE), text)

@@ -112,7 +112,9 @@ def test_a_sale_compares_like_with_like_and_leaves_no_trace_even_when_interrupte
     output = sale.stdout
     assert sale.returncode == 0, output + sale.stderr
     lines = {
-        line[:28].strip(): line[28:].replace("|", "").split() for line in output.splitlines() if "|" in line
+        line[:28].strip(): line[28:].replace("|", "").replace(",", "").split()
+        for line in output.splitlines()
+        if "|" in line
     }
     for act in ACTS:
         pages, *_, uncached_queries, _, _, uncached_stale = lines[act.title]

@@ -128,6 +128,7 @@ def test_several_workers_with_nowhere_to_add_up_refuse_to_report():
 
 
 def test_an_outage_shows_in_metrics_signals_and_the_log(scrape, stop_redis, redis_server, caplog):
+    assert not Item.objects.filter(pk=2)  # which replays the records so far
     assert scrape().sum("redis_up") == 1
     with heard(signals.breaker_opened, signals.breaker_closed) as seen:
         stop_redis()
