@@ -8,7 +8,7 @@ from django.db.models.signals import class_prepared, post_migrate, post_save, pr
 
 from cacheguard.core.hotkeys.pins import Pins
 from cacheguard.orm import maintenance, process
-from cacheguard.orm.internals import model_hooks, request_hooks, test_runner, write_hooks
+from cacheguard.orm.internals import model_hooks, queryset_hooks, request_hooks, test_runner, write_hooks
 from cacheguard.orm.internals.connections import on_connection_first
 from cacheguard.orm.migrating import after_migrate, before_migrate
 from cacheguard.orm.reads import staleness
@@ -39,7 +39,7 @@ def install(config: AppConfig) -> None:
         if connection.connection is not None:
             process.notice_connection(connection)
     registry.cache_clear()
-    model_hooks.serve_listed_models()
+    queryset_hooks.forget_models()
 
 
 def _on_connection(connection: Connection, **_: object) -> None:
@@ -51,7 +51,7 @@ def _on_setting(setting: str, **_: object) -> None:
     if setting in _SETTINGS:
         process.reset()
         if apps.ready:
-            model_hooks.serve_listed_models()
+            queryset_hooks.forget_models()
 
 
 def _on_model(sender: ModelClass, **_: object) -> None:

@@ -242,8 +242,8 @@ class Sometimes(Subquery):
             "Sometimes() is not known to be deterministic",
         ),
         (
-            lambda: Specimen.objects.filter(created__lt=Cast(Value("2024-01-01"), DateTimeField())),
-            "Cast() is not known to be deterministic",
+            lambda: Specimen.objects.filter(created__lt=Cast(Value("now"), DateTimeField())),
+            'The text "now" is not known to be deterministic',
         ),
         (lambda: ordered().filter(shelf__items__sales__quantity=1), "unguarded table: app.Sale"),
         (lambda: ordered().order_by("shelf__items__sales__quantity", "pk"), "unguarded table: app.Sale"),

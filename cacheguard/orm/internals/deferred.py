@@ -21,7 +21,7 @@ from django.db.models.sql import Query
 from django.db.models.sql.subqueries import AggregateQuery
 from django.db.models.sql.where import WhereNode
 
-from cacheguard.orm.internals.freezing import RECIPE, Unfreezable, freeze
+from cacheguard.orm.internals.freezing import RECIPE, Unfreezable, detach, freeze
 from cacheguard.orm.internals.where import children_of, walk
 from cacheguard.orm.memo import Memo
 from cacheguard.orm.schema.selection import is_djangos
@@ -38,6 +38,7 @@ _MUTABLE = frozenset(
 )
 _SCALARS = (type(None), bool, int, str)
 _IMMUTABLE = (*_SCALARS, tuple, frozenset, type)
+_ITERABLES = (list, tuple, set, frozenset, dict)
 # The methods that are followed: those that change a query's expressions, and those that don't.
 _RESOLVING = ("add_q", "add_annotation", "combine", "set_values", "resolve_ref")
 _SIMPLE = (
@@ -78,7 +79,7 @@ class Recipe:
 
     def build(self) -> Query:
         """Return a query that shares nothing which Django changes, not even while it compiles."""
-        query: Query = _unshared(self.query) if self.has_subqueries else self.query.clone()
+        query: Query = _unshared(self.query) if self.has_subqueries else copy_to_compile(self.query)
         del vars(query)[RECIPE]
         return query
 
@@ -153,9 +154,10 @@ def _follow(
             _set(query, "__dict__", found.state)
             return found.result
         if recipe.is_new or _comes_again(hash((recipe, step))):
-            built = recipe.build()
-            result = method(built, *args, **kwargs)
-            if found := recipe.learn(step, built, result, resolves):
+            built, instances = recipe.build(), list[Model]()
+            result = method(built, *detach(args, instances), **detach(kwargs, instances))
+            # An ordering is resolved later, so it would keep the instances themselves.
+            if (resolves or not instances) and (found := recipe.learn(step, built, result, resolves)):
                 _set(query, "__dict__", found.state)
             else:
                 _become(query, built)
@@ -279,10 +281,18 @@ def _is_same(new: object, old: object) -> bool:
     return new is old or (type(new) in (set, int) and new == old)
 
 
+def copy_to_compile(query: Query) -> Query:
+    """`clone()` shares `selected`, to which compiling a union adds the columns that it is ordered by."""
+    clone = query.clone()
+    if clone.selected:
+        clone.selected = dict(clone.selected)
+    return clone
+
+
 def _unshared(node: Any) -> Any:
     """Copy a query, and every expression on the way down to its subqueries."""
     if isinstance(node, Query):
-        query: Any = node.clone()
+        query: Any = copy_to_compile(node)
         query.where = _unshared(query.where)
         query.annotations = {name: _unshared(each) for name, each in query.annotations.items()}
         query.combined_queries = tuple(map(_unshared, query.combined_queries))
@@ -310,9 +320,7 @@ def is_resolved_alike_again(node: object) -> bool:
         return False
     # The arguments would keep the caller's instances alive, and with them perhaps its whole request.
     arguments, _ = vars(node).pop("_constructor_args", ((), {}))
-    given = [
-        part for each in arguments for part in (each if isinstance(each, list | tuple | set) else [each])
-    ]
+    given = [part for each in arguments for part in (each if isinstance(each, _ITERABLES) else [each])]
     if any(isinstance(each, Model) for each in given):  # each was frozen as its primary key
         is_related = isinstance(node, RelatedLookupMixin | RelatedIn)
         return is_related and all(

@@ -5,9 +5,6 @@ They are listed by name, so that whatever a future Django adds goes to the datab
 
 from functools import lru_cache
 
-from django.db.models import Value
-from django.db.models.functions import Cast
-
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.reasons import QueryReason
 from cacheguard.orm.schema.selection import is_djangos
@@ -59,6 +56,8 @@ _MODULES = ("django.db.models.", "django.contrib.postgres.")
 # What another package's subclass may define without changing the SQL.
 _HARMLESS = frozenset({"arity", "bilateral", "lookup_name", "name", "output_field"})
 _OWN_SQL = frozenset({"arg_joiner", "function", "template"})
+# The functions that `StdDev`, `Variance` and `CovarPop` set on each instance.
+_CHOSEN_BY_DJANGO = ("COVAR_POP", "COVAR_SAMP", "STDDEV_POP", "STDDEV_SAMP", "VAR_POP", "VAR_SAMP")
 
 
 @lru_cache(maxsize=2000)
@@ -79,23 +78,15 @@ def refusal_of(node: object) -> Bypass | None:
     """Return why this node, whatever is inside it, keeps its query from being cached."""
     kind: type = type(node)
     reason = _reason_against(kind)
-    if reason is None and (_has_own_sql(node) or _may_mean_now(node)):
+    if reason is None and _has_own_sql(node):
         reason = QueryReason.UNKNOWN
     return Bypass(reason, f"{kind.__name__}()") if reason else None
 
 
 def _has_own_sql(node: object) -> bool:
-    if not _OWN_SQL.isdisjoint([*vars(node), *getattr(node, "extra", ())]):
+    own = {**vars(node), **getattr(node, "extra", {})}
+    if any(name in own and own[name] not in _CHOSEN_BY_DJANGO for name in _OWN_SQL):
         return True
     field = vars(node).get("output_field")
     methods = ("select_format", "get_placeholder", "get_placeholder_sql")
     return field is not None and not all(is_djangos(field, name) for name in methods if hasattr(field, name))
-
-
-def _may_mean_now(node: object) -> bool:
-    """Databases read the text "now" or "today" as the current time."""
-    return (
-        isinstance(node, Cast)
-        and isinstance(node.source_expressions[0], Value)
-        and node.output_field.get_internal_type() in ("DateField", "DateTimeField", "TimeField")
-    )

@@ -1,15 +1,18 @@
 """Turns the arguments of a queryset's call into a key that is equal only if Django would treat them alike."""
 
 from collections.abc import Hashable
+from copy import copy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from typing import Any
 from uuid import UUID
 
-from django.db.models import F, Field, Model, Q, QuerySet
+from django.db.models import F, Field, Model, Q, QuerySet, Subquery
 from django.db.models.expressions import BaseExpression
 from django.db.models.sql import Query
 
+from cacheguard.orm.internals.determinism import refusal_of
 from cacheguard.orm.schema.selection import is_djangos
 
 # Where a query that has not been built keeps its recipe. See deferred.py.
@@ -59,9 +62,35 @@ def _freeze_other(value: object) -> Hashable:
     if isinstance(value, Query):
         if recipe := vars(value).get(RECIPE):
             return Query, recipe
-    elif isinstance(value, BaseExpression | F) and is_djangos(value, "resolve_expression"):
+    elif isinstance(value, BaseExpression | F) and _can_be_shared(value):
         return kind, *[(name, freeze(part)) for name, part in vars(value).items() if name not in _DERIVED]
     elif isinstance(value, Field):
         # A model's field lives as long as its model. Any other is an expression's output_field.
-        return (Field, id(value)) if hasattr(value, "model") else (kind, freeze(value.deconstruct()[2:]))
+        if hasattr(value, "model"):
+            return Field, id(value)
+        return Field, kind, freeze(value.deconstruct()[2:])
     raise Unfreezable
+
+
+def _can_be_shared(expression: BaseExpression | F) -> bool:
+    """Another package's expression may change itself as it is compiled. A recipe copies its subqueries."""
+    kind = type(expression)
+    is_known = (
+        kind.__module__.startswith("django.") or issubclass(kind, Subquery) or not refusal_of(expression)
+    )
+    return is_known and is_djangos(expression, "resolve_expression")
+
+
+def detach(value: Any, instances: list[Model]) -> Any:
+    """Return a copy of a freezable value that its owner can't change. Note the instances that are in it."""
+    if type(value) in _COLLECTIONS:
+        return type(value)(detach(each, instances) for each in value)
+    if type(value) is dict:
+        return {detach(key, instances): detach(each, instances) for key, each in value.items()}
+    if isinstance(value, Q | BaseExpression | F):
+        copied = copy(value)
+        vars(copied).update(detach(vars(value), instances))
+        return copied
+    if isinstance(value, Model):
+        instances.append(value)
+    return value.clone() if isinstance(value, Query) else value

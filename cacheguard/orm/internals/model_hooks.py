@@ -66,6 +66,3 @@ def _refresh(refresh: Callable[..., None], instance: Model, /, *args: object, **
     _bypass(QueryReason.REFRESH, refresh, instance, *args, **kwargs)
     if (args[1] if len(args) > 1 else kwargs.get("fields")) is None:
         staleness.unmark(instance)
-
-
-serve_listed_models = queryset_hooks.forget_models  # temporary

@@ -79,7 +79,7 @@ def install() -> None:
             if found is not None:
                 return found[0] if len(found) == 1 else _only(manager.model, found)
         return (
-            bypassing(manager.all(), refusal).get(*args, **kwargs)
+            bypassing(manager.get_queryset(), refusal).get(*args, **kwargs)
             if refusal
             else manager_get(manager, *args, **kwargs)
         )

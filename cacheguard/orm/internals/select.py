@@ -14,7 +14,7 @@ from django.db.models.sql.datastructures import Join
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals import analysis
-from cacheguard.orm.internals.deferred import is_resolved_alike_again, recipe_of
+from cacheguard.orm.internals.deferred import copy_to_compile, is_resolved_alike_again, recipe_of
 from cacheguard.orm.internals.selection import Selection
 from cacheguard.orm.internals.where import conditions_of, walk
 from cacheguard.orm.reasons import QueryReason
@@ -149,8 +149,9 @@ class Select:
 
     def _final_query(self) -> Query:
         recipe = recipe_of(self._query)
-        query = recipe.build() if recipe else self._query.clone()
-        if query.is_sliced and not query.extra_order_by:
+        query = recipe.build() if recipe else copy_to_compile(self._query)
+        # DISTINCT ON sorts by its own columns, which leave no ties, and refuses any other before them.
+        if query.is_sliced and not query.extra_order_by and not query.distinct_fields:
             _break_ties(query)
         if self.limit is not None:
             query.set_limits(high=self.limit)
@@ -159,7 +160,7 @@ class Select:
 
 def _ordering_of(query: Query) -> Sequence[object]:
     """As in Django, a grouped query leaves the model's own ordering out."""
-    uses_models = query.default_ordering and not query.group_by and query.model
+    uses_models = query.default_ordering and query.group_by is None and query.model
     return query.order_by or (uses_models and query.get_meta().ordering) or ()
 
 
@@ -173,13 +174,14 @@ def _break_ties(query: Query) -> None:
     is_get = (
         not query.default_ordering and not terms and (query.low_mark, query.high_mark) == (0, MAX_GET_RESULTS)
     )
-    if is_get or not (query.default_cols or query.selected):  # the latter is exists()
+    selected = list(query.selected or [*query.values_select, *query.annotation_select])
+    if is_get or not (query.default_cols or query.selected or query.values_select):  # the latter is exists()
         return
     meta = query.get_meta()
-    if query.default_cols or not (query.distinct or query.group_by or query.combinator):
+    if query.default_cols or not (query.distinct or query.group_by is not None or query.combinator):
         names = [each.attname for each in meta.pk_fields]
     else:
-        names = list(query.selected or ())
+        names = selected
     ordered = {term.removeprefix("-") for term in terms if isinstance(term, str)}
     unique = {"pk", *(each.attname for each in meta.concrete_fields if each.unique and not each.null)}
     if not ordered.isdisjoint(unique) or ordered.issuperset(names):

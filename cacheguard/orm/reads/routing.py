@@ -148,8 +148,3 @@ def require_serving_tables(tables: Iterable[Table]) -> None:
 def trusts_scopes(table: Table) -> bool:
     """Only the triggers catch a writer of another release, which may not know one of the table's scopes."""
     return all(policy_of(owner).triggers for owner in table.owners)
-
-
-def cached_model(process: object, model: ModelClass, alias: str) -> CachedModel:
-    """Temporary: use locate()."""
-    return locate(model, alias, {})[0]

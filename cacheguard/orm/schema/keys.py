@@ -4,17 +4,13 @@ A key is spelled from the values as the database takes or gives them, so `"7"` a
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
-from django.db.models import lookups
-from django.db.models.expressions import Col, ColPairs
-from django.db.models.fields import related_lookups, tuple_lookups
-from django.db.models.sql.where import AND, WhereNode
 from msgspec import json
 
 from cacheguard.orm.schema.conditions import Column, Comparison, Condition
@@ -23,11 +19,6 @@ from cacheguard.orm.types import Connection, Field
 MAX_KEY_LENGTH = 250
 # Django answers for a larger integer by itself, or else the driver raises.
 BIGINT = range(-(2**63), 2**63)
-
-EXACT = frozenset(
-    {lookups.Exact, lookups.IntegerFieldExact, related_lookups.RelatedExact, tuple_lookups.TupleExact}
-)
-IN = frozenset({lookups.In, related_lookups.RelatedIn, tuple_lookups.TupleIn})
 
 _INTEGERS = frozenset(
     size + kind for size in ("", "Small", "Big") for kind in ("AutoField", "IntegerField")
@@ -62,36 +53,6 @@ def _spell_other(value: object) -> str | None:
     if isinstance(value, datetime) and value.tzinfo:
         return str(value.astimezone(UTC))
     return str(value) if isinstance(value, UUID | date | Decimal) else None
-
-
-class Equality(NamedTuple):
-    """A condition that the columns are one of some values."""
-
-    node: object
-    columns: Sequence[Col]
-    values: Sequence[Sequence[object]]
-    prepared: bool
-
-
-def conjuncts(node: Any) -> Iterator[Any]:
-    """Conditions that all hold for every row that `node` selects."""
-    if type(node) is WhereNode and not node.negated and (node.connector == AND or len(node.children) == 1):
-        for child in node.children:
-            yield from conjuncts(child)
-    else:
-        yield node
-
-
-def equality(node: Any) -> Equality | None:
-    kind = type(node)
-    if (kind not in EXACT and kind not in IN) or hasattr(node.rhs, "resolve_expression"):
-        return None
-    values = node.rhs if kind in IN else [node.rhs]
-    if type(node.lhs) is Col and isinstance(values, list | tuple):
-        return Equality(node, [node.lhs], [(value,) for value in values], True)
-    if type(node.lhs) is ColPairs and kind.__module__ == tuple_lookups.__name__:
-        return Equality(node, node.lhs.get_cols(), values, False)
-    return None
 
 
 class Key:
@@ -156,41 +117,3 @@ class Key:
         rows = whole.values if whole else [sum(row, ()) for row in product(*(each.values for each in used))]
         keys = dict.fromkeys([self.spell(row) for row in rows if None not in row])
         return None if None in keys else ([key for key in keys if key is not None], used)
-
-    def named_by(
-        self,
-        equalities: Sequence[Equality],
-        own: Sequence[Hashable],
-        identify: Callable[[Col], Hashable],
-        connection: Connection,
-        limit: int,
-    ) -> tuple[list[str], list[object]] | None:
-        """The keys that `equalities` confine this key to, and the conditions that do so.
-
-        `own` is what `identify` calls this key's columns.
-        """
-        by_columns = {tuple(map(identify, each.columns)): each for each in equalities}
-        whole = by_columns.get(tuple(own))
-        used = [whole] if whole else [by_columns[column,] for column in own if (column,) in by_columns]
-        if (not whole and len(used) < len(own)) or math.prod(len(each.values) for each in used) > limit:
-            return None
-        if self.plain_integer and all(type(value) is int and value in BIGINT for (value,) in used[0].values):
-            return list(dict.fromkeys([str(value[0]) for value in used[0].values])), [used[0].node]
-        keys = []
-        for choice in product(*(each.values for each in used)):
-            parts = [
-                (column, part, each.prepared)
-                for each, value in zip(used, choice, strict=True)
-                for column, part in zip(each.columns, value, strict=True)
-            ]
-            if any(hasattr(part, "resolve_expression") or hasattr(part, "_meta") for _, part, _ in parts):
-                return None
-            if any(part is None for _, part, _ in parts):
-                continue
-            key = self.spell(
-                [col.output_field.get_db_prep_value(part, connection, ready) for col, part, ready in parts]
-            )
-            if key is None:
-                return None
-            keys.append(key)
-        return list(dict.fromkeys(keys)), [each.node for each in used]

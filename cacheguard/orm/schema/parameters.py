@@ -1,5 +1,6 @@
 """A query's parameters, which may be the driver's own wrappers, as plain values."""
 
+import re
 from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address
 
@@ -7,6 +8,9 @@ from cacheguard.core.errors import Bypass
 from cacheguard.core.slots.source import CodecError
 from cacheguard.orm.reasons import QueryReason
 from cacheguard.orm.schema import codec
+
+# Where a time is wanted, databases take these words to mean the current one.
+_RELATIVE_TIME = re.compile(r"[\s\d:]*(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 
 
 def _plain(param: object) -> object:
@@ -39,6 +43,9 @@ def unpack_parameters(packed: bytes) -> Sequence[object]:
 
 def spell_parameters(params: Sequence[object]) -> bytes:
     """Return bytes that are equal, in every process, only for parameters that the database is sent alike."""
+    for param in params:
+        if isinstance(param, str) and (word := _RELATIVE_TIME.match(param)):
+            raise Bypass(QueryReason.UNKNOWN, f'The text "{word[1].lower()}"')
     try:
         return pack_parameters(params) + " ".join([type(param).__name__ for param in params]).encode()
     except (CodecError, TypeError, ValueError):
