@@ -19,7 +19,7 @@ from tests.core.support import (
     stock,
     warm,
 )
-from tests.helpers import runtime
+from tests.helpers import PATIENT, runtime
 from tools.servers import Redis, wait_until
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("long_trust")]
@@ -31,6 +31,12 @@ COMMANDS = """
     hget hmget hset hdel hkeys hlen hstrlen hincrby
     zadd zrem zcard zscore zincrby zrange zremrangebyrank zremrangebyscore zunionstore
 """.split()
+
+
+@pytest.fixture(autouse=True)
+def _patience(configure):
+    """These tests ask that the breaker never opens, which it rightly would on a stalling machine."""
+    configure(PATIENT)
 
 
 def assert_works(pk):
@@ -70,7 +76,7 @@ def test_a_password_is_taken_from_wherever_django_redis_takes_it(settings, redis
 
 
 def test_the_least_rights_are_enough(configure, limited, client, pk):
-    configure({"MAX_MISSING": 1})
+    configure(PATIENT | {"MAX_MISSING": 1})
     limited()
     assert_works(pk)
     assert Item.objects.in_bulk([pk + 1, pk + 2]) == {}
@@ -102,6 +108,7 @@ def test_without_channels_rows_are_served_from_redis_only(limited, pk, caplog):
     limited("resetchannels")
     warm(pk)
     wait_until(lambda: "forbids the channels :cg:to:*" in caplog.text, "the warning")
+    runtime().local.clear()  # of what was kept before that was known
     assert {outcome(pk)[1] for _ in range(30)} == {"redis"}
 
 

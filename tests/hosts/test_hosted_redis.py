@@ -12,15 +12,20 @@ from cacheguard.core.client.diagnosis import diagnose
 from tests.app.models import Book, Item
 from tests.backend.support import never
 from tests.core.support import assert_heals, cache_at, outcome, received, set_stock, stock
-from tests.helpers import keep_in_memory, runtime, tier_of
+from tests.helpers import PATIENT, keep_in_memory, runtime, tier_of
 from tests.hosts.service import REDIS_6, STRICT, Service
 from tools.servers import wait_until
 
 pytestmark = pytest.mark.once
 
 
+@pytest.fixture(autouse=True)
+def _patience(configure):
+    configure(PATIENT)
+
+
 @pytest.fixture
-def behind(configure, settings, servers, redis):
+def behind(settings, servers, redis):
     def behind(**restrictions):
         settings.CACHES = cache_at(servers(Service(redis.port, **restrictions)).url)
 
@@ -28,7 +33,7 @@ def behind(configure, settings, servers, redis):
 
 
 @pytest.fixture
-def without(configure, settings, redis, client):
+def without(settings, redis, client):
     def without(rule):
         client.execute_command("ACL", "SETUSER", "shop", "on", ">secret", "~*", "&*", "+@all", rule)
         settings.CACHES = cache_at(redis.url, USERNAME="shop", PASSWORD="secret")

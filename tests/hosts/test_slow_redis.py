@@ -23,7 +23,7 @@ from tests.core.support import (
     stock,
     warm,
 )
-from tests.helpers import runtime, slot_key
+from tests.helpers import PATIENT, runtime, slot_key
 from tests.hosts.service import Service
 from tools.servers import RedisCluster, wait_until
 
@@ -129,15 +129,15 @@ def test_one_dead_shard_costs_only_its_own_keys(configure, settings, servers):
     cluster = servers(RedisCluster())
     cluster.fail_nodes_after(600)
     settings.CACHES = cache_at([node.url for node in cluster.nodes], CLUSTER=True)
-    configure(local=False)
+    configure(PATIENT, local=False)
     pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(40))]
     values = {f"key{number}": number for number in range(40)}
     cache.set_many(values)
     for pk in pks:
         warm(pk)
-    # Every row of a table needs the table's generation, so that must be on a shard that lives.
-    generations = {runtime().link.key(name) for name in locate(Item, None, {})[0].rows.generations}
-    dead = next(node for node in cluster.nodes if generations.isdisjoint(node.client().keys()))
+    # Every row needs its table's generation, so that must be on a shard that lives.
+    needed = {runtime().link.key(name) for name in locate(Item, None, {})[0].rows.generations}
+    dead = next(node for node in cluster.nodes if needed.isdisjoint(node.client().keys()))
     held = set(dead.client().keys())
     lost_rows = [pk for pk in pks if slot_key(Item, pk) in held]
     lost_keys = [key for key in values if cache.make_key(key).encode() in held]
@@ -155,7 +155,7 @@ def test_one_dead_shard_costs_only_its_own_keys(configure, settings, servers):
     assert f"the shard {dead.host}:{dead.port} go to the database" in cause
 
     set_stock(lost_rows[0], 2)
-    wait_until(lambda: backlog() == 0, "the write's record to be replayed", timeout=5)
+    wait_until(lambda: served() and backlog() == 0, "the write's record to be replayed")
     wait_until(lambda: served() == set(pks) - set(lost_rows), "the other shards' rows to be served again")
     dead.start()
     assert_heals(lost_rows[0], 2)
