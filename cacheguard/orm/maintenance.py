@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from django.apps import apps
 from django.db import Error, connections, router
@@ -16,12 +16,14 @@ from cacheguard.core.hotkeys.pins import MAX_PINS, Pin, Pinnable
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.exceptions import Unavailable
 from cacheguard.orm.admission import admit
+from cacheguard.orm.database import Database
 from cacheguard.orm.dependencies import Change
 from cacheguard.orm.internals.filters import can_be_filtered, keys_named_by, routing_of
 from cacheguard.orm.process import current
 from cacheguard.orm.profile.unobserved import unobserved
 from cacheguard.orm.reads.routing import locate, model_in, policy_of
 from cacheguard.orm.reads.rows import CachedModel
+from cacheguard.orm.schema.catalogue import SessionState
 from cacheguard.orm.schema.tables import family_of, registry, table_of
 from cacheguard.orm.session import session_of
 from cacheguard.orm.types import Connection, ModelClass
@@ -189,22 +191,25 @@ def before_save(instance: Model | None = None, using: str = "", **_: object) -> 
 
 
 def _describe_save(instance: Model, model: ModelClass, connection: Connection) -> Save | None:
-    """Return None where the row is better read back: only a fill can tell which tenant's table it is in,
-    and deferred columns may be large."""
-    process = current()
-    if process.has_tenants or instance.get_deferred_fields():
+    """Return None where the row has to be read back instead.
+
+    Only a fill can check a tenant's schema or a changed session, and deferred columns may be large.
+    """
+    process, session = current(), session_of(connection)
+    if process.has_tenants or session.is_changed or instance.get_deferred_fields():
         return None
-    database, session = process.database(connection), session_of(connection)
-    viewpoint = database.viewpoint(session.state(), "")
+    return _save_of(model, process.database(connection), session.state())
+
+
+@lru_cache(1024)
+def _save_of(model: ModelClass, database: Database, state: SessionState) -> Save | None:
     try:
-        cached = model_in(model, database, viewpoint)
+        cached = model_in(model, database, database.viewpoint(state, ""))
     except Unserved:
         return None
-    is_plain = all(type(field).select_format is Field.select_format for field in cached.fields)
-    if len(cached.tables) > 1 or session.hides_table or not is_plain:
+    if len(cached.tables) > 1 or any(type(f).select_format is not Field.select_format for f in cached.fields):
         return None
-    check = database.fill_check(connection, (), {}, viewpoint, own_write=True)
-    return Save(cached.tables[0], cached.rows, [str(field.column) for field in cached.fields], check)
+    return Save(cached.tables[0], cached.rows, tuple(str(field.column) for field in cached.fields))
 
 
 def read_back(instance: Model | None = None, created: bool = False, using: str = "", **_: object) -> None:

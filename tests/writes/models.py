@@ -50,5 +50,6 @@ class Lot(models.Model):
     price = models.DecimalField(max_digits=6, decimal_places=2)
     weight = models.FloatField()
     packed = models.DateField()
+    sold = models.DateTimeField(null=True)
 
     objects = GuardedManager()

@@ -7,6 +7,7 @@ from django.db import connection, transaction
 from django.db.models import F, Func, IntegerField
 from django.test.utils import CaptureQueriesContext
 
+from cacheguard.core.audit import Audit
 from cacheguard.models import Record
 from tests.app.models import Item, Sale, Shelf
 from tests.helpers import cached
@@ -231,6 +232,21 @@ def test_a_table_with_a_conditional_rule_can_be_updated(items, define):
     define(rule, "DROP RULE keep ON app_item")
     outcome(stock), outcome(lambda: stock(2))
     assert Item.objects.filter(active=True).update(stock=3) == 1
+    assert (stock(1), stock(2)) == (3, 10)
+
+
+@postgresql
+def test_a_rule_that_another_program_has_just_made_fails_no_update(items, monkeypatch):
+    set_stock(9)
+    with monkeypatch.context() as patch:
+        patch.setattr(Audit, "run", lambda *_: None)  # as in a process that only writes
+        connection.connection.execute(
+            "CREATE RULE keep AS ON UPDATE TO app_item WHERE OLD.id = 2 DO INSTEAD NOTHING"
+        )
+        try:
+            assert Item.objects.filter(active=True).update(stock=3) == 1
+        finally:
+            run("DROP RULE keep ON app_item")
     assert (stock(1), stock(2)) == (3, 10)
 
 

@@ -1,11 +1,13 @@
 """How many round trips a write waits for. docs/writes.md has the same table."""
 
+from datetime import UTC, datetime
+
 import pytest
 from django.db import connection, transaction
 
 from tests.app.models import Book, Item, Sale, Shelf
 from tests.helpers import cached
-from tests.writes.models import Pet
+from tests.writes.models import Lot, Pet
 from tests.writes.support import SERVING, is_cached, plain_django, round_trips, run, set_stock, stock, warm
 
 pytestmark = SERVING
@@ -108,3 +110,14 @@ def test_a_stored_row_is_what_a_select_would_give():
     book.save()
     stored, selected = cached(lambda: Book.objects.get(pk=book.pk)), Book.objects.uncached().get(pk=book.pk)
     assert repr(vars(stored) | {"_state": None}) == repr(vars(selected) | {"_state": None})
+
+
+@pytest.mark.databases("postgresql")
+def test_a_row_that_was_returned_in_another_time_zone_is_not_stored():
+    noon = datetime(2030, 1, 1, 12, tzinfo=UTC)
+    lot = Lot.objects.create(price=1, weight=1, packed=noon.date(), sold=noon)
+    warm(Lot, [lot.pk])
+    with transaction.atomic():
+        connection.connection.pgconn.exec_(b"SET LOCAL TIME ZONE 'Asia/Tokyo'")  # as a function might
+        lot.save()
+    assert cached(lambda: Lot.objects.get(pk=lot.pk)).sold == noon

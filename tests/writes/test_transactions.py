@@ -9,6 +9,7 @@ from django.urls import path
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.write_lock import WriteLock
 from cacheguard.models import Record
+from cacheguard.orm.writes.tracker import tracker_of
 from tests.app.models import Item, Restaurant, Sale
 from tests.helpers import cached, runtime
 from tests.writes.support import (
@@ -353,3 +354,23 @@ def test_a_policy_stores_created_rows(settings, mode):
     with mode():
         pk = Item.objects.create(stock="3").pk
     assert cached(lambda: stock(pk)) == 3
+
+
+@pytest.mark.databases("postgresql")
+def test_a_transaction_of_the_drivers_own_is_seen(items):
+    with connection.connection.transaction():
+        set_stock(3), set_stock(4, pk=2)
+        assert (stock(1), elsewhere(stock)) == (3, 10)
+    assert elsewhere(Record.objects.count) == 2  # for the audit, should this connection now stay idle
+    assert (stock(1), stock(2)) == (3, 4)
+    assert not tracker_of(connection).is_open
+
+
+@pytest.mark.databases("postgresql", "sqlite")
+@pytest.mark.parametrize("then", [lambda: None, Sale.objects.count])
+def test_a_commit_on_the_driver_is_not_forgotten_in_a_later_rollback(items, then):
+    with rolled_back():
+        set_stock(3)
+        connection.connection.commit()
+        then()
+    assert stock() == 3

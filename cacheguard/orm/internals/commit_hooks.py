@@ -17,3 +17,8 @@ def is_closed(connection: Connection) -> bool:
 
 def is_psycopg3(connection: Connection) -> bool:
     return hasattr(connection.connection, "pgconn")
+
+
+def has_djangos_time_zone(connection: Connection) -> bool:
+    """PostgreSQL reports each change of the session's time zone, so this takes no query."""
+    return bool(connection.connection.info.parameter_status("TimeZone") == connection.timezone_name)

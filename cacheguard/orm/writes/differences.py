@@ -15,7 +15,9 @@ class Watched:
         """`present` is the columns that may be read. A foreign key may be waiting for its migration."""
         scopes = [each for each in table.scope_columns if each in present]
         self.table = table
-        self.columns = list(dict.fromkeys([*table.key_columns, *scopes, *written]))
+        self.columns = tuple(dict.fromkeys([*table.key_columns, *scopes, *written]))
+        # How many of them, from the first, are the key and the scopes.
+        self.identifying = len({*table.key_columns, *scopes})
         self._width = len(table.key_columns)
         self._written = {column: self.columns.index(column) for column in written}
         self._scopes = {column: self.columns.index(column) for column in scopes}

@@ -5,12 +5,11 @@ from a second SELECT. The statement's own SET and WHERE clauses are never altere
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 
-from cacheguard.core.errors import Bypass
 from cacheguard.orm.database import Database
 from cacheguard.orm.dependencies import Change
+from cacheguard.orm.internals.commit_hooks import has_djangos_time_zone
 from cacheguard.orm.internals.connections import Row, execute_untracked, flush_pipeline
 from cacheguard.orm.internals.cursors import Call, Sql
 from cacheguard.orm.schema.tables import Table
@@ -22,6 +21,22 @@ from cacheguard.orm.writes.write_set import MAX_ROWS, ReturnedRow, Save, Saving
 
 _watched = lru_cache(1024)(Watched)
 _LIMIT = f"LIMIT {MAX_ROWS + 1}"
+
+Columns = tuple[str, ...]
+
+
+@lru_cache(1024)
+def _listed(columns: Columns, pattern: str, later_pattern: str = "", start: int = 0) -> str:
+    """Return a select list. The columns from `start` on follow `later_pattern`, if there is one."""
+    patterns = [pattern] * start + [later_pattern or pattern] * len(columns)
+    return ", ".join(map(str.format, patterns, columns))
+
+
+@lru_cache(1024)
+def _merged(first: Columns, second: Columns) -> tuple[Columns, list[int]]:
+    """Return the columns of both, each once, and where those of `second` are among them."""
+    columns = tuple(dict.fromkeys(first + second))
+    return columns, [columns.index(each) for each in second]
 
 
 class Execution:
@@ -89,11 +104,9 @@ class Execution:
             return None
         if self._write.verb is Verb.UPDATE:
             return self._watched.updated(before, written)
-        return (
-            self._watched.inserted(written)
-            if self._write.verb is Verb.INSERT
-            else self._watched.deleted(written)
-        )
+        if self._write.verb is Verb.INSERT:
+            return self._watched.inserted(written)
+        return self._watched.deleted(written)
 
     def _in_place(self, sql: str) -> str:
         """Return `sql` with whatever an execute wrapper put around Django's statement, such as a comment."""
@@ -110,8 +123,8 @@ class Execution:
             if self._connection.vendor == "sqlite":
                 self._call.peek()  # it runs the statement only as far as its rows are fetched
 
-    def _listed(self, columns: Sequence[str]) -> str:
-        return ", ".join(map(self._connection.ops.quote_name, columns))
+    def _listed(self, columns: Columns) -> str:
+        raise NotImplementedError
 
     def _select(self, where: str) -> str:
         table = self._connection.ops.quote_name(self._write.db_table)
@@ -120,7 +133,7 @@ class Execution:
     def _read(self, where: Sql, lock: str = "") -> list[Row]:
         return execute_untracked(self._connection, f"{self._select(where[0])} {_LIMIT} {lock}", where[1])
 
-    def _returning(self, columns: Sequence[str]) -> str:
+    def _returning(self, columns: Columns) -> str:
         return (
             f"{self._write.sql}{',' if self._write.has_returning else ' RETURNING'} {self._listed(columns)}"
         )
@@ -163,16 +176,13 @@ class PostgreSQLExecution(Execution):
         return self._from_rows(before, self._take_returned(len(columns)))
 
     def _run_save(self, save: Save, statements: list[Sql], old_values_at: int | None) -> Change | None:
-        """Have the whole row returned, with what a fill would check about the session."""
-        columns = list(dict.fromkeys([*self._watched.columns, *save.columns]))
-        sql = f"{self._returning(columns)}, ({save.check.sql.replace('%', '%%')})"
-        before = self._send_after(statements, sql, old_values_at)
-        written = self._take_returned(len(columns) + 1)
-        if written and len(written) == 1:
-            with suppress(Bypass):
-                save.check.verify(written[0][-1])
-                values = dict(zip(columns, written[0], strict=False))
-                self.returned = ReturnedRow(save.source, tuple([values[each] for each in save.columns]))
+        """Have the whole row returned, so that it can be stored after the COMMIT."""
+        columns, positions = _merged(self._watched.columns, save.columns)
+        before = self._send_after(statements, self._returning(columns), old_values_at)
+        written = self._take_returned(len(columns))
+        # The driver reads a moment by the session's time zone, which any function may have changed.
+        if written and len(written) == 1 and has_djangos_time_zone(self._connection):
+            self.returned = ReturnedRow(save.source, tuple([written[0][at] for at in positions]))
         return self._from_rows(before, written)
 
     def run_in_time(self, seconds: float) -> int:
@@ -192,12 +202,11 @@ class PostgreSQLExecution(Execution):
         self._call.hand_back([], int(str(written[0][-1])) if written else 0)
         return self._from_rows(before, written)
 
-    def _listed(self, columns: Sequence[str]) -> str:
+    def _listed(self, columns: Columns) -> str:
         """A value that the driver can't read, such as the date `infinity`, must not lose the count."""
         if self._write.is_few:
-            return super()._listed(columns)
-        quote, typed = self._connection.ops.quote_name, {*self._table.key_columns, *self._table.scope_columns}
-        return ", ".join([quote(column) + "::text" * (column not in typed) for column in columns])
+            return _listed(columns, '"{0}"')
+        return _listed(columns, '"{0}"', '"{0}"::text', self._watched.identifying)
 
     def _send_after(self, earlier: list[Sql], sql: str, old_values_at: int | None) -> list[Row] | None:
         """Execute the `earlier` statements and then `sql`. Return the rows of the one at that index."""
@@ -229,19 +238,23 @@ class SQLiteExecution(Execution):
                 return self._run_as_it_is()
         return self._send_returning(before)
 
-    def _listed(self, columns: Sequence[str]) -> str:
+    def _listed(self, columns: Columns) -> str:
         """Have a value come back alike from a SELECT and from RETURNING.
 
         The driver converts a bare column in the first alone, and the second gives 2.0 as an integer.
         """
-        quoted, width = list(map(self._connection.ops.quote_name, columns)), len(self._table.key_columns)
-        values = [f"iif(typeof({each}) = 'real', quote({each}), {each})" for each in quoted[width:]]
-        return ", ".join(quoted[:width] + values)
+        value = """iif(typeof("{0}") = 'real', quote("{0}"), "{0}")"""
+        return _listed(columns, '"{0}"', value, len(self._table.key_columns))
 
 
 class MySQLExecution(Execution):
-    """An UPDATE has no RETURNING here. The rows that were locked first are sure to be written, so if the
-    statement counts no more than those, they are the ones."""
+    """An UPDATE has no RETURNING here, so its rows are locked first.
+
+    Those are sure to be written. So if the statement counts no more than that many, they are the ones.
+    """
+
+    def _listed(self, columns: Columns) -> str:
+        return _listed(columns, "`{0}`")
 
     def _can_ask(self) -> bool:
         write = self._write
@@ -276,7 +289,7 @@ class MySQLExecution(Execution):
         return rows if len(rows) <= MAX_ROWS else None
 
     def _among(self, rows: Sequence[Row]) -> Sql:
-        columns = self._table.key_columns
+        columns = tuple(self._table.key_columns)
         one = f"({', '.join(['%s'] * len(columns))})"
         params = [value for row in rows for value in row[: len(columns)]]
         return f"({self._listed(columns)}) IN ({', '.join([one] * len(rows))})", params

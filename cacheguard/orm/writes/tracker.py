@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from django.apps import apps
-from django.db import Error
+from django.db import Error, NotSupportedError, ProgrammingError
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
@@ -22,11 +22,9 @@ from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.execution import EXECUTIONS, Execution, PostgreSQLExecution
 from cacheguard.orm.writes.hot_rows import hot_row, hot_rows
 from cacheguard.orm.writes.statements import Kind, Lock, Reach, Statement, classify, leaves_open, words_in
-from cacheguard.orm.writes.transactions import Transactions, in_transaction
+from cacheguard.orm.writes.transactions import Transactions
 from cacheguard.orm.writes.write import Write
 from cacheguard.orm.writes.write_set import Saving, WriteSet
-
-__all__ = ["Tracker", "TransactionReason", "in_transaction", "tracker_of"]
 
 
 class TransactionReason(Reason):
@@ -54,9 +52,10 @@ class Tracker(Transactions):
             return self._written
         if self.connection.needs_rollback or self.vendor.has_failed(self.connection):
             raise Bypass(TransactionReason.BROKEN)
+        self._notice_end_on_driver()
         if self._session_locks:
             raise Bypass(TransactionReason.LOCK)
-        if self._pretend_commit():
+        if not self._in_transaction or self._pretend_commit():
             return None
         if not session_of(self.connection).reads_committed():
             raise Bypass(TransactionReason.SNAPSHOT)
@@ -67,11 +66,6 @@ class Tracker(Transactions):
         self._written = self.write_set if self._wrote else None
         self._is_admitted = not self.test_depth
         return self._written
-
-    @property
-    def is_harmless(self) -> bool:
-        """Whether any read in the open transaction may be served, as far as another thread can tell."""
-        return self._is_admitted and not (self.write_set or self.connection.needs_rollback)
 
     @property
     def in_transaction(self) -> bool:
@@ -85,8 +79,8 @@ class Tracker(Transactions):
 
     def execute(self, call: Call) -> object:
         """Run one call of the cursor, and return what the driver did."""
-        if self.write_set.returned and self._is_over():  # it was rolled back on the driver
-            self.write_set.returned.clear()
+        if self._wrote:
+            self._notice_end_on_driver()
         write, sql = self.named, call.sql
         try:
             if not self.vendor.supported:
@@ -125,7 +119,8 @@ class Tracker(Transactions):
 
     def _is_recorded(self, database: Database, table: Table) -> bool:
         """Return whether the table's triggers will name the rows that an unmarked statement writes."""
-        return not self._changed_schema and table.name in database.catalogue(self.connection).recorded
+        is_in_doubt = self._changed_schema or self._begun_on_driver
+        return not is_in_doubt and table.name in database.catalogue(self.connection).recorded
 
     # Statements that a compiler has described
 
@@ -139,13 +134,28 @@ class Tracker(Transactions):
         elif table is None:
             self._run_untracked(call)
         else:
-            execution = EXECUTIONS[self.connection.vendor](write, table, call, self.connection, database)
-            if not execution.can_name_rows():
-                self._execute_unmarked(write, call, database)
-            elif not self._prepare_write(write.verb):
-                self._execute_marked(execution, table, False, saving)
-            else:
+            self._execute_guarded(write, table, call, database, saving)
+
+    def _execute_guarded(
+        self, write: Write, table: Table, call: Call, database: Database, saving: Saving | None
+    ) -> None:
+        execution = EXECUTIONS[self.connection.vendor](write, table, call, self.connection, database)
+        is_alone, catalogue = self._prepare_write(write.verb), database.catalogue(self.connection)
+        # A COMMIT on the driver's own connection is not seen, so the triggers have to record the write.
+        if self._begun_on_driver or not execution.can_name_rows():
+            self._execute_unmarked(write, call, database)
+            return
+        try:
+            if is_alone:
                 self._execute_alone(execution, write, table, database, saving)
+            else:
+                self._execute_marked(execution, table, False, saving)
+        except (ProgrammingError, NotSupportedError):
+            # What we added may have failed, if another process has just dropped a column or made a rule.
+            database.forget_catalogue()
+            if execution.has_run or not is_alone or database.catalogue(self.connection) == catalogue:
+                raise
+            self._execute_named(write, call)
 
     def _sets_off_writes(self, write: Write, database: Database) -> bool:
         """Return whether it may write more than it says, through a trigger, rule, function or cascade."""
@@ -241,8 +251,8 @@ class Tracker(Transactions):
     @contextmanager
     def _writing_unmarked(self, verb: str, database: Database, tables: Iterable[Table]) -> Iterator[None]:
         """Leave it to the triggers to name what the block writes. A table that has none is dropped whole."""
-        unrecorded = [table for table in tables if not self._is_recorded(database, table)]
         is_alone = self._prepare_write(verb)
+        unrecorded = [table for table in tables if not self._is_recorded(database, table)]
         with self._writing(is_alone):
             if is_alone:
                 execute_untracked(self.connection, self.vendor.begin)

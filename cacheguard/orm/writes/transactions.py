@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from weakref import ref
 
 from django.db import Error
 
@@ -19,9 +18,6 @@ from cacheguard.orm.writes.commits import Commit
 from cacheguard.orm.writes.test_case import TestCaseTransaction
 from cacheguard.orm.writes.write_set import MAX_SAVED, ReadBack, WriteSet
 
-# The connections whose `is_open` is set. While this is empty, a read needs to know nothing about its own.
-in_transaction: set[ref["Transactions"]] = set()
-
 
 class Transactions:
     """Django has no hook before COMMIT, so `commit` and its kin are shadowed on the connection."""
@@ -32,7 +28,6 @@ class Transactions:
         self.write_set = WriteSet()
         # Whether a read has to be admitted: the connection is in a transaction, or holds a lock beyond one.
         self.is_open = False
-        self._ref = ref(self, in_transaction.discard)
         self._test_case = TestCaseTransaction(connection)
         self._in_transaction = False
         self._session_locks = 0
@@ -44,6 +39,8 @@ class Transactions:
         # The database, if the transaction may have changed its catalogue.
         self._changed_schema: Database | None = None
         self._holds_lock = False
+        # Whether the transaction was begun on the driver's own connection, or one has ended there.
+        self._begun_on_driver = self._ended_on_driver = False
         # For MySQL, whose drivers can't tell.
         self._begun_in_sql = False
         # For SQLite, where a SAVEPOINT can begin a transaction.
@@ -66,13 +63,11 @@ class Transactions:
         self._add(changes)
         self._note_write()
         if not self._in_transaction:
-            try:
-                self._committing(lambda: None, is_atomic=False)
-            finally:
-                self._end()
+            self._conclude_unseen()
 
     @property
     def may_read_back(self) -> bool:
+        """Whether `read_back` could do anything for the latest save."""
         return self._in_transaction or self._last_commit is not None
 
     def read_back(self, row: ReadBack) -> None:
@@ -104,7 +99,25 @@ class Transactions:
         flush_pipeline(self.connection)
         if self._begun_in_sql:
             self._begun_in_sql = self.vendor.confirm_transaction(self.connection)
-        return self._is_alone(verb)
+        is_alone = self._is_alone(verb)
+        self._begun_on_driver |= not (is_alone or self._in_transaction)
+        return is_alone
+
+    def _notice_end_on_driver(self) -> None:
+        """If the transaction has ended out of view, nobody can tell whether it committed."""
+        if not ((self.write_set or self._begun_on_driver) and self._is_over()):
+            return
+        self.write_set.returned.clear()
+        self._ended_on_driver = True
+        if self._begun_on_driver:
+            self._conclude_unseen()
+
+    def _conclude_unseen(self) -> None:
+        """Invalidate writes that have committed already."""
+        try:
+            self._committing(lambda: None, is_atomic=False)
+        finally:
+            self._end()
 
     @contextmanager
     def _writing(self, is_alone: bool) -> Iterator[None]:
@@ -201,8 +214,11 @@ class Transactions:
         self._concluded()
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
+        self._notice_end_on_driver()
         self.write_set.returned.clear()
         rollback()
+        if self._ended_on_driver and self.connection.connection is not None:
+            self._committing(lambda: None, is_atomic=False)
         self._concluded()
         self._test_case.note_rollback()
 
@@ -262,7 +278,7 @@ class Transactions:
 
     def _end(self) -> None:
         self._forget_writes()
-        self._begun_in_sql = self._release_may_commit = False
+        self._begun_in_sql = self._release_may_commit = self._begun_on_driver = self._ended_on_driver = False
         connection = self.connection
         is_manual = connection.connection is not None and not (
             connection.autocommit and self._driver_autocommits()
@@ -276,7 +292,3 @@ class Transactions:
     def _set_open(self, is_in_transaction: bool) -> None:
         self._in_transaction, self._is_admitted = is_in_transaction, False
         self.is_open = is_in_transaction or self._session_locks > 0
-        if self.is_open:
-            in_transaction.add(self._ref)
-        else:
-            in_transaction.discard(self._ref)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cacheguard.core.slots.source import Source, Value
-from cacheguard.orm.database import FillCheck
 from cacheguard.orm.dependencies import Change, SlotNames
 from cacheguard.orm.schema.tables import Table
 
@@ -21,8 +20,7 @@ class Save(NamedTuple):
     table: Table
     source: Source
     # The columns that make up the source's values, in order.
-    columns: Sequence[str]
-    check: FillCheck
+    columns: tuple[str, ...]
 
 
 # Describes a save at the moment of its statement. It gives None if the row can't be kept.
