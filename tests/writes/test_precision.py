@@ -10,6 +10,7 @@ from django.db.models import F, Func, IntegerField, Subquery
 from django.test.utils import CaptureQueriesContext
 
 from cacheguard.core.write_lock import WriteLock
+from cacheguard.orm.database import Database
 from cacheguard.orm.internals.cursors import Call
 from cacheguard.orm.internals.filters import Filter
 from cacheguard.orm.writes import execution
@@ -250,3 +251,27 @@ def test_a_filter_with_an_effect_is_evaluated_once_for_each_row(items):
     finally:
         run("DROP SEQUENCE turns")
     assert (stock(1), stock(2)) == (11, 11)
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize(
+    "write", [lambda: set_stock(3), Owner.objects.create, lambda: run("UPDATE app_item SET stock = 3")]
+)
+def test_sqlites_write_lock_is_taken_before_the_catalogue_is_read(items, monkeypatch, write):
+    intruded, catalogue = [], Database.catalogue
+
+    def intrude():
+        run("PRAGMA busy_timeout = 0")
+        return outcome(lambda: connection.connection.execute("DELETE FROM writes_kennel"))
+
+    def read_afresh(database, on):
+        database.forget_catalogue()
+        found = catalogue(database, on)
+        if not intruded:
+            intruded.append(elsewhere(intrude))
+        return found
+
+    with transaction.atomic(), monkeypatch.context() as patch:
+        patch.setattr(Database, "catalogue", read_afresh)
+        write()
+    assert intruded == [connection.Database.OperationalError]

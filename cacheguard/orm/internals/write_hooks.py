@@ -1,12 +1,10 @@
-"""Connects the write path to Django's compilers and to `save()`."""
+"""Has Django use the compilers of `dml`."""
 
 from collections.abc import Callable
 from functools import cache
 
 from django.db.backends.base.operations import BaseDatabaseOperations
-from django.db.models.signals import pre_save
 
-from cacheguard.orm import maintenance
 from cacheguard.orm.internals.dml import naming
 from cacheguard.orm.internals.patching import wrap
 
@@ -15,7 +13,6 @@ from cacheguard.orm.internals.patching import wrap
 def install() -> None:
     # On the class, because a connection's first statement is compiled before the connection announces itself.
     wrap(BaseDatabaseOperations, "compiler", _find_compiler)
-    pre_save.connect(maintenance.before_save)
 
 
 def _find_compiler(find: Callable[..., type], operations: BaseDatabaseOperations, compiler_name: str) -> type:

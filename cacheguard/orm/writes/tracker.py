@@ -1,10 +1,10 @@
 """Sees every statement of one connection, and says whether its open transaction may read from the cache."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from django.apps import apps
-from django.db import Error, NotSupportedError, ProgrammingError
+from django.db import Error, NotSupportedError, OperationalError, ProgrammingError
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
@@ -16,6 +16,7 @@ from cacheguard.orm.internals.connections import execute_untracked, flush_pipeli
 from cacheguard.orm.internals.cursor_hooks import watch_cursors
 from cacheguard.orm.internals.cursors import Call
 from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.schema.catalogue import RECORDS
 from cacheguard.orm.schema.tables import Table, registry
 from cacheguard.orm.session import session_of
 from cacheguard.orm.types import Connection
@@ -64,16 +65,12 @@ class Tracker(Transactions):
         if self._has_records:
             raise Bypass(TransactionReason.UNNAMED_WRITES)
         self._written = self.write_set if self._wrote else None
-        self._is_admitted = not self.test_depth
+        self._is_admitted = not tests.depth(self.connection)
         return self._written
 
     @property
     def in_transaction(self) -> bool:
         return self._in_transaction and not self._test_case.is_innermost()
-
-    @property
-    def test_depth(self) -> int:
-        return tests.depth(self.connection)
 
     # Statements
 
@@ -112,6 +109,23 @@ class Tracker(Transactions):
             return None
         return None if self.vendor.has_failed(self.connection) else current.database(self.connection)
 
+    def _database_to_write(self) -> Database | None:
+        """On SQLite, a transaction that has read can't wait for the write lock, and fails at once.
+
+        So the lock is taken here, before any look of ours at the catalogue.
+        """
+        connection = self.connection
+        is_first = self._in_transaction and not self._wrote and not connection.needs_rollback
+        if (
+            is_first
+            and connection.vendor == "sqlite"
+            and not self._is_over()
+            and process.current().tracks(connection)
+        ):
+            with suppress(OperationalError):  # the write itself will raise whatever matters
+                self.vendor.intend_to_write(connection, RECORDS)
+        return self._database()
+
     def _run_untracked(self, call: Call) -> None:
         """Run a write that can't reach a guarded table."""
         self._wrote, self._is_admitted = self._in_transaction, False
@@ -126,7 +140,7 @@ class Tracker(Transactions):
 
     def _execute_named(self, write: Write, call: Call) -> None:
         saving, self.saving = self.saving, None
-        database, table = self._database(), write.table
+        database, table = self._database_to_write(), write.table
         if database is None:
             self._run_untracked(call)
         elif self._sets_off_writes(write, database):
@@ -211,7 +225,7 @@ class Tracker(Transactions):
 
     def _execute_raw(self, sql: str, call: Call) -> None:
         statement = classify(sql)
-        if statement.kind is Kind.READ and not statement.calls:
+        if statement.kind is Kind.READ and (not statement.calls or self.connection.vendor == "sqlite"):
             call.run()
         elif statement.kind is Kind.READ:
             with self._writing_raw(statement, sql):
@@ -233,7 +247,7 @@ class Tracker(Transactions):
             call.peek()
 
     def _writing_raw(self, statement: Statement, sql: str) -> AbstractContextManager[None]:
-        database = self._database()
+        database = self._database() if statement.kind is Kind.READ else self._database_to_write()
         if database is None:
             return nullcontext()
         catalogue = database.catalogue(self.connection)
