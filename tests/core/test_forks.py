@@ -7,8 +7,10 @@ import sys
 import pytest
 from django.db import connections
 
+from tests.app.models import Item
 from tests.core.support import hold, outcome, set_stock, stock
 from tests.helpers import runtime
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("long_trust")
 
@@ -39,6 +41,15 @@ def test_a_forked_child_has_its_own_lease_and_leaves_its_parents_connections_alo
     assert peer().call(fork_and_write, pk) == (0, 2, 0)
 
 
+def run(program, *arguments):
+    environment = os.environ | {"DJANGO_SETTINGS_MODULE": "tests.settings"}
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program, *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=60, check=False, cwd=ROOT, env=environment
+    )
+    return done.stdout, done.stderr
+
+
 UNDER_GEVENT = """
 from gevent import monkey; monkey.patch_all()
 import os, socket, sys, gevent
@@ -65,7 +76,8 @@ if not (child := os.fork()):
         gevent.sleep(0.002)
     print("child", ran)
     sys.exit()
-os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # blocks the hub, so only the child could take the byte
+# This blocks the hub, so only the child could take the byte.
+os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
 while b"!" not in ran:
     gevent.sleep(0.001)
 print("parent", "step" in ran)
@@ -74,7 +86,35 @@ print("parent", "step" in ran)
 
 @pytest.mark.once
 def test_under_gevent_no_greenlet_of_ours_goes_on_in_the_child():
-    done = subprocess.run(
-        [sys.executable, "-c", UNDER_GEVENT], capture_output=True, text=True, timeout=30, check=False
-    )
-    assert (done.stdout, done.stderr) == ("child []\nparent True\n", "")
+    assert run(UNDER_GEVENT) == ("child []\nparent True\n", "")
+
+
+READS_UNDER_GEVENT = """
+from gevent import monkey; monkey.patch_all()
+import os, sys, time, django, gevent
+django.setup()
+from django.db import connections
+from tests.app.models import Item
+from tests.helpers import be_patient, keep_in_memory, runtime
+
+be_patient()
+pks = list(map(int, sys.argv[1:]))
+keep_in_memory(lambda: Item.objects.get(pk=pks[0]))
+connections.close_all()
+parent = runtime()
+if not (child := os.fork()):
+    beat = parent.heartbeat._started
+    time.sleep(0.7)
+    os._exit(parent.heartbeat._started != beat or parent.listener.is_subscribed)
+while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+    parent.local.clear()
+    assert [Item.objects.get(pk=pk).pk for pk in pks] == pks
+    gevent.sleep(0.01)
+print(ended[1], parent.breaker.changed)
+"""
+
+
+@pytest.mark.databases("postgresql")
+def test_under_gevent_a_parent_reads_on_beside_a_child_that_only_sleeps(serving):
+    pks = [str(Item.objects.create().pk) for _ in range(5)]
+    assert run(READS_UNDER_GEVENT, *pks) == ("0 0.0\n", "")

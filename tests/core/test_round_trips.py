@@ -8,6 +8,7 @@ import pytest
 from msgspec import DecodeError, msgpack
 
 from cacheguard.conf import Policy
+from cacheguard.core import audit as auditing
 from cacheguard.core.audit import Audit
 from cacheguard.core.client.script import Script
 from cacheguard.core.errors import Bypass, Contended
@@ -154,18 +155,19 @@ def test_thirty_reads_after_the_lease_has_lapsed_take_one_trip(shop):
     assert shop.cost(pages) == (1, 0)
 
 
-def test_thirty_reads_after_a_long_pause_take_two_trips_and_an_audit(shop):
+def test_thirty_reads_after_a_long_pause_take_two_trips_and_an_audit(shop, client, monkeypatch):
     def pages():
         return [shop.page(str(number)) for number in range(30)]
 
     pages(), pages()
-    with runtime().heartbeat._beating, mock.patch("cacheguard.core.audit.TRUST", 0):
+    monkeypatch.setattr(auditing, "TRUST", 10)
+    with runtime().heartbeat._beating:
+        shop.audit.began -= 11
         shop.audit.trusted_until = 0.0
+        client.delete(runtime().link.key(runtime().fleet))
         runtime().lease.lapse()
-        audits = shop.audit.ledger.replay
-        audits.reset_mock()
-        audits.side_effect = lambda _: mock.patch("cacheguard.core.audit.TRUST", 600).start()
-        assert (shop.cost(pages), audits.call_count) == ((2, 0), 1)
+        shop.audit.ledger.replay.reset_mock()
+        assert (shop.cost(pages), shop.audit.ledger.replay.call_count) == ((2, 0), 1)
 
 
 @pytest.mark.parametrize("slot", ["product:1", "maker:b", "column:7", "makers"])
