@@ -8,7 +8,7 @@ from django.db import connections
 from django.test import override_settings
 
 from cacheguard import explain
-from cacheguard.core.client.node import Wire
+from cacheguard.core.client.node import IDENTIFY, Wire, pack_command
 from cacheguard.orm import process
 from cacheguard.orm.reads.routing import locate
 from tools.servers import wait_until
@@ -61,11 +61,14 @@ def queries(alias="default"):
 
 @contextmanager
 def redis_trips():
-    """Yields the list of what this thread sends to Redis, with one item for each round trip to one server."""
+    """Yields the list of what this thread sends to Redis, with one item for each round trip to one server.
+
+    Opening a connection is left out: whether one is free depends on the background threads.
+    """
     sent, send, thread = [], Wire.send, threading.get_ident()
 
     def note(wire, packed, *args):
-        if threading.get_ident() == thread:
+        if threading.get_ident() == thread and packed != pack_command(IDENTIFY):
             sent.append(packed)
         send(wire, packed, *args)
 

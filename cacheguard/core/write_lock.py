@@ -44,11 +44,12 @@ class WriteLock:
     def acquire(self) -> None:
         """Return once no process can serve these slots."""
         self._listener.loop.start()
-        began = monotonic()
-        self._lock_and_wait()
-        if monotonic() - began > STALLED:
+        with self._extending:
+            began = monotonic()
             self._lock_and_wait()
-        self._held.add(self)
+            if monotonic() - began > STALLED:
+                self._lock_and_wait()
+            self._held.add(self)
 
     def _lock_and_wait(self) -> None:
         self._has_waited, self._extended = False, monotonic()

@@ -98,6 +98,12 @@ def settle():
     wait_until(is_audited, "an audit")
 
 
+def get_acquainted():
+    """Make the round trips that a process makes only once, so that those after them can be counted."""
+    assert not runtime().link.sharded
+    runtime().lease.renew(monotonic())
+
+
 def lasting_keys(client):
     """Return the keys that never expire, but for the one that tells this cache from others."""
     return [key for key in client.scan_iter() if client.pttl(key) == -1 and not key.endswith(b"}:cache")]

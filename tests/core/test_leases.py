@@ -76,7 +76,7 @@ def test_a_writer_goes_on_when_each_holder_has_acknowledged_and_never_polls(peer
         reader.call(hold, pk)
         reader.call(subscribe)
         reader.call(lengthen_lease, 600)
-    set_stock(Item.objects.create().pk, 2)  # so that Redis knows the scripts
+    set_stock(Item.objects.create().pk, 2)  # a process's first write makes more trips
     with redis_trips() as trips:
         waits = waits_of(set_stock, pk, 2)
     assert [wait > 500 for wait in waits] == [True, True]

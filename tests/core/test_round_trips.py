@@ -10,7 +10,6 @@ from msgspec import DecodeError, msgpack
 from cacheguard.conf import Policy
 from cacheguard.core import audit as auditing
 from cacheguard.core.audit import Audit
-from cacheguard.core.client.script import Script
 from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots import inspection, scripts
@@ -18,6 +17,7 @@ from cacheguard.core.slots.commands import BATCH_BYTES
 from cacheguard.core.slots.exercise import exercise
 from cacheguard.core.slots.log import LOG
 from cacheguard.core.slots.source import CodecError, Source
+from tests.core.support import get_acquainted
 from tests.helpers import redis_trips, runtime
 from tools.servers import wait_until
 
@@ -56,11 +56,7 @@ class Shop:
         self.selects = 0
         self.after_select = lambda: None
         runtime().heartbeat.require(self.audit, monotonic())
-        runtime().lease.renew(monotonic())
-        assert not runtime().link.sharded  # finding that out takes a trip, once
-        for script in vars(scripts).values():
-            if isinstance(script, Script):
-                runtime().link.pipeline(LOG, [("SCRIPT", "LOAD", script.source)])
+        get_acquainted()
 
     def reading(self, **options):
         return ReadThrough(runtime(), self.audit, **options)
