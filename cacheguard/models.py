@@ -1,4 +1,13 @@
+from typing import Any
+
 from django.db import models
+
+
+class Unexported(models.Manager[Any]):
+    """Keeps a table out of `dumpdata`. Loaded elsewhere, its rows would overwrite that database's own."""
+
+    def get_queryset(self) -> models.QuerySet[Any]:
+        return super().get_queryset().none()
 
 
 class Record(models.Model):
@@ -11,6 +20,9 @@ class Record(models.Model):
     payload = models.TextField(null=True)  # noqa: DJ001
     # The transaction or the connection in which a trigger made it. NULL if cacheguard made it.
     origin = models.BigIntegerField(null=True)
+
+    exported = Unexported()
+    objects = models.Manager()
 
     class Meta:
         db_table = "cacheguard_change"
@@ -32,6 +44,8 @@ class Watch(models.Model):
     accepts_marks = models.BooleanField()
     # A digest of the table's catalogue entry. It is empty while the table has yet to be invalidated.
     fingerprint = models.CharField(max_length=12)
+
+    objects = Unexported()
 
     class Meta:
         default_permissions = ()

@@ -27,6 +27,7 @@ class Migration(migrations.Migration):
                 ("origin", models.BigIntegerField(null=True)),
             ],
             options={"db_table": "cacheguard_change", "default_permissions": ()},
+            managers=[("exported", models.Manager())],
         ),
         migrations.CreateModel(
             name="Watch",

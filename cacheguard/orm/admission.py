@@ -17,7 +17,7 @@ from cacheguard.orm.database import Database
 from cacheguard.orm.internals.connections import sync_threads, thread_connection
 from cacheguard.orm.process import Process, current
 from cacheguard.orm.refusals import Refusal
-from cacheguard.orm.session import Session, session_of, session_on
+from cacheguard.orm.session import Session, session_of, sessions_on
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.tracker import tracker_of
 from cacheguard.orm.writes.write_set import WriteSet
@@ -115,9 +115,11 @@ def admit_in_loop(alias: str, primary: str) -> Admission | None:
     if threads is None:
         return None
     for thread in threads:
-        for session in filter(None, (session_on(thread, alias), session_on(thread, primary))):
-            is_elsewhere = session.connection.alias == primary and session.address != new.address
-            if is_elsewhere or session.is_changed or tracker_of(session.connection).is_open:
+        for session in sessions_on(thread):
+            own = session.connection.alias
+            is_elsewhere = own == primary and session.address != new.address
+            is_special = is_elsewhere or session.is_changed or tracker_of(session.connection).is_open
+            if is_special and own in (alias, primary):
                 return None
     return Admission(database, viewpoint, False, None)
 

@@ -246,13 +246,9 @@ class Database:
             raise Bypass(Refusal.SESSION_CHANGED)
         if state.isolation == "read uncommitted":
             raise Bypass(Refusal.UNCOMMITTED_READS)
-        if (
-            own_write
-            or not self.vendor.in_transaction(connection, False)
-            or (self.inline and in_test_case(connection))
-        ):
+        if own_write or (self.inline and in_test_case(connection)):
             return
-        if state.isolation != "read committed":
+        if state.isolation != "read committed" and self.vendor.in_transaction(connection, False):
             raise Bypass(Refusal.SNAPSHOT)
         if state.may_have_records and self.triggers.has_records(connection):
             raise Bypass(Refusal.UNSEEN_WRITE)

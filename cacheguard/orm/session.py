@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Mapping
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from cacheguard.orm.internals.connections import observe_driver
 from cacheguard.orm.memo import Memo
@@ -45,7 +45,7 @@ Address = tuple[str, ...]
 _defaults: Memo[SessionState | None] = Memo(MAX_ADDRESSES)
 # Drivers' connections whose sessions were changed. A pool hands them out again as they are.
 _changed_drivers: WeakSet[object] = WeakSet()
-_by_thread: "WeakKeyDictionary[threading.Thread, WeakValueDictionary[str, Session]]" = WeakKeyDictionary()
+_by_thread: "WeakKeyDictionary[threading.Thread, list[ref[Session]]]" = WeakKeyDictionary()
 
 
 def address_of(settings: Mapping[str, object]) -> Address:
@@ -79,7 +79,8 @@ class Session:
         self._state: SessionState | None = None
         self.settings = Settings({}, ())
         self.follow_settings()
-        _by_thread.setdefault(threading.current_thread(), WeakValueDictionary())[connection.alias] = self
+        thread = threading.current_thread()
+        _by_thread[thread] = [*map(ref, sessions_on(thread)), ref(self)]
 
     @property
     def address(self) -> Address:
@@ -183,9 +184,8 @@ def session_of(connection: Connection) -> Session:
         return session
 
 
-def session_on(thread: threading.Thread, alias: str) -> Session | None:
-    sessions = _by_thread.get(thread)
-    return sessions.get(alias) if sessions else None
+def sessions_on(thread: threading.Thread) -> list[Session]:
+    return [session for reference in _by_thread.get(thread, ()) if (session := reference())]
 
 
 def forget_defaults() -> None:

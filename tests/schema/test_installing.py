@@ -98,11 +98,11 @@ def test_migrating_to_zero_removes_everything(ddl):
         assert not [name for name in connection.introspection.table_names() if "cacheguard" in name]
         if connection.vendor == "postgresql":
             assert outside("SELECT proname FROM pg_proc WHERE proname LIKE 'cacheguard%'") == []
-        Item.objects.filter(pk=1).update(stock=3)
-        outside("UPDATE app_item SET stock = stock + 1")
-        assert Item.objects.uncached().get(pk=1).stock == 4
+        outside("UPDATE app_item SET stock = 4")
     finally:
         migrate()
+    audit()
+    assert stock() == 4
     assert triggered_tables() >= set(registry().tables)
 
 
@@ -122,3 +122,18 @@ def test_flush_and_a_projects_own_test_database_get_no_triggers(ddl, monkeypatch
     monkeypatch.setattr("cacheguard.orm.migrating.tests.own", lambda _: True)
     migrate()
     assert list(database().problems(connection)) == ["app.Item"]
+
+
+@pytest.mark.once
+def test_dumpdata_leaves_the_records_and_the_watches_out():
+    outside("UPDATE app_item SET stock = 3")
+    dump = StringIO()
+    call_command("dumpdata", "cacheguard", stdout=dump)
+    assert dump.getvalue() == "[]"
+
+
+@pytest.mark.once
+def test_the_models_need_no_further_migration():
+    output = StringIO()
+    call_command("makemigrations", "cacheguard", dry_run=True, stdout=output)
+    assert "No changes detected" in output.getvalue()

@@ -9,6 +9,7 @@ from django.db import DatabaseError, connection, transaction
 from django.db.backends.signals import connection_created
 from django.db.models import Count
 
+from cacheguard.core.audit import LedgerError
 from cacheguard.orm.admission import admit
 from cacheguard.orm.internals.connections import execute_untracked
 from cacheguard.orm.schema.tables import registry
@@ -285,3 +286,11 @@ def test_a_fill_returns_the_rows_of_any_select_in_one_statement(queryset, statem
         )
     assert [tuple(row) for row in rows] == expected
     assert len(sent) == 1 or connection.vendor == "sqlite"  # which has no round trips
+
+
+@pytest.mark.databases("mariadb")
+def test_a_server_that_turns_read_only_is_taken_for_a_replica(ddl):
+    ddl("SET GLOBAL read_only = 1", undo="SET GLOBAL read_only = 0")
+    with pytest.raises(LedgerError, match="read-only"):
+        audit()
+    assert outcome() == (10, "uncacheable database")

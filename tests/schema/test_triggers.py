@@ -165,3 +165,9 @@ def test_a_page_of_many_rows_is_replayed_as_table_invalidations(monkeypatch):
     replayed = []
     database().audit.ledger.replay(replayed.append)
     assert replayed == [{f"{database().name}:app_item:generation"}]
+
+
+@pytest.mark.databases("postgresql")
+def test_a_sequence_that_a_restore_left_behind_fails_no_write():
+    outside(insert_item(3), "SELECT setval('cacheguard_change_id_seq', lastval(), false)", insert_item(4))
+    assert backlog() == 2

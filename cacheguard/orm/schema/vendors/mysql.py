@@ -32,7 +32,7 @@ COALESCE(DATABASE(), ''), CONCAT_WS(' ', @@hostname, @@port, @@server_id, @@data
 IF(@@read_only IN ('0', 'OFF') AND @@innodb_read_only = 0, '', 'it is read-only, like a replica'),
 CONCAT_WS(' ', CURRENT_USER(), CURRENT_ROLE()),
 CONCAT_WS(' ', @@time_zone, @@collation_connection, @@character_set_results),
-@@{{isolation}}, IF({HAS_RECORDS}, 1, 0))"""
+@@{{isolation}}, IF({HAS_RECORDS} AND {{in_transaction}}, 1, 0))"""
 
 _TRIGGERS = """SELECT JSON_ARRAYAGG(JSON_ARRAY(event_object_table, trigger_name, UNIX_TIMESTAMP(created)))
 FROM information_schema.triggers WHERE event_object_schema = DATABASE()"""
@@ -104,9 +104,9 @@ class MySQL(Vendor):
 
     def session_sql(self, connection: Connection) -> str:
         connection.ensure_connection()
-        return _SESSION.format(
-            isolation="tx_isolation" if is_mariadb(connection) else "transaction_isolation"
-        )
+        if is_mariadb(connection):
+            return _SESSION.format(isolation="tx_isolation", in_transaction="@@in_transaction")
+        return _SESSION.format(isolation="transaction_isolation", in_transaction="TRUE")
 
     def session(self, connection: Connection, answer: str) -> SessionState:
         database, server, problem, role, settings, isolation, may_have_records = json.decode(answer)

@@ -8,6 +8,7 @@ from cacheguard.orm.internals.connections import execute_untracked
 from cacheguard.orm.schema.catalogue import RECORDS, relation_name, wants_triggers
 from cacheguard.orm.schema.tables import Table, registry
 from cacheguard.orm.schema.vendors import vendor_of
+from cacheguard.orm.schema.vendors.base import OUR_TRIGGER
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.triggers.base import Trigger, Triggers
 from cacheguard.orm.writes.triggers.mysql import MySQLTriggers
@@ -29,7 +30,8 @@ def install(connection: Connection) -> dict[str, str]:
     A table that already has the right triggers is not locked.
     """
     triggers = triggers_of(connection)
-    if not triggers.vendor.supported or RECORDS not in connection.introspection.table_names():
+    connection.cursor().close()  # a tenant's backend chooses the schema here
+    if not (triggers.vendor.supported and triggers.vendor.ask_relations(connection, [RECORDS])[RECORDS]):
         return {}
     wanted = {
         trigger: sql
@@ -44,6 +46,7 @@ def install(connection: Connection) -> dict[str, str]:
 def uninstall(connection: Connection) -> dict[str, str]:
     """Remove every trigger and function of ours. Return the errors, by table."""
     triggers = triggers_of(connection)
+    connection.cursor().close()
     if not (errors := _change(connection, triggers, {})):
         with triggers.changing(connection):
             triggers.remove_shared(connection)
@@ -67,7 +70,8 @@ def _has_columns(connection: Connection, table: Table) -> bool:
 
 
 def _change(connection: Connection, triggers: Triggers, wanted: dict[Trigger, str]) -> dict[str, str]:
-    installed = triggers.installed(connection)
+    found = triggers.installed(connection)
+    installed = {each: is_on for each, is_on in found.items() if OUR_TRIGGER.fullmatch(each.name)}
     missing = [each for each in wanted if not installed.get(each)]
     obsolete = [each for each in installed if each not in wanted]
     errors = {}

@@ -14,7 +14,7 @@ from cacheguard.orm.schema.catalogue import (
     names_schema,
     relation_name,
 )
-from cacheguard.orm.schema.tables import Table
+from cacheguard.orm.schema.tables import Table, registry
 from cacheguard.orm.schema.vendors.postgresql import EVENTS, OWN_RECORDS
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.triggers.base import (
@@ -108,8 +108,11 @@ BEGIN
     END;
     IF written = 0 THEN RETURN NULL; END IF;
   END IF;
-  INSERT INTO {{home}}.{RECORDS} (root, layout, payload, origin)
-  VALUES (TG_ARGV[0], TG_ARGV[1], change, txid_current()) RETURNING id, ctid INTO latest, place;
+  WHILE latest IS NULL LOOP  -- a restore of data alone can leave the sequence behind
+    INSERT INTO {{home}}.{RECORDS} (root, layout, payload, origin)
+    VALUES (TG_ARGV[0], TG_ARGV[1], change, txid_current())
+    ON CONFLICT DO NOTHING RETURNING id, ctid INTO latest, place;
+  END LOOP;
   own := CASE WHEN own = 'many' OR length(own) > 4000 THEN 'many' ELSE own || place || ' ' END;
   IF latest % {MAX_RECORDS} = 0 THEN
     IF {{home}}.cacheguard_merge(latest) THEN own := 'many'; END IF;
@@ -168,11 +171,13 @@ class PostgreSQLTriggers(Triggers):
     def installed(self, connection: Connection) -> dict[Trigger, bool]:
         """Another tenant's tables are left to that tenant's own `migrate`."""
         sql = """
-            SELECT tgrelid::regclass::text, tgname, tgenabled = 'A' FROM pg_trigger
-            WHERE starts_with(tgname, 'cacheguard_')
-            AND pg_table_is_visible(coalesce(pg_partition_root(tgrelid), tgrelid))
+            SELECT tgrelid::regclass::text, tgname, tgenabled = 'A'
+            FROM pg_trigger JOIN pg_class root ON root.oid = coalesce(pg_partition_root(tgrelid), tgrelid)
+            WHERE starts_with(tgname, 'cacheguard_') AND (pg_table_is_visible(root.oid) OR relname = ANY (%s))
         """
-        return {Trigger(table, name): is_on for table, name, is_on in execute_untracked(connection, sql)}
+        qualified = [relation_name(table) for table in registry().tables.values() if names_schema(table)]
+        rows = execute_untracked(connection, sql, [qualified])
+        return {Trigger(table, name): is_on for table, name, is_on in rows}
 
     def wanted(self, connection: Connection, table: Table) -> dict[Trigger, str]:
         home, literal, name = self._home(connection), self.vendor.literal, relation_name(table)
