@@ -153,7 +153,7 @@ def _costly_query(select: Select, counts: Counter[str]) -> CostlyQuery:
         fix += f" About {forecast:.0%} of these would be hits."
     if reason in (MISS, QueryReason.NOT_SERVING) and drops:
         part, count = drops.most_common(1)[0]
-        fix += f" {_describe_write(part)} make {count / counts[FOLLOWED]:.0%} of these calls miss."
+        fix += f" {_describe_write(part)} cause a miss in {count / counts[FOLLOWED]:.0%} of these calls."
     callers, seconds = _lines(_named(counts, CALLER)), counts[MICROSECONDS] / 1e6
     return CostlyQuery(
         select.model, select.sql, counts[CALLS], seconds, reason, culprit, callers, fix, forecast
@@ -197,5 +197,5 @@ def _describe_write(name: str) -> str:
     table, _, part = name.partition("\n")
     if part.startswith("column:"):
         return f"Updates of {table}.{part.removeprefix('column:')}"
-    kinds = {"rows": "Inserts and deletes in", "columns": "Deletes, and updates of every column, in"}
+    kinds = {"rows": "Inserts and deletes in", "columns": "Deletes, and updates of unknown columns, in"}
     return f"{kinds.get(part, 'Writes whose rows are not known in')} {table}"

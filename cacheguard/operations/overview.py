@@ -19,6 +19,7 @@ from cacheguard.operations.visibility import RowName, visible_rows
 
 # The minutes that can be charted, and the seconds in each of their bars.
 WINDOWS = {5: BUCKET_SECONDS, 15: BUCKET_SECONDS, 60: 6 * BUCKET_SECONDS}
+MAX_CHARTED_MODELS = 10
 MAX_READ_ROWS = 8
 MAX_PINNED_ROWS = 50
 
@@ -31,13 +32,13 @@ TIERS = {
     "fallbacks": "Fallback",
 }
 MEASURES = {
-    "queries_saved": "Queries saved",
+    "queries_saved": "Saved",
     "misses": "Misses",
     "sentinel_hits": "Sentinel hits",
     "bypasses": "Bypasses",
     "lock_waits": "Lock waits",
     "invalidations": "Invalidations",
-    "outside_writes": "Outside writes",
+    "outside_writes": "From outside",
 }
 
 # The search walks thousands of keys, so a page that refreshes itself does not repeat it each time.
@@ -79,7 +80,10 @@ def overview(request: HttpRequest, site: AdminSite, minutes: int) -> dict[str, o
         history = fleet.history(here, minutes, step)
         slow_log, largest = server.slow_log(here.link), _largest(here.link)
     now = health()
-    cards = [_card(label, history.get(label, []), step) for label in sorted({*guarded_models(), *history})]
+    cards = [_card(label, history.get(label, [])) for label in sorted({*guarded_models(), *history})]
+    busy = sorted((card for card in cards if card.label in history), key=lambda card: -card.figures.reads)
+    for card in busy[:MAX_CHARTED_MODELS]:
+        _add_charts(card, history[card.label], step)
     overall = fleet.figures(fleet.total([bucket for buckets in history.values() for bucket in buckets]))
     pinned = [row for row in now.rows[MAX_READ_ROWS:] if row.pinned_by]
     rows = {
@@ -93,8 +97,9 @@ def overview(request: HttpRequest, site: AdminSite, minutes: int) -> dict[str, o
         "problems": now.problems,
         "overall": overall,
         "queries_while_away": overall.bypasses_by_reason.get("redis away", 0),
-        "busy": sorted((card for card in cards if card.measures), key=lambda card: -card.figures.reads),
-        "quiet": [card for card in cards if not card.measures],
+        "busy": busy[:MAX_CHARTED_MODELS],
+        "less_busy": busy[MAX_CHARTED_MODELS:],
+        "quiet": [card for card in cards if card.label not in history],
         "rows": [(row, _shown(name, visible)) for name, row in rows.items()],
         "pins_left_out": len(pinned[MAX_PINNED_ROWS:]),
         "slow_log": slow_log,
@@ -109,13 +114,14 @@ def _shown(name: RowName, visible: dict[RowName, str]) -> ShownRow:
     return ShownRow(name.model, name.pk, visible[name], urlencode(name._asdict()))
 
 
-def _card(label: str, buckets: list[Counter[str]], step: int) -> ModelCard:
-    model, summed = guarded_models().get(label), fleet.figures(fleet.total(buckets))
-    card = ModelCard(label, "", "", summed)
-    if model:
-        card.not_served, card.target = why_not_served(model), urlencode({"model": label})
-    if not buckets:
-        return card
+def _card(label: str, buckets: list[Counter[str]]) -> ModelCard:
+    figures = fleet.figures(fleet.total(buckets))
+    if model := guarded_models().get(label):
+        return ModelCard(label, why_not_served(model), urlencode({"model": label}), figures)
+    return ModelCard(label, "", "", figures)
+
+
+def _add_charts(card: ModelCard, buckets: list[Counter[str]], step: int) -> None:
     series = [fleet.figures(bucket) for bucket in buckets]
     seconds = [step] * (len(series) - 1) + [max(1, time() % step)]
 
@@ -124,9 +130,8 @@ def _card(label: str, buckets: list[Counter[str]], step: int) -> ModelCard:
 
     card.reads_chart = charts.bars({name: rates(name) for name in TIERS})
     card.rows_chart = charts.bars({"row_reads": rates("row_reads")})
-    card.tiers = [(name, title, getattr(summed, name)) for name, title in TIERS.items()]
+    card.tiers = [(name, title, getattr(card.figures, name)) for name, title in TIERS.items()]
     card.measures = [
-        (title, getattr(summed, name), charts.bars({name: [getattr(each, name) for each in series]}))
+        (title, getattr(card.figures, name), charts.bars({name: [getattr(each, name) for each in series]}))
         for name, title in MEASURES.items()
     ]
-    return card

@@ -99,19 +99,29 @@ def test_counts_are_summed_and_charted_for_the_chosen_period(staff, redis_server
     response = client.get(PAGE)
     (model,) = response.context["busy"]
     assert {title: count for title, count, _ in model.measures} == {
-        "Queries saved": 910,
+        "Saved": 910,
         "Misses": 40,
         "Sentinel hits": 7,
         "Bypasses": 50,
         "Lock waits": 3,
         "Invalidations": 5,
-        "Outside writes": 6,
+        "From outside": 6,
     }
     assertContains(response, "<strong>90%</strong> hits in 1,000 reads")
     assert re.search(r"Hits from memory</dt>\s*<dd>66.6%", response.text)
     assertContains(response, "write lock <strong>50</strong>")
     assert 48 < float(re.search(r'class="cg-memory" d="M([\d.]+)', response.text)[1]) < 51
     assertContains(client.get(f"{LIVE}?minutes=5"), "<strong>0%</strong> hits in 50 reads")
+
+
+@once
+def test_only_the_busiest_models_are_charted_and_the_others_are_listed(staff, redis_server):
+    key = runtime().link.key(f"{runtime().fleet}:counts:{int(time()) // 10 * 10}")
+    counts = {f"big.Model{number} memory": 1000 + number for number in range(overview.MAX_CHARTED_MODELS + 1)}
+    redis_server.client().hset(key, mapping=counts)
+    response = staff("view_dashboard").get(LIVE)
+    assertContains(response, "cg-model", count=overview.MAX_CHARTED_MODELS)
+    assert re.search(r"big.Model0 </td>\s*<td[^>]*>100% of 1,000<", response.text)
 
 
 @once
@@ -304,7 +314,7 @@ def test_rows_that_a_join_reads_are_charted_with_their_own_model(staff, lamp):
 
     wait_until(lambda: (figures := category()) and figures.row_reads >= 19, "the rows' reads")
     assert category().reads == 0
-    assertContains(client.get(LIVE), "Rows read, also in joins and listings")
+    assertContains(client.get(LIVE), "Rows, joined ones too")
 
 
 @once
