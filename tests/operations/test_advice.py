@@ -83,7 +83,9 @@ def test_no_value_reaches_redis_the_command_or_the_dashboard(advise, cacheguard,
     [
         ("a IN (%s, %s, %s) LIMIT 21 OFFSET 40", "a IN (?) LIMIT ? OFFSET ?"),
         ("(a, b) IN ((%s, %s), (%s, %s))", "(a, b) IN (?)"),
-        (r"""T3."it's 2" = 'a''b\'c' AND x = 1.5e3""", """T3."it's 2" = ? AND x = ?"""),
+        ("""T3."it's 2" = 'a''b' AND x = 1.5e3 -- c""", """T3."it's 2" = ? AND x = ? ?"""),
+        (r"a LIKE %s ESCAPE '\' AND b = 'c' OR d = E'e\'f'", "a LIKE ? ESCAPE ? AND b = ? OR d = ?"),
+        (r"""a FROM `t2` WHERE b = 'c\'d' OR e = "f" """, "a FROM `t2` WHERE b = ? OR e = ? "),
         ("x = $tag$it's$tag$ /* user 7 */", "x = ? ?"),
         ('SELECT "t"."a", "t"."b", "t"."c", "t"."d", "u"."a"', 'SELECT "t".*, "u"."a"'),
         ("x = 'cut off in the middle", "x = ?"),
@@ -148,6 +150,12 @@ def test_the_forecast_counts_the_hits_that_serving_then_gives(advise, lamp, sett
     assert only(found["models"], model="shop.Category")["is_forecast"]
     settings.CACHEGUARD = PATIENT
     assert found["forecast_queries"] == unserved - traffic() == 8 + 11 + 2
+
+
+@once
+def test_a_fault_in_the_forecast_fails_no_query(serving, caplog):
+    profiling.note_select("app.Item", "SELECT", (), 0, "not serving", footprint=lambda: 1 / 0)
+    assert "left out of the forecast: ZeroDivisionError" in caplog.text
 
 
 @once

@@ -4,6 +4,7 @@ A cache hit never comes here. A query pays for a dictionary lookup and a checksu
 from a background thread.
 """
 
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -31,14 +32,17 @@ from cacheguard.orm.profile.samples import (
     Subject,
     Write,
 )
-from cacheguard.orm.profile.shadow import Footprint, changed_since_last_read
+from cacheguard.orm.profile.shadow import Footprint, changes_since_last_read
 from cacheguard.orm.profile.unobserved import is_observed
 
 REPORT_EVERY = 5.0
 # Between two reports: how many subjects are counted, and how many reads of each are all sampled.
 MAX_SUBJECTS = 500
 ALWAYS_SAMPLED = 4
+# Sampled reads that wait for the background thread, how many it takes at once, and the slots of each.
 MAX_WAITING = 256
+BATCH = 32
+MAX_SLOTS_FOLLOWED = 200
 MAX_SQL_EXAMINED = 20_000
 
 _without_values = lru_cache(maxsize=512)(samples.without_values)
@@ -51,6 +55,7 @@ class Profiler:
         self.runtime = runtime
         self._counts: dict[Subject, Counter[str]] = defaultdict(Counter)
         self._waiting: deque[tuple[Select, Footprint, int]] = deque(maxlen=MAX_WAITING)
+        self._following = threading.Lock()
         self._reported = monotonic()
         self._loop = Loop("profiler", self._step, REPORT_EVERY)
 
@@ -66,8 +71,10 @@ class Profiler:
         return counts
 
     def follow(self, select: Select, footprint: Footprint, weight: int) -> None:
-        self._waiting.append((select, footprint, weight))
-        self._loop.wake()
+        if len(footprint.depends_on) <= MAX_SLOTS_FOLLOWED:
+            self._waiting.append((select, footprint, weight))
+            if footprint.stamp is None:  # its slots have to be looked at before they are written again
+                self._loop.wake()
 
     def report(self) -> None:
         """Send the measurements to Redis. They are only samples, so an outage loses them."""
@@ -89,11 +96,10 @@ class Profiler:
             self._follow_waiting()
 
     def _follow_waiting(self) -> None:
-        with suppress(IndexError):
-            while True:
-                select, footprint, weight = self._waiting.popleft()
-                with suppress(RedisAway):
-                    changed = changed_since_last_read(self.runtime, footprint)
+        with self._following, suppress(RedisAway):
+            while batch := [self._waiting.popleft() for _ in range(min(BATCH, len(self._waiting)))]:
+                changes = changes_since_last_read(self.runtime, [footprint for _, footprint, _ in batch])
+                for (select, _, weight), changed in zip(batch, changes, strict=True):
                     counts = self._counts[select]
                     counts[FOLLOWED] += weight
                     if changed == []:
@@ -154,6 +160,8 @@ def note_select(
             active.follow(select, footprint(), weight)
         except Unserved as unserved:
             counts[f"{REFUSED}{unserved.reason}\n{unserved.culprit}"] += weight
+        except Exception as error:  # with serving switched off, no fault of the read path may fail a query
+            active.runtime.warn(f"A query on {model} is left out of the forecast: {type(error).__name__}.")
 
 
 def note_commit(models: Collection[str], slots: Collection[str], seconds: float) -> None:

@@ -17,9 +17,13 @@ HOUR = 3600
 MAX_FIELDS = 5000
 MAX_SQL = 1500
 
+# The first group of each is a quoted name, which stays. A literal may be cut off by the end of the text.
+_ANYWHERE = r"/\*.*?(?:\*/|$)|--[^\n]*|\b\d[\w.]*"
 _LITERAL = re.compile(
-    r"""("[^"]*"|`[^`]*`)|'(?:[^'\\]|\\.|'')*'?|\$(\w*)\$.*?\$\2\$|/\*.*?\*/|\b\d[\w.]*""", re.DOTALL
+    rf"""("[^"]*")|\b[eE]'(?:[^'\\]|\\.|'')*'?|'(?:[^']|'')*'?|\$(\w*)\$.*?(?:\$\2\$|$)|{_ANYWHERE}""",
+    re.DOTALL,
 )
+_MYSQL_LITERAL = re.compile(rf"""(`[^`]*`)|'(?:[^'\\]|\\.|'')*'?|"(?:[^"\\]|\\.)*"?|{_ANYWHERE}""", re.DOTALL)
 _LIST = re.compile(r"%s(?:, %s)+|\(%s\)(?:, \(%s\))+")
 _COLUMNS = re.compile(r'(["`]\w+["`])\.["`]\w+["`](?:, \1\.["`]\w+["`]){3,}')
 
@@ -53,7 +57,8 @@ CALLER, REFUSED, DROPPED = "at ", "refused ", "dropped "
 
 def without_values(sql: str) -> str:
     """Return a short form of the SQL. Django keeps parameters apart, but LIMIT and raw SQL hold literals."""
-    sql = _LITERAL.sub(lambda match: match[1] or "%s", sql)
+    is_mysql = " FROM `" in sql
+    sql = (_MYSQL_LITERAL if is_mysql else _LITERAL).sub(lambda match: match[1] or "%s", sql)
     sql = _LIST.sub("%s", _LIST.sub("%s", sql))
     sql = _COLUMNS.sub(r"\1.*", sql).replace("%s", "?")
     return sql if len(sql) <= MAX_SQL else f"{sql[: MAX_SQL // 2]} ... {sql[-MAX_SQL // 2 :]}"

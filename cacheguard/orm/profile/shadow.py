@@ -5,15 +5,17 @@ all the same at the next read, the cache had the answer, or would have had it. I
 differ say which write dropped it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
+from cacheguard.core.client.node import Command
 from cacheguard.core.runtime import Runtime
 
 # Answers that are followed at once. A newcomer takes the place of the one that it collides with.
 PLACES = 2**16
 LIFE = 3600
+_MARK = 3  # bytes
 
 
 class Footprint(NamedTuple):
@@ -23,17 +25,37 @@ class Footprint(NamedTuple):
     name: str
     # The slots whose locking drops it: its generations, and the slots of rows that it names by key.
     depends_on: Sequence[str]
+    # Their values, if the read has them already, as a miss does.
+    stamp: Sequence[str] | None = None
 
 
-def changed_since_last_read(runtime: Runtime, footprint: Footprint) -> list[str] | None:
-    """Return the slots that were written since the answer was last read, or None for its first read."""
-    names = footprint.depends_on
-    identity = blake2b(footprint.name.encode(errors="replace"), digest_size=8).digest()
-    marks = [blake2b(version, digest_size=3).digest() for version in runtime.slots.versions(names)]
-    key, place = runtime.link.key(f"{runtime.fleet}:shadow"), int.from_bytes(identity) % PLACES
-    commands = [("HGET", key, place), ("HSET", key, place, identity + b"".join(marks)), ("EXPIRE", key, LIFE)]
-    before = runtime.link.pipeline(runtime.fleet, commands)[0]
+def changes_since_last_read(runtime: Runtime, footprints: Sequence[Footprint]) -> list[list[str] | None]:
+    """For each read, return the slots written since its answer's last read, or None if there was none."""
+    asked = list({name: None for each in footprints if each.stamp is None for name in each.depends_on})
+    versions = dict(zip(asked, runtime.slots.versions(asked), strict=True)) if asked else {}
+    key, entries = (
+        runtime.link.key(f"{runtime.fleet}:shadow"),
+        [_entry(each, versions) for each in footprints],
+    )
+    commands: list[Command] = []
+    for entry in entries:
+        place = int.from_bytes(entry[0]) % PLACES
+        commands += [("HGET", key, place), ("HSET", key, place, b"".join(entry))]
+    replies = runtime.link.pipeline(runtime.fleet, [*commands, ("EXPIRE", key, LIFE)])
+    return list(map(_changes, footprints, entries, replies[::2]))
+
+
+def _entry(footprint: Footprint, versions: Mapping[str, bytes]) -> list[bytes]:
+    """Return a checksum of the answer's name, and one for each slot that it depends on."""
+    name, depends_on, stamp = footprint
+    values = [versions[slot] for slot in depends_on] if stamp is None else [each.encode() for each in stamp]
+    identity = blake2b(f"{stamp is None} {name}".encode(errors="replace"), digest_size=8).digest()
+    return [identity, *(blake2b(value, digest_size=_MARK).digest() for value in values)]
+
+
+def _changes(footprint: Footprint, entry: list[bytes], before: object) -> list[str] | None:
+    identity, *marks = entry
     if not isinstance(before, bytes) or not before.startswith(identity):
         return None
-    before = before.removeprefix(identity)
-    return [name for at, name in enumerate(names) if before[3 * at : 3 * at + 3] != marks[at]]
+    old = before.removeprefix(identity)
+    return [slot for at, slot in enumerate(footprint.depends_on) if not old.startswith(marks[at], _MARK * at)]
