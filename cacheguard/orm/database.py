@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import NamedTuple
@@ -47,13 +47,6 @@ REFUSAL_LIFE = 2.0
 class Problem(NamedTuple):
     reason: Refusal
     advice: str
-
-
-class FillCheck(NamedTuple):
-    """A SELECT of one value that has to run with a fill, and what raises `Bypass` if that value is wrong."""
-
-    sql: str
-    verify: Callable[[str], None]
 
 
 class Database:
@@ -181,62 +174,49 @@ class Database:
 
         `generations` has the values of those generations that were read before the SELECT.
         """
-        if self.vendor.holds_snapshot(connection):
-            raise Bypass(Refusal.SNAPSHOT)
-        connection.ensure_connection()
-        check = self.fill_check(connection, tables, generations, viewpoint)
-        try:
-            found = self.vendor.select_with(connection, sql, params, check.sql)
-        except Error:
-            session_of(connection).forget()  # so that the next read looks whether its transaction has failed
-            raise
-        if found is None:
-            raise Bypass(Refusal.REWRITTEN)
-        check.verify(found[1])
-        return found[0]
-
-    def fill_check(
-        self,
-        connection: Connection,
-        tables: Iterable[Table],
-        generations: Mapping[str, str],
-        viewpoint: str,
-        own_write: bool = False,
-    ) -> FillCheck:
-        """Return the check of what only the server knows. With `own_write`, it goes with the write itself.
-
-        A change in the catalogue invalidates a table's generation, so the catalogue is read once in each.
-        """
         vendor, quote = self.vendor, connection.ops.quote_name
+        if vendor.holds_snapshot(connection):
+            raise Bypass(Refusal.SNAPSHOT)
+        # A change in the catalogue invalidates a table's generation, so the catalogue is read once in each.
         stamps = {table: generations.get(self.slots.generation(table)) for table in tables}
         known = {table: self._vetted.get(table.name, (None, [])) for table in stamps}
         unvetted = {
-            relation_name(table) for table, stamp in stamps.items() if not stamp or known[table][0] != stamp
+            relation_name(each) for each, stamp in stamps.items() if not stamp or known[each][0] != stamp
         }
         parts = [
             vendor.as_text(vendor.session_sql(connection)),
             vendor.as_text(vendor.relations_sql(unvetted)) if unvetted else "NULL",
             *(vendor.oid_sql(quote(table.db_table)) for table in stamps),
         ]
+        rows, answer = self._select_with(connection, sql, params, parts)
+        session, read, *oids = json.decode(answer)
+        self._verify_session(connection, vendor.session(connection, session), viewpoint)
+        relations = vendor.relations(unvetted, read) if unvetted else {}
+        for (table, stamp), oid in zip(stamps.items(), oids, strict=True):
+            before = known[table][1]
+            found = relations.get(relation_name(table), before)
+            if before and found != before:
+                self.forget_catalogue()
+            self._vetted[table.name] = stamp, found
+            self._verify_table(table, found, oid)
+        return rows
 
-        def verify(answer: str) -> None:
-            session, read, *oids = json.decode(answer)
-            self._verify_session(connection, vendor.session(connection, session), viewpoint, own_write)
-            relations = vendor.relations(unvetted, read) if unvetted else {}
-            for (table, stamp), oid in zip(stamps.items(), oids, strict=True):
-                found = relations.get(relation_name(table), known[table][1])
-                if relation_name(table) in relations and found != known[table][1] != []:
-                    self.forget_catalogue()
-                self._vetted[table.name] = stamp, found
-                self._verify_table(table, found, oid)
+    def _select_with(
+        self, connection: Connection, sql: str, params: Sequence[object], expressions: Iterable[str]
+    ) -> tuple[list[Row], str]:
+        """Return the SELECT's rows, and a JSON array of the expressions' values in the same session."""
+        vendor = self.vendor
+        check = f"SELECT CAST({vendor.json_array}({', '.join(expressions)}) AS {vendor.text_type})"
+        try:
+            found = vendor.select_with(connection, sql, params, check)
+        except Error:
+            session_of(connection).forget()  # so that the next read looks whether its transaction has failed
+            raise
+        if found is None:
+            raise Bypass(Refusal.REWRITTEN)
+        return found
 
-        return FillCheck(
-            f"SELECT CAST({vendor.json_array}({', '.join(parts)}) AS {vendor.text_type})", verify
-        )
-
-    def _verify_session(
-        self, connection: Connection, state: SessionState, viewpoint: str, own_write: bool
-    ) -> None:
+    def _verify_session(self, connection: Connection, state: SessionState, viewpoint: str) -> None:
         session = session_of(connection)
         if self._compare(state):
             session.forget()
@@ -246,7 +226,7 @@ class Database:
             raise Bypass(Refusal.SESSION_CHANGED)
         if state.isolation == "read uncommitted":
             raise Bypass(Refusal.UNCOMMITTED_READS)
-        if own_write or (self.inline and in_test_case(connection)):
+        if self.inline and in_test_case(connection):
             return
         if state.isolation != "read committed" and self.vendor.in_transaction(connection, False):
             raise Bypass(Refusal.SNAPSHOT)

@@ -138,7 +138,7 @@ class DatabaseLedger:
         if position != self._position:
             self._follow_position(connection, invalidate, roots.values())
         if first is not None:
-            self._replay_records(connection, invalidate, cache)
+            self._replay_records(connection, invalidate, cache, is_settled)
         self._connection.keep_place(*json.decode(pool or "[0, 0]"))
 
     def _catalogue_interval(self, now: float) -> float:
@@ -215,8 +215,13 @@ class DatabaseLedger:
             f"WHERE cache_id = {cache} AND fingerprint = '' AND name IN ({literals(changed)})",
         )
 
-    def _replay_records(self, connection: Connection, invalidate: Invalidate, cache: int) -> None:
-        """Replay each page, then delete the very records that were read: a lower id can commit later."""
+    def _replay_records(
+        self, connection: Connection, invalidate: Invalidate, cache: int, counts: bool
+    ) -> None:
+        """Replay each page, then delete the very records that were read: a lower id can commit later.
+
+        Before this cache claimed the tables, its own writes were recorded too, so not every record `counts`.
+        """
         target, after, payload = self._target, -1, "payload"
         while True:
             rows = execute_untracked(
@@ -232,7 +237,7 @@ class DatabaseLedger:
             except RedisAway:  # one shard may be down, and a table's generation on another does as well
                 invalidate({target.slots.generation(each.table) for each in changes})
             for row, change in zip(rows, changes, strict=True):
-                if row[1] is not None and change.table.label:
+                if counts and row[1] is not None and change.table.label:
                     target.runtime.stats.counts[change.table.label, "outside"] += 1
             try:
                 target.triggers.delete(connection, [row[0] for row in rows])

@@ -52,7 +52,7 @@ def address_of(settings: Mapping[str, object]) -> Address:
     options = settings["OPTIONS"]
     assert isinstance(options, Mapping)
     given = [settings[name] for name in ("NAME", "HOST", "PORT", "USER", "TIME_ZONE")]
-    return tuple(str(value or "") for value in (*given, *map(options.get, _OPTIONS)))
+    return (*(str(value or "") for value in given), *(repr(options.get(name, "")) for name in _OPTIONS))
 
 
 class Settings(NamedTuple):

@@ -172,6 +172,7 @@ def become_auditor(pk):
 def test_without_the_record_table_nothing_is_cached_and_no_write_fails(pk, redis, caplog):
     with connection.cursor() as cursor:
         cursor.execute("ALTER TABLE cacheguard_change RENAME TO cacheguard_gone")
+        audit().doubt()
         try:
             assert {outcome(pk) for _ in range(3)} == {(1, "database", "not audited")}
             redis.kill()

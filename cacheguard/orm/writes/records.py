@@ -167,7 +167,3 @@ def _by_itself(connection: Connection) -> Iterator[None]:
         logger.warning("Could not write to %s: %s", RECORDS, error)
         with suppress(Error):
             end_driver_transaction(connection, commit=False)
-
-
-def backlog(connection):  # OLD FORM
-    return execute_untracked(connection, f"SELECT COUNT(*) FROM {RECORDS}")[0][0]

@@ -37,7 +37,7 @@ _NO_SCAN = "SET enable_seqscan = off SET jit = off"
 # Under a snapshot, a watch with an xmax may have been replaced since.
 _IS_MARKED = f"""
 CREATE OR REPLACE FUNCTION {{home}}.cacheguard_is_marked(watched text, layout text) RETURNS boolean
-{_DEFINER} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
   IF strpos(current_query(), '/*cacheguard:' || layout) = 0 THEN RETURN false; END IF;
   IF NOT pg_try_advisory_xact_lock_shared({_CLAIM_LOCK}) THEN RETURN false; END IF;
@@ -45,7 +45,7 @@ BEGIN
     SELECT FROM {{home}}.{WATCHES} WHERE name = watched AND accepts_marks
     AND strpos(current_query(), '/*cacheguard:' || layout || ':' || cache_id || '*/') > 0
     AND (xmax = 0 OR current_setting('transaction_isolation') = 'read committed'));
-EXCEPTION WHEN undefined_table THEN RETURN false;
+EXCEPTION WHEN undefined_table OR insufficient_privilege THEN RETURN false;
 END $$"""
 
 # Most merges look at recent ids only, since deleted rows may linger behind an old snapshot. A serializable
