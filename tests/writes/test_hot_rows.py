@@ -12,7 +12,7 @@ from cacheguard.models import Record
 from cacheguard.orm.reads.routing import locate
 from cacheguard.orm.writes import hot_rows
 from tests.app.models import Item
-from tests.helpers import be_patient, runtime
+from tests.helpers import be_patient, runtime, slot_key
 from tests.writes.support import SERVING, elsewhere, is_cached, round_trips, run, stock, warm_stock
 from tools.servers import wait_until
 
@@ -77,11 +77,11 @@ def test_a_process_that_is_alone_keeps_no_lock(over, redis_server):
     assert warm_stock() == 4
 
 
-def test_under_a_kept_lock_a_sale_costs_what_djangos_does_and_every_read_is_fresh(hot, over, redis_server):
-    for left in (5, 4, 3, 2, 1, 0, 0):
-        assert round_trips(sell, redis_server) == (1, 0)
+def test_under_a_kept_lock_a_sale_commits_by_itself_and_every_read_is_fresh(hot, over, redis_server):
+    for left in (5, 4, 3, 2, 1, 0):
+        assert round_trips(sell, redis_server) == (1, 1)
         assert elsewhere(stock) == stock() == left
-    assert sell() == 0
+    assert round_trips(sell, redis_server) == (1, 0)
     assert not is_cached(Item, 1)
     assert is_cached(Item, 2)
     assert not Record.objects.exists()
@@ -92,15 +92,22 @@ def test_under_a_kept_lock_a_sale_costs_what_djangos_does_and_every_read_is_fres
     assert round_trips(sell, redis_server) == (2, 0)
 
 
-def test_a_kept_lock_that_cannot_be_released_leaves_a_record(hot, over, monkeypatch):
+def test_a_sale_shows_at_once_although_redis_has_lost_the_kept_lock(hot, redis_server):
+    redis_server.client().delete(slot_key(Item, 1))
+    assert warm_stock() == 6
+    sell()
+    assert elsewhere(stock) == 5
+
+
+def test_a_sale_that_redis_cannot_be_told_of_leaves_a_record(hot, monkeypatch):
     def away(lock):
         raise RedisAway
 
-    recorded, records = [], locate(Item, None, {})[0].database.records
-    monkeypatch.setattr(WriteLock, "release", away)
-    monkeypatch.setattr(type(records), "add_alone", lambda _, connection, changes: recorded.extend(changes))
-    end_keeping(over)
-    assert [(change.keys, change.columns) for change in recorded] == [(["1"], ("stock",))]
+    with monkeypatch.context() as patch:
+        patch.setattr(WriteLock, "acquire", away)
+        assert sell() == 1
+    assert Record.objects.count() == 1
+    assert stock() == 5
 
 
 def test_a_statement_that_waited_too_long_is_run_again_in_the_usual_way(hot, monkeypatch):

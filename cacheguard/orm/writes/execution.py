@@ -62,15 +62,15 @@ class Execution:
 
     def can_name_rows(self) -> bool:
         write = self._write
-        return write.is_whole or write.keys is not None or write.has_row_id or self._can_ask()
+        return write.is_whole or write.keys is not None or write.has_row_id or self.can_ask()
 
     def run(self, begin: bool, saving: Saving | None) -> Change | None:
         """Execute the statement, after a BEGIN if `begin`, and return what it changed, if anything."""
         if begin:
             execute_untracked(self._connection, self._database.vendor.begin)
-        return self._ask() if self._can_ask() else self._run_as_it_is()
+        return self._ask() if self.can_ask() else self._run_as_it_is()
 
-    def _can_ask(self) -> bool:
+    def can_ask(self) -> bool:
         write, features = self._write, self._connection.features
         if write.is_whole or not self._may_ask:
             return False
@@ -159,7 +159,7 @@ class PostgreSQLExecution(Execution):
     def run(self, begin: bool, saving: Saving | None) -> Change | None:
         write, columns = self._write, self._watched.columns
         statements: list[Sql] = [("BEGIN", ())] if begin else []
-        if not self._can_ask():
+        if not self.can_ask():
             self._send_after(statements, write.sql, None)
             return self._from_statement()
         old_values_at = None
@@ -256,10 +256,10 @@ class MySQLExecution(Execution):
     def _listed(self, columns: Columns) -> str:
         return _listed(columns, "`{0}`")
 
-    def _can_ask(self) -> bool:
+    def can_ask(self) -> bool:
         write = self._write
         if write.verb is Verb.INSERT:
-            return super()._can_ask()
+            return super().can_ask()
         return self._may_ask and write.where is not None and write.where.depends_on_row_alone
 
     def _ask(self) -> Change | None:

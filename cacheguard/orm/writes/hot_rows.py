@@ -1,17 +1,19 @@
 """Keeps the write lock of a row that several processes are updating at once, as in a flash sale.
 
 An ordinary write holds the database's row lock while it calls Redis and then commits, so its rivals wait for
-two round trips each. Under a kept lock the statement commits by itself, just as it does without a cache.
+two round trips each. Under a kept lock the statement commits by itself, just as it does without a cache,
+and the one call to Redis comes afterwards.
 """
 
+import os
 import threading
-from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from time import monotonic, sleep
 from typing import NamedTuple
 
 from cachetools import TTLCache
-from django.db import DataError, Error, connections
+from django.db import DataError, Error
 
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
@@ -27,7 +29,7 @@ from cacheguard.orm.writes.write import Verb, Write
 STREAK, MEMORY = 3, 2.0
 MAX_ROWS_FOLLOWED = 1024
 MAX_KEPT = 16
-# How long a lock is kept. A lock that Redis has lost leaves the row stale for no longer than this.
+# How long a lock is kept before the row has to show that it is still hot.
 KEEP = 0.5
 # A statement under a kept lock fails once it has taken this long, and is then run in the ordinary way.
 # So a dead writer's statement that was waiting for the row can't commit after the 10 s of its lock.
@@ -101,7 +103,8 @@ class HotRows:
             return False
         try:
             count = execution.run_in_time(STATEMENT_SECONDS)
-            kept.writes += count
+            if count:
+                self._confirm(row, kept, connection)
         except DataError:  # it took too long; an error of the caller's own will come again
             return False
         except BaseException as error:
@@ -116,6 +119,24 @@ class HotRows:
         self._runtime.stats.counts[row.table.label, "invalidated:row"] += count
         note_commit([row.table.label], kept.slots, 0.0)
         return True
+
+    def _confirm(self, row: HotRow, kept: _KeptLock, connection: Connection) -> None:
+        """Lock again: if Redis had lost the lock, a reader may have stored the old row."""
+        kept.writes += 1
+        try:
+            kept.lock.acquire()
+        except RedisAway:
+            self._forget(row, kept, is_cold=True)
+            row.database.records.add_alone(connection, [row.change])
+            row.database.audit.doubt()
+
+    def _forget(self, row: HotRow, kept: _KeptLock, is_cold: bool) -> None:
+        """Let no further statement run under this lock."""
+        with self._changed:
+            if self._kept.get(row) is kept:
+                del self._kept[row]
+            if is_cold:
+                self._streaks.pop(row, 0)
 
     def _join(self, row: HotRow) -> _KeptLock | None:
         with self._changed:
@@ -144,33 +165,16 @@ class HotRows:
 
     def _keep(self, row: HotRow, kept: _KeptLock) -> None:
         sleep(KEEP)
+        if os.getpid() != self._runtime.pid:  # under gevent, a forked child inherits this greenlet
+            return
+        self._forget(row, kept, is_cold=kept.writes < STREAK)
         with self._changed:
-            if self._kept.get(row) is kept:
-                del self._kept[row]
-            if kept.writes < STREAK:
-                self._streaks.pop(row, 0)
-        try:
-            # Locking again drops whatever was stored if the lock was lost while statements were running.
-            while not self._is_idle(kept):
-                self._tell_redis(row, kept.lock.acquire)
-            if kept.is_in_doubt:
-                self._tell_redis(row, kept.lock.acquire)
-                kept.lock.abandon()
-            else:
-                self._tell_redis(row, kept.lock.release)
-        finally:
-            connections.close_all()
-
-    def _is_idle(self, kept: _KeptLock) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not kept.running, KEEP)
-
-    def _tell_redis(self, row: HotRow, tell: Callable[[], object]) -> None:
-        try:
-            tell()
-        except RedisAway:
-            row.database.records.add_alone(connections[row.database.alias], [row.change])
-            row.database.audit.doubt()
+            self._changed.wait_for(lambda: not kept.running)
+        if kept.is_in_doubt:
+            kept.lock.abandon()
+            return
+        with suppress(RedisAway):  # every write has been confirmed or recorded, so the lock may run out
+            kept.lock.release()
 
 
 hot_rows = lru_cache(1)(HotRows)
