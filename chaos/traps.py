@@ -40,11 +40,13 @@ def install() -> None:
         _passing_on_command("committed")
         return release(*args, **kwargs)
 
-    def trapped_store(slots: Slots, source: Any, payloads: dict[str, bytes], *args: Any) -> object:
+    def trapped_store(
+        slots: Slots, source: Any, payloads: dict[str, bytes], *args: Any, **kwargs: Any
+    ) -> object:
         _passing("selected")
         if source.label == "chaos.Item" and any(payloads.get(str(pk)) for pk in BUSY):
             _passing("selected a busy item")
-        return store(slots, source, payloads, *args)
+        return store(slots, source, payloads, *args, **kwargs)
 
     patch.multiple(WriteLock, acquire=trapped_acquire, release=trapped_release).start()
     patch.object(Slots, "store", trapped_store).start()

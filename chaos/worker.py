@@ -129,7 +129,11 @@ class Worker:
     def compare(self, patience: float) -> list[str]:
         from chaos import reads
 
-        return reads.compare(patience)
+        try:
+            return reads.compare(patience)
+        except Exception:
+            self._events.add([Failure(self._name, traceback.format_exc())])
+            return []
 
     def _watch_breaker(self) -> None:
         from cacheguard import signals

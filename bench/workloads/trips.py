@@ -74,7 +74,9 @@ def of_writes() -> dict[str, Trips]:
 def of_a_quiet_page() -> dict[str, int]:
     def visit(pause: float) -> int:
         sleep(pause)
-        return _count(long_page, 1).total
+        with round_trips() as counts:
+            long_page(1)
+        return counts.total()  # other threads' too, since the page may wait for an audit
 
     steady = [visit(EVERY) for _ in range(9)][-3:]
     return {f"asked for every {EVERY} s": max(steady), f"after a pause of {LONG_PAUSE} s": visit(LONG_PAUSE)}
