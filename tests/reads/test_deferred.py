@@ -7,11 +7,12 @@ import weakref
 from unittest import mock
 
 import pytest
-from django.db.models import Count, Exists, F, OuterRef, Q, Sum
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 from django.utils.functional import SimpleLazyObject
 
+from cacheguard.orm import queryset
 from cacheguard.orm.internals.deferred import DeferredQuery
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.reads.oracle import assert_right, assert_served, plain_django
@@ -160,3 +161,17 @@ def test_writes_through_a_deferred_queryset_are_djangos():
     assert deferred(lambda: Book.objects.filter(shelf=2)).update(stock=7) == 2
     assert deferred(lambda: Book.objects.filter(shelf=2)).filter(pk=3).delete()[0] == 1
     assert list(deferred(lambda: Book.objects.filter(shelf=2)).values_list("pk", "stock")) == [(2, 7)]
+
+
+def test_a_queryset_that_format_version_1_pickled_opens():
+    class Released:
+        """How a model in `MODELS` had its querysets pickled, as into the cache API."""
+
+        def __reduce__(self):
+            return queryset._revive, (QuerySet,), rows.__getstate__()
+
+    rows = Book.objects.filter(pk=Book.objects.create().pk)
+    pickled = pickle.dumps(Released(), protocol=0)
+    assert pickled.startswith(b"ccacheguard.orm.queryset\n_revive\n")
+    opened = pickle.loads(pickled)
+    assert list(opened) == list(opened.all()) == list(rows)

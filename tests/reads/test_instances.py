@@ -1,9 +1,10 @@
 """A hit may skip `Model.__init__` only where nobody could tell."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
-from django.db.models import Model
+from django.db.models import F, Model
 from django.db.models.signals import post_init, pre_init
 from django.db.models.sql import Query
 
@@ -31,14 +32,38 @@ def contents(instance):
 def test_the_short_cut_is_taken_and_makes_the_same_instance(model):
     pk = model.objects.create().pk
     model.objects.get(pk=pk)
-    with mock.patch.object(Maker, "_assemble", autospec=True, side_effect=Maker._assemble) as short_cut:
+    with mock.patch.object(Maker, "from_db", autospec=True, side_effect=Maker.from_db) as short_cut:
         served = cached(lambda: model.objects.get(pk=pk))
     assert short_cut.call_count == 1
     assert contents(served) == contents(model.objects.uncached().get(pk=pk))
 
 
+def test_related_rows_take_the_short_cut_too():
+    pk = Book.objects.create(shelf=Shelf.objects.create(name="top")).pk
+    chosen = Book.objects.select_related("shelf").annotate(twice=F("stock") * 2).filter(pk=pk)
+    chosen.get()
+    made, from_db = [], Maker.from_db
+
+    def spy(maker, alias, attnames, row, fetch_mode=None):
+        made.append(from_db(maker, alias, attnames, row))
+        return made[-1]
+
+    with mock.patch.object(Maker, "from_db", spy):
+        served = cached(chosen.get)
+    assert made[-2:] == [served, served.shelf]
+    plain = chosen.uncached().get()
+    assert (contents(served), contents(served.shelf)) == (contents(plain), contents(plain.shelf))
+
+
 @pytest.mark.parametrize("signal", [pre_init, post_init])
 def test_a_receiver_that_connects_later_is_called(pk, signal):
+    reads = [
+        partial(Item.objects.get, pk=pk),
+        partial(Item.objects.in_bulk, [pk]),
+        Item.objects.select_related("shelf").filter(pk=pk).get,
+    ]
+    for read in reads:
+        read()
     seen = []
 
     def receiver(sender, **_):
@@ -46,10 +71,10 @@ def test_a_receiver_that_connects_later_is_called(pk, signal):
 
     signal.connect(receiver, sender=Item)
     try:
-        cached(lambda: (Item.objects.get(pk=pk), Item.objects.in_bulk([pk])))
+        cached(lambda: [read() for read in reads])
     finally:
         signal.disconnect(receiver, sender=Item)
-    assert seen == [Item, Item]
+    assert seen == [Item] * 3
 
 
 def test_an_init_that_is_patched_later_is_called(pk):

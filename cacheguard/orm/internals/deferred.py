@@ -192,10 +192,18 @@ def _narrow(query: Query, condition: Q) -> None:
     query.set_limits(high=MAX_GET_RESULTS)
 
 
-def query_for_get(query: Query, condition: Q) -> Query:
-    """Return the query that `get(condition)` makes of one that is not sliced, combined or distinct."""
+def _narrowed(query: Query) -> Query:
     narrowed = query.chain()
-    _follow(narrowed, _narrow, (condition,), {}, True)
+    _narrow(narrowed, Q())
+    return narrowed
+
+
+def query_for_get(query: Query, args: tuple[Q, ...], kwargs: dict[str, object]) -> Query:
+    """Return the query that `get()` makes of one that is not sliced, combined or distinct."""
+    if not args and not kwargs:
+        return _derive(query, _narrowed)
+    narrowed = query.chain()
+    _follow(narrowed, _narrow, (Q(*args, **kwargs),), {}, True)
     return narrowed
 
 

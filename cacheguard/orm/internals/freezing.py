@@ -68,7 +68,7 @@ def _freeze_other(value: object) -> Hashable:
         # A model's field lives as long as its model. Any other is an expression's output_field.
         if hasattr(value, "model"):
             return Field, id(value)
-        return Field, kind, freeze(value.deconstruct()[2:])
+        return Field, id(kind), freeze(value.deconstruct()[2:])
     raise Unfreezable
 
 

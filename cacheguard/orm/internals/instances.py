@@ -14,44 +14,54 @@ _INIT = Model.__init__
 
 
 class Maker:
+    """Has as much of a model class as Django's own loop over rows needs."""
+
     def __init__(self, model: ModelClass, attnames: Sequence[str]) -> None:
         self._model = model
+        self._meta = model._meta
         self._attnames = attnames
-        self._is_plain = _is_plain(model, attnames) and not self._is_watched() and self._agrees_with_django()
+        self.is_plain = _is_plain(model, attnames)
+        self.is_plain = self.can_stand_in() and self._agrees_with_django()
 
     def make(self, rows: Sequence[Sequence[object]], alias: str) -> list[Model] | None:
         """Return None for a model with a `from_db` of its own, which only Django knows how to call."""
-        if getattr(self._model.from_db, "__func__", None) is not _FROM_DB:
+        if self.can_stand_in():
+            from_db = self.from_db
+        elif getattr(from_db := self._model.from_db, "__func__", None) is not _FROM_DB:  # type: ignore[assignment]
             return None
-        if self._is_plain and not self._is_watched():
-            return self._assemble(rows, alias)
-        return [self._model.from_db(alias, self._attnames, row) for row in rows]
+        attnames = self._attnames
+        if len(rows) == 1:
+            return [from_db(alias, attnames, rows[0])]
+        return [from_db(alias, attnames, row) for row in rows]
 
-    def _is_watched(self) -> bool:
-        """Receivers and patches can come at any time."""
+    def can_stand_in(self) -> bool:
+        """Ask before each use, since receivers and patches can come at any time."""
         model, before, after = self._model, signals.pre_init, signals.post_init
-        return bool(
-            model.__init__ is not _INIT
-            or (before.receivers and before.has_listeners(model))
-            or (after.receivers and after.has_listeners(model))
+        return (
+            self.is_plain
+            and model.__init__ is _INIT
+            and getattr(model.from_db, "__func__", None) is _FROM_DB
+            and not (before.receivers and before.has_listeners(model))
+            and not (after.receivers and after.has_listeners(model))
         )
 
-    def _assemble(self, rows: Sequence[Sequence[object]], alias: str) -> list[Model]:
-        model, attnames, instances = self._model, self._attnames, []
-        for row in rows:
-            state = ModelState()
-            state.adding, state.db = False, alias
-            instance = object.__new__(model)
-            held = instance.__dict__
-            held["_state"] = state
-            held.update(zip(attnames, row))  # noqa: B905
-            instances.append(instance)
-        return instances
+    def from_db(
+        self, alias: str, attnames: Sequence[str], row: Sequence[object], fetch_mode: object = None
+    ) -> Model:
+        """Only for the default `fetch_mode`, which an instance need not be told."""
+        state = ModelState()
+        state.adding, state.db = False, alias
+        instance = object.__new__(self._model)
+        held = instance.__dict__
+        held["_state"] = state
+        held.update(zip(attnames, row))  # noqa: B905
+        return instance
 
     def _agrees_with_django(self) -> bool:
         """A later Django may give its instances more than this one does."""
         row = [None] * len(self._attnames)
-        ours, theirs = self._assemble([row], "alias")[0], _FROM_DB(self._model, "alias", self._attnames, row)
+        ours = self.from_db("alias", self._attnames, row)
+        theirs = _FROM_DB(self._model, "alias", self._attnames, row)
         theirs_state = {name: value for name, value in vars(theirs._state).items() if value != {}}
         return list(vars(ours)) == list(vars(theirs)) and vars(ours._state) == theirs_state
 

@@ -197,7 +197,7 @@ def _get(get: Callable[..., Model], queryset: Rows, /, *args: Q, **kwargs: objec
         if recipe_of(query) is _blanks.get(model) and adds_nothing(queryset):
             found = _get_by_key(model, queryset._db, queryset._hints, args, kwargs)
         if found is None:
-            found = _evaluate(queryset, query_for_get(query, Q(*args, **kwargs)))
+            found = _evaluate(queryset, query_for_get(query, args, kwargs))
     except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
         queryset = bypassing(queryset, bypass)
     return get(queryset, *args, **kwargs) if found is None else _only(model, found)

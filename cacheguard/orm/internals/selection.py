@@ -12,6 +12,7 @@ from django.db.models.query import ModelIterable
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
+from cacheguard.orm.internals.connections import thread_connection
 from cacheguard.orm.internals.instances import Maker
 from cacheguard.orm.types import Field, ModelClass
 
@@ -93,7 +94,7 @@ class Selection:
         return list(compiler.get_converters(self._expressions).items())
 
     def _converted(self, rows: Sequence[Row], alias: str) -> Sequence[Row]:
-        connection, converted = connections[alias], list(map(list, rows))
+        connection, converted = thread_connection(alias), list(map(list, rows))
         for values in converted:
             for position, (converters, expression) in self._converters:
                 for converter in converters:
@@ -104,12 +105,29 @@ class Selection:
         return dict(zip(self._names, self._converted(rows, alias)[0], strict=True))
 
     @cached_property
+    def _makers(self) -> list[Maker]:
+        return [Maker(part.model, [each.attname for each in part.fields.values()]) for part in self.parts]
+
+    @cached_property
     def _maker(self) -> Maker | None:
         """None if the rows hold more than one model's columns."""
-        (part, *joined) = self.parts
-        if joined or len(part.fields) < self.width:
-            return None
-        return Maker(part.model, [each.attname for each in part.fields.values()])
+        return self._makers[0] if len(self.parts[0].fields) == self.width and not self.parts[1:] else None
+
+    @cached_property
+    def _state_with_makers(self) -> dict[str, Any]:
+        """The compiler's state, with a `Maker` in place of each model that one can stand in for."""
+        makers = iter(self._makers)
+
+        def replaced(info: dict[str, Any]) -> dict[str, Any]:
+            maker = next(makers)
+            related = [replaced(each) for each in info.get("related_klass_infos", ())]
+            return {
+                **info,
+                "model": maker if maker.is_plain else info["model"],
+                "related_klass_infos": related,
+            }
+
+        return {**self._state, "klass_info": replaced(self._state["klass_info"])}
 
     def instances(
         self, rows: Sequence[Row], alias: str, queryset: QuerySet[Any] | None = None
@@ -129,13 +147,18 @@ class Selection:
         )
 
     def _iterate(self, rows: Sequence[Row], alias: str, queryset: Any) -> Iterator[Model]:
-        compiler = SimpleNamespace(**self._state, execute_sql=lambda **_: rows, results_iter=iter)
+        fetch_mode = getattr(queryset, "_fetch_mode", None)
+        can_stand_in = fetch_mode is DEFAULT_FETCH_MODE and all(
+            each.can_stand_in() for each in self._makers if each.is_plain
+        )
+        state = self._state_with_makers if can_stand_in else self._state
+        compiler = SimpleNamespace(**state, execute_sql=lambda **_: rows, results_iter=iter)
         stand_in = SimpleNamespace(
             db=alias,
             model=queryset.model,
             query=SimpleNamespace(get_compiler=lambda using: compiler),
             _known_related_objects=queryset._known_related_objects,
-            _fetch_mode=getattr(queryset, "_fetch_mode", None),
+            _fetch_mode=fetch_mode,
         )
         return iterate_models(ModelIterable(stand_in))  # type: ignore[arg-type]
 
