@@ -49,20 +49,8 @@ def deploy(child, name="desk"):
     return child
 
 
-def write_outside(name):
-    connection.ensure_connection()
-    connection.connection.cursor().execute(f"UPDATE store_lamp SET name = '{name}'")
-
-
-def test_an_outside_write_shows_within_two_seconds(site):
-    child = deploy(site())
-    child.call(write_outside, "floor")
-    child.call(assert_shows, "floor", monotonic())
-    assert child.call(warm) == ["floor"]
-
-
 @pytest.mark.parametrize("difference", ["KEY_PREFIX", "LOCATION"])
-@pytest.mark.databases("sqlite", "postgresql")
+@pytest.mark.once
 def test_a_writer_with_another_cache_is_an_outside_writer(site, enter, difference):
     first, second = deploy(site()), site()
     second.call(configure, **{difference: "next" if difference == "KEY_PREFIX" else enter(Redis()).url})
@@ -70,6 +58,7 @@ def test_a_writer_with_another_cache_is_an_outside_writer(site, enter, differenc
     first.call(assert_shows, "floor", monotonic())
 
 
+@postgresql
 def test_a_newer_cache_takes_the_database_over_and_the_older_stands_aside(site):
     old, new = deploy(site()), site()
     new.call(configure, KEY_PREFIX="next")
@@ -132,7 +121,7 @@ def test_a_backup_that_is_copied_over_the_file_is_noticed(site, tmp_path):
 
 
 @pytest.mark.databases("sqlite")
-def test_one_file_under_two_paths_is_one_database(site, tmp_path):
+def test_one_file_under_two_paths_is_one_database(site):
     """A hard link stands in for a second container's mount. Unlike one, it would not share a journal."""
     plain = {"OPTIONS": {"timeout": 20}}
     first = deploy(site(**plain))

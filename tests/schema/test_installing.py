@@ -6,7 +6,7 @@ import pytest
 from django.core.management import call_command
 from django.db import connection, models
 
-from cacheguard.orm import process
+from cacheguard.orm import ledger, process
 from cacheguard.orm.schema.catalogue import layout_of
 from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.writes import triggers
@@ -137,3 +137,18 @@ def test_the_models_need_no_further_migration():
     output = StringIO()
     call_command("makemigrations", "cacheguard", dry_run=True, stdout=output)
     assert "No changes detected" in output.getvalue()
+
+
+@pytest.mark.databases("mariadb")
+def test_the_catalogue_is_left_alone_until_the_server_counts_some_ddl(ddl, statements, monkeypatch):
+    monkeypatch.setattr(ledger, "CATALOGUE_INTERVAL", 0)
+    auditor = database().audit.ledger
+    audit()
+    monkeypatch.setattr(auditor, "inline", False)
+    auditor._ddl_seen -= ledger.QUIET_INTERVAL
+    with statements() as sent:
+        audit()
+    assert "information_schema.triggers" not in str(sent)
+    drop_a_trigger()
+    audit()
+    assert outcome() == (10, "no triggers")

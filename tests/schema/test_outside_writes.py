@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 import pytest
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 
 from cacheguard.orm.dependencies import Change
 from cacheguard.orm.internals.connections import execute_untracked
@@ -24,6 +24,7 @@ from tests.schema.support import (
     stock_or_none,
     warm,
 )
+from tests.writes.support import elsewhere
 
 pytestmark = SERVING
 postgresql = pytest.mark.databases("postgresql")
@@ -136,6 +137,22 @@ def test_only_this_caches_mark_for_this_table_is_passed_over():
     assert backlog() == 2
     execute_untracked(connection, "UPDATE app_item SET stock = 0 WHERE id = 1")
     assert backlog() == 3
+
+
+@pytest.mark.databases("postgresql", "mariadb")
+def test_another_cache_cannot_take_the_database_over_under_a_marked_write():
+    insert = "INSERT INTO cacheguard_watch VALUES ('app_item', 'app_item', 12345, 0, false, '')"
+
+    def take_over():
+        database().triggers.claim(connection, insert, from_another=True)
+
+    with transaction.atomic():
+        marked_update(registry().tables["app_item"])
+        with pytest.raises(OperationalError, match=r"(?i)lock .*timeout"):
+            elsewhere(take_over)
+    elsewhere(take_over)
+    marked_update(registry().tables["app_item"])
+    assert backlog() == 1
 
 
 def test_a_transaction_takes_its_own_records():
