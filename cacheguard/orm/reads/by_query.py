@@ -231,7 +231,8 @@ class Result(Plan):
         )
 
     def _select(self, generations: dict[str, str], reason: str) -> list[Value]:
-        footprint = self.footprint if generations else None
+        stamp = list(generations.values())
+        footprint = partial(Footprint, self._name, list(generations), stamp) if stamp else None
         rows = self.cached.execute(
             self._template.sql, self._params, self.tables, generations, reason, footprint
         )
