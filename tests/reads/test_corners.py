@@ -1,0 +1,104 @@
+"""Queries and managers at the edge of what is served, each of which once differed from plain Django."""
+
+import pytest
+from django.db.models import Case, F, JSONField, Manager, StdDev, Sum, Value, Variance, When
+
+from cacheguard.orm.admission import bypassing
+from tests.app.models import Book, Shelf
+from tests.helpers import queries
+from tests.reads.oracle import assert_right, assert_served
+from tests.reads.zoo.models import Account, Profile
+
+
+@pytest.fixture(autouse=True)
+def books(serving):
+    Shelf.objects.bulk_create(Shelf(pk=pk, name="ab"[pk - 1]) for pk in (1, 2))
+    Book.objects.bulk_create(
+        Book(pk=pk, stock=pk, shelf_id=1 + pk % 2, active=pk > 1, extra={"size": pk}) for pk in range(1, 5)
+    )
+
+
+def test_a_slice_of_one_group_of_all_rows_stays_one_group():
+    assert_served(lambda: Book.objects.values(one=Value(1)).annotate(total=Sum("stock"))[0])
+
+
+@pytest.mark.databases("postgresql")
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: len(Book.objects.distinct("shelf")[:5]),
+        lambda: len(Book.objects.distinct("shelf", "active").order_by("shelf")[:5]),
+        lambda: len(Book.objects.distinct("shelf").values("stock")[:5]),
+        lambda: Book.objects.distinct("shelf").get(stock=1),
+    ],
+)
+def test_breaking_ties_keeps_to_the_rules_of_distinct_on(read):
+    assert_served(read)
+
+
+def test_a_slice_of_all_values_has_its_ties_broken():
+    with queries() as seen:
+        list(Book.objects.values()[:2])
+    assert "ORDER BY" in str(seen)
+
+
+def test_get_does_not_go_through_a_managers_own_all():
+    class Active(Manager):
+        def all(self):
+            return super().all().filter(active=True)
+
+    manager = Active()
+    manager.model = Book
+    assert manager.get(pk=1).stock == 1
+    token = bypassing.set("admin")
+    try:
+        assert manager.get(pk=1).stock == 1
+    finally:
+        bypassing.reset(token)
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "rows"),
+    [
+        (lambda: {"size": 1}, lambda it: it.update(size=2), lambda it: Book.objects.filter(extra=it)),
+        (lambda: [1], list.clear, lambda it: Book.objects.annotate(sizes=Value(it, JSONField()))),
+        (
+            lambda: [3],
+            lambda it: it.append(2),
+            lambda it: Book.objects.order_by(Case(When(pk__in=it, then=0), default=1), "pk"),
+        ),
+        (lambda: F("stock").asc(), lambda it: it.reverse_ordering(), Book.objects.order_by),
+    ],
+)
+def test_an_argument_that_one_caller_changes_later_reaches_no_other_caller(make, change, rows):
+    for _ in range(3):
+        rows(argument := make())
+        change(argument)
+    assert_right(lambda: list(rows(make())))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda mentor: Profile.objects.filter(pk__in=[1, 2], mentor__in=frozenset([mentor])),
+        lambda mentor: Profile.objects.filter(pk__in=[1, 2], mentor__in={mentor: 1}),
+        lambda mentor: Profile.objects.filter(pk__in=[1, 2]).order_by(
+            Case(When(mentor=mentor, then=0), default=1), "pk"
+        ),
+    ],
+)
+def test_an_instance_stands_for_the_column_that_a_key_refers_to(rows):
+    Account.objects.bulk_create(Account(pk=pk, number=pk) for pk in (1, 2))
+    Profile.objects.bulk_create(Profile(pk=pk, mentor_id=pk) for pk in (1, 2))
+    for number in (1, 2):
+        assert_right(lambda: list(rows(Account(pk=1, number=number))))
+
+
+def test_a_union_can_be_ordered_by_a_column_that_it_does_not_select():
+    both = lambda: Book.objects.filter(stock=1).union(Book.objects.filter(stock__gt=2))
+    assert_served(lambda: list(both().order_by("-pk").values_list("stock", flat=True)))
+
+
+@pytest.mark.parametrize("statistic", [StdDev, Variance])
+def test_statistics_are_served(statistic):
+    assert_served(lambda: Book.objects.aggregate(statistic("stock", sample=True)))
