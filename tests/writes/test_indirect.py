@@ -157,8 +157,9 @@ def test_a_script_is_seen_at_once(items):
 
 
 @servers
-def test_a_row_that_was_written_unseen_and_rolled_back_is_never_stored(restock):
-    writes = [(1, lambda: run("SELECT restock(3)"))]
+def test_a_row_that_was_written_unseen_and_rolled_back_is_never_stored(restock, define):
+    define_trigger(define, "AFTER INSERT", "app_sale", "UPDATE app_item SET stock = 3 WHERE id = 1")
+    writes = [(1, lambda: run("SELECT restock(3)")), (1, lambda: Sale.objects.create(item_id=2))]
     if connection.vendor == "postgresql":
         writes += [(1, lambda: call_restock(3)), (7, lambda: copy_item(7))]
     for pk, write in writes:

@@ -69,12 +69,16 @@ def test_a_transaction_is_served_the_rows_that_it_has_not_written(items):
         assert cached(lambda: stock(2)) == 10
 
 
-def test_a_transaction_that_wrote_any_table_fills_nothing(items):
+@pytest.mark.databases("postgresql", "mariadb")
+@pytest.mark.parametrize(
+    ("write", "fills"), [(lambda: Sale.objects.create(item_id=2), True), (lambda: set_stock(3, pk=2), False)]
+)
+def test_a_transaction_fills_until_it_has_written_a_guarded_table(items, write, fills):
     Item.objects.invalidate()
     with transaction.atomic():
-        Sale.objects.create(item_id=1)  # a trigger might change the item
+        write()
         stock()
-    assert not is_cached(Item, 1)
+    assert is_cached(Item, 1) == fills
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -319,6 +323,12 @@ def test_a_statement_wrapper_that_writes_and_reads_hides_nothing(items):
     assert (stock(1), stock(2)) == (3, 4)
     set_stock(5)
     assert stock() == 5
+
+
+def test_a_statement_that_a_wrapper_has_rewritten_is_left_to_the_triggers(items):
+    with connection.execute_wrapper(lambda execute, sql, *args: execute(f"{sql} OR id = 2", *args)):
+        assert set_stock(3) == 2
+    assert (stock(1), stock(2)) == (3, 3)
 
 
 @pytest.mark.parametrize("mode", [nullcontext, transaction.atomic, savepoint, manual])

@@ -5,7 +5,7 @@ off. All of those pass through these three compilers.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from django.db.models.constants import OnConflict
@@ -13,10 +13,19 @@ from django.db.models.sql.where import WhereNode
 
 from cacheguard.orm.internals.filters import Filter
 from cacheguard.orm.schema.tables import Table, registry, table_of
-from cacheguard.orm.types import Connection, Field
+from cacheguard.orm.types import Connection, Field, ModelClass
 from cacheguard.orm.writes.tracker import tracker_of
 from cacheguard.orm.writes.write import Verb, Where, Write
 from cacheguard.orm.writes.write_set import MAX_ROWS
+
+
+@lru_cache(1024)
+def _columns_of(model: ModelClass) -> tuple[list[str], frozenset[str]]:
+    """Return the columns of the model's primary key, and all those in its own table."""
+    meta = model._meta
+    return [str(f.column) for f in meta.pk_fields], frozenset(
+        str(f.column) for f in meta.local_concrete_fields
+    )
 
 
 class _Naming:
@@ -29,20 +38,17 @@ class _Naming:
         def as_sql(self) -> Any: ...
         def compile(self, node: object) -> tuple[str, list[object]]: ...
 
-    def _table(self) -> Table | None:
-        return registry().tables.get(table_of(self.query.model))
-
     def _describe(self, verb: Verb, sql: str, params: Sequence[object], fields: Sequence[Field]) -> Write:
         """`fields` are those that the statement sets in existing rows."""
-        meta, table = self.query.get_meta(), self._table()
+        meta, name = self.query.get_meta(), table_of(self.query.model)
+        table = registry().tables.get(name)
         columns = tuple([str(each.column) for each in fields])
-        write = Write(verb, sql, params, table_of(self.query.model), meta.db_table, table, columns)
+        write = Write(verb, sql, params, name, meta.db_table, table, columns)
         write.may_cascade = verb is Verb.DELETE or any(each.unique for each in fields)
         if table is not None:
             # A migration's historical model may have another primary key, and other columns.
-            key_columns = [each.column for each in meta.pk_fields]
+            key_columns, write.model_columns = _columns_of(meta.concrete_model)
             write.is_whole = key_columns != table.key_columns or not set(columns).isdisjoint(key_columns)
-            write.model_columns = frozenset([each.column for each in meta.local_concrete_fields])
             write.is_managed = meta.managed
             write.has_returning = bool(self.returning_fields) and " RETURNING " in sql
         tracker_of(self.connection).named = write
@@ -95,7 +101,7 @@ class _UpdateOrDelete(_Naming):
         return sql, params
 
     def as_sql(self) -> tuple[str, Sequence[object]]:
-        query, table = self.query, self._table()
+        query, table = self.query, registry().tables.get(table_of(self.query.model))
         # Compiling replaces a filter that has joins with one that may or may not name the keys.
         where, chosen = query.where, table and Filter(query, table, self.connection)
         sql, params = super().as_sql()

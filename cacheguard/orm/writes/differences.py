@@ -43,7 +43,11 @@ class Watched:
             previous = old.get(self.key_of(row))
             if previous is None:
                 return self._change(after, self._written, False, after, unknown=self._written)
-            if different := [name for name, at in self._written.items() if _differ(previous[at], row[at])]:
+            if different := [
+                name
+                for name, at in self._written.items()
+                if previous[at] is not row[at] and _differ(previous[at], row[at])
+            ]:
                 changed.update(different)
                 moved += (previous, row)
         return self._change(after, changed, False, moved)
@@ -70,6 +74,5 @@ class Watched:
 
 def _differ(old: object, new: object) -> bool:
     """A reader can tell apart values that Python finds equal, such as `1.0` and `1.00`."""
-    return (
-        type(old) is not type(new) or old != new or (type(old) not in (int, str) and repr(old) != repr(new))
-    )
+    kind = type(old)
+    return kind is not type(new) or old != new or (kind is not str and repr(old) != repr(new))

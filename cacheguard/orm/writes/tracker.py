@@ -64,7 +64,7 @@ class Tracker(Transactions):
             raise Bypass(TransactionReason.LOCK)
         if self._has_records:
             raise Bypass(TransactionReason.UNNAMED_WRITES)
-        self._written = self.write_set if self._wrote else None
+        self._written = self.write_set or None
         self._is_admitted = not tests.depth(self.connection)
         return self._written
 
@@ -82,7 +82,7 @@ class Tracker(Transactions):
         try:
             if not self.vendor.supported:
                 call.run()
-            elif write is not None and write.params is call.params and type(sql) is str and write.sql in sql:
+            elif write is not None and write.matches(sql, call.params):
                 self.named = None
                 self._execute_named(write, call)
             else:
@@ -115,21 +115,11 @@ class Tracker(Transactions):
         So the lock is taken here, before any look of ours at the catalogue.
         """
         connection = self.connection
-        is_first = self._in_transaction and not self._wrote and not connection.needs_rollback
-        if (
-            is_first
-            and connection.vendor == "sqlite"
-            and not self._is_over()
-            and process.current().tracks(connection)
-        ):
+        is_first = self._in_transaction and not (self._wrote or connection.needs_rollback or self._is_over())
+        if is_first and connection.vendor == "sqlite" and process.current().tracks(connection):
             with suppress(OperationalError):  # the write itself will raise whatever matters
                 self.vendor.intend_to_write(connection, RECORDS)
         return self._database()
-
-    def _run_untracked(self, call: Call) -> None:
-        """Run a write that can't reach a guarded table."""
-        self._wrote, self._is_admitted = self._in_transaction, False
-        call.run()
 
     def _is_recorded(self, database: Database, table: Table) -> bool:
         """Return whether the table's triggers will name the rows that an unmarked statement writes."""
@@ -142,11 +132,11 @@ class Tracker(Transactions):
         saving, self.saving = self.saving, None
         database, table = self._database_to_write(), write.table
         if database is None:
-            self._run_untracked(call)
+            call.run()
         elif self._sets_off_writes(write, database):
             self._execute_unmarked(write, call, database)
         elif table is None:
-            self._run_untracked(call)
+            call.run()
         else:
             self._execute_guarded(write, table, call, database, saving)
 
@@ -259,7 +249,6 @@ class Tracker(Transactions):
         words, tables = words_in(text), _reached(statement, text)
         if tables or not (catalogue.indirect.isdisjoint(words) and catalogue.cascading.isdisjoint(words)):
             return self._writing_unmarked(statement.verb, database, tables)
-        self._wrote, self._is_admitted = self._in_transaction, False
         return nullcontext()
 
     @contextmanager

@@ -1,11 +1,14 @@
 """A statement that one of Django's compilers wrote, as plain values. `internals.dml` makes them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
 from cacheguard.orm.schema.tables import Table
+
+_COMMENTS = re.compile(r"(?:\s|--[^\n]*|/\*(?!M?!)(?:(?!\*/).)*\*/)*+", re.DOTALL)
 
 
 class Verb(StrEnum):
@@ -50,3 +53,10 @@ class Write:
     has_returning: bool = False
     # Whether the cursor's `lastrowid` will name the only row.
     has_row_id: bool = False
+
+    def matches(self, sql: object, params: object) -> bool:
+        """Return whether this is what reached the cursor. An execute wrapper may have added comments."""
+        if sql is self.sql or params is not self.params or not isinstance(sql, str):
+            return sql is self.sql and params is self.params
+        before, same, after = sql.partition(self.sql)
+        return bool(same and _COMMENTS.fullmatch(before) and _COMMENTS.fullmatch(after))
