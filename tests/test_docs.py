@@ -9,7 +9,11 @@ from django.db.models.base import ModelBase
 from django.test.utils import isolate_apps
 
 from cacheguard import conf
+from cacheguard.core.errors import CoreReason
+from cacheguard.orm.reasons import QueryReason
+from cacheguard.orm.refusals import Refusal
 from cacheguard.orm.schema.selection import policy_options
+from cacheguard.orm.writes.tracker import TransactionReason
 
 pytestmark = pytest.mark.once
 
@@ -17,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{name}-{number}")
-    for name in ("README.md", "docs/adopting.md", "docs/guarantees.md", "docs/policies.md")
+    for name in ("README.md", "docs/adopting.md", "docs/guarantees.md", "docs/policies.md", "docs/queries.md")
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL))
 ]
 
@@ -58,3 +62,9 @@ def test_every_option_is_documented():
     text = (ROOT / "docs/policies.md").read_text()
     names = [*conf.POLICY_RULES, *map(str.upper, conf.PROJECT_RULES)]
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("reasons", [CoreReason, QueryReason, Refusal, TransactionReason])
+def test_every_reason_is_documented(reasons):
+    text = (ROOT / "docs/queries.md").read_text()
+    assert [reason for reason in reasons if f"`{reason}`" not in text] == []
