@@ -3,11 +3,11 @@ from contextlib import ExitStack
 import pytest
 
 from cacheguard import testing
-from cacheguard.core import audit
+from cacheguard.core import audit as auditing
 from cacheguard.models import Record
 from cacheguard.orm import process
 from tests.app.models import Item
-from tests.core.support import adopt, cache_at, settle
+from tests.core.support import adopt, audit, cache_at, settle
 from tools.servers import Redis
 
 
@@ -52,6 +52,7 @@ def pk(configure):
     """A row with a stock of 1, which is not cached yet."""
     created = Item.objects.create(stock=1)
     settle()
+    audit().doubt()  # so that the first read begins with an audit, as in a new process
     return created.pk
 
 
@@ -66,7 +67,7 @@ def peer(configure, spawn, settings):
         started.extend(children)
         ours = {"CACHES": settings.CACHES, "CACHEGUARD": settings.CACHEGUARD}
         for child in children:
-            child.call(adopt, audit.TRUST, **ours | own)
+            child.call(adopt, auditing.TRUST, **ours | own)
         return children if count else children[0]
 
     yield start
