@@ -6,6 +6,8 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard import explain
+from cacheguard.core import audit
+from cacheguard.core.local import lease
 from tests.app.models import Item, Shelf
 from tests.helpers import cached, keep_in_memory
 from tests.writes.support import SERVING, elsewhere, run, stock
@@ -90,6 +92,8 @@ def deposit(lock):
 
 
 def warm_up():
+    """Have the row in memory for the whole test, as it would be for the first moments of a fault."""
+    lease.LENGTH = audit.TRUST = 60
     keep_in_memory(stock)
 
 
@@ -105,4 +109,5 @@ def test_no_deposit_is_lost_while_redis_is_frozen(items, spawn, redis_server, lo
             child.call(deposit, lock)
     finally:
         redis_server.thaw()
+        redis_server.client().flushall()  # or a later write would wait for those leases
     assert Item.objects.uncached().get(pk=1).stock == 13

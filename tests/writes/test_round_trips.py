@@ -118,6 +118,7 @@ def test_a_row_that_was_returned_in_another_time_zone_is_not_stored():
     lot = Lot.objects.create(price=1, weight=1, packed=noon.date(), sold=noon)
     warm(Lot, [lot.pk])
     with transaction.atomic():
+        run("SELECT 1")  # the driver begins the transaction only now
         connection.connection.pgconn.exec_(b"SET LOCAL TIME ZONE 'Asia/Tokyo'")  # as a function might
         lot.save()
     assert cached(lambda: Lot.objects.get(pk=lot.pk)).sold == noon
