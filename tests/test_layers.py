@@ -85,7 +85,7 @@ PRIVATE_NAMES = {
     *("query", "get_compiler", "as_sql", "execute_sql", "execute_wrappers", "create_cursor", "atomic_blocks"),
     *("wrap_database_errors", "closed_in_transaction", "errors_occurred", "local_managers"),
 }
-DOCUMENTED_NAMES = {"_meta", "_state", "_default_manager", "_base_manager", "_asdict", "_replace"}
+DOCUMENTED_NAMES = {"_meta", "_state", "_default_manager", "_base_manager", "_asdict", "_fields", "_replace"}
 
 
 def private_uses(source):

@@ -10,7 +10,7 @@ from django.db.models.deletion import Collector
 from django.db.models.fields import related_descriptors
 from django.db.models.sql.compiler import SQLUpdateCompiler
 
-from cacheguard.orm.admission import bypassing
+from cacheguard.orm.admission import bypassing, request
 from cacheguard.orm.internals import compiler_hooks, queryset_hooks
 from cacheguard.orm.internals.patching import wrap
 from cacheguard.orm.reads import staleness
@@ -29,7 +29,7 @@ def install() -> None:
     queryset_hooks.install()
     wrap(Model, "refresh_from_db", _refresh)
     for name in ("clean_fields", "validate_unique", "validate_constraints"):
-        wrap(Model, name, partial(_bypass, QueryReason.VALIDATION))
+        wrap(Model, name, _validate)
     for owner, name in ((Model, "_save_table"), (Collector, "collect"), (SQLUpdateCompiler, "pre_sql_setup")):
         wrap(owner, name, _for_a_write)
     for name in _MANAGER_FACTORIES:
@@ -53,6 +53,13 @@ def _bypass(reason: str, method: Callable[..., T], /, *args: object, **kwargs: o
 
 
 _for_a_write = partial(_bypass, QueryReason.FOR_A_WRITE)
+
+
+def _validate(validate: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+    """A request that may not write, such as a GET, validates only to decide what it shows."""
+    if (current := request.get()) is not None and not current.may_write:
+        return validate(*args, **kwargs)
+    return _bypass(QueryReason.VALIDATION, validate, *args, **kwargs)
 
 
 def _create_manager(create: Callable[..., type], /, *args: object, **kwargs: object) -> type:
