@@ -48,11 +48,14 @@ def limit_hit(redis):
 
 @contextmanager
 def database_down(redis):
+    """The settings stay as they are, since other settings would name another database."""
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         gone = {"NAME": redis.directory / "no" / "file"} if connection.vendor == "sqlite" else {}
         connection.close()
         with mock.patch.dict(connection.settings_dict, gone, PORT=refusing.getsockname()[1]):
+            nowhere = connection.get_connection_params()
+        with mock.patch.object(connection, "get_connection_params", lambda: dict(nowhere)):
             yield "database down"
 
 
