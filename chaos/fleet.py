@@ -139,6 +139,13 @@ class Fleet:
         self.tell(members, "idle", False)
 
     @contextmanager
+    def posting(self, pk: int) -> Iterator[None]:
+        """One thread of each reader reads only this item meanwhile, in requests that may write."""
+        self.tell(self.readers, "watch", pk)
+        yield
+        self.tell(self.readers, "watch", None)
+
+    @contextmanager
     def focused(self, writers: Sequence[Member], *writes: str) -> Iterator[None]:
         self.tell(writers, "focus", writes)
         yield

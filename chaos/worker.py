@@ -100,7 +100,7 @@ class Worker:
         self._focus = names
 
     def watch(self, pk: int | None) -> None:
-        """Read only this item, and only in requests that may write. None brings the usual mix back."""
+        """Have the first thread read only this item, in requests that may write. None ends that."""
         self._watched = None if pk is None else QUERIES.index(Query("get", {"id": pk}))
 
     def idle(self, is_idle: bool) -> None:
@@ -164,7 +164,7 @@ class Worker:
     def _read(self, count: int = BATCH) -> int:
         from chaos import reads
 
-        if self._watched is not None:
+        if self._watched is not None and threading.current_thread() is self._threads[0]:
             return self._log(reads.in_a_post([self._watched]))
         done = self._log(reads.timed(reads.choose(count)))
         if count == BATCH and not random.randrange(BATCHES_TO_A_FEW):

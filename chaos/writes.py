@@ -1,6 +1,7 @@
 """The writes of a run. Each is one transaction, marks its rows, and says whether it committed a change."""
 
 import random
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,6 +81,11 @@ def save_unlocked(mark: int, pk: int = FEATURED) -> bool:
         item.price, item.shelf_id = random.randrange(len(ITEMS)), random.choice(SHELVES)
     item.save()
     return True
+
+
+def rest_and_save(mark: int) -> bool:
+    time.sleep(random.uniform(0, 0.3))
+    return save_unlocked(mark)
 
 
 def save_bestseller(mark: int) -> bool:

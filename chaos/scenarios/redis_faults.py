@@ -7,7 +7,7 @@ from typing import Any
 
 from redis import OutOfMemoryError, RedisError
 
-from chaos.catalogue import BESTSELLER, POPULAR
+from chaos.catalogue import BESTSELLER, FEATURED, POPULAR
 from chaos.fleet import TIMEOUT, Fleet
 from chaos.scenarios.base import ALWAYS_HOT, OUTAGE, RECOVERY, Scenario, Stage
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
@@ -112,14 +112,12 @@ class FlashSale(Scenario):
     replaced = ALWAYS_HOT
 
     def play(self, fleet: Fleet) -> None:
-        fleet.tell(fleet.readers[:1], "watch", BESTSELLER)
-        with fleet.focused(fleet.writers[:1], "sell_bestseller"):
+        with fleet.posting(BESTSELLER), fleet.focused(fleet.writers[:1], "sell_bestseller"):
             fleet.work(1)
             with fleet.fault(), self.redis.client() as client:
                 for _ in range(4):
                     client.flushall()
                     fleet.work(0.4)
-        fleet.tell(fleet.readers[:1], "watch", None)
         fleet.work(RECOVERY)
 
 
@@ -206,7 +204,7 @@ class SentinelFailover(Scenario):
     def play(self, fleet: Fleet) -> None:
         group = self.group
         first, second = group.primary, group.replica
-        with fleet.fault():
+        with fleet.fault(), fleet.posting(FEATURED), fleet.focused(fleet.writers, "rest_and_save"):
             command = ("SENTINEL", "FAILOVER", group.service_name)
             wait_until(lambda: _succeeds(group.sentinels[0], *command), "a failover to begin", TIMEOUT)
             _await_roles(second, replica=first)
@@ -239,7 +237,7 @@ class ClusterFailover(Scenario):
                 primary.start()
                 _await_roles(replica, replica=primary)
             fleet.work(RECOVERY)
-            with fleet.fault():
+            with fleet.fault(), fleet.posting(FEATURED), fleet.focused(fleet.writers, "rest_and_save"):
                 primary.cluster("FAILOVER")
                 _await_roles(primary, replica=replica)
             fleet.work(RECOVERY)
