@@ -87,6 +87,8 @@ def _digest(cursor: psycopg.Cursor[Any]) -> int:
 
 
 def _shorten(sql: str) -> str:
-    """Leave out the plain columns that are selected, the quotes, and the values."""
+    """Leave out what a fill wraps around its query, the plain columns, the quotes, and the values."""
+    if wrapped := re.search(r"\(SELECT \*, true FROM \((.*)\) query OFFSET 0\) fill", sql, re.DOTALL):
+        sql = wrapped[1]
     sql = re.sub(r'(?:"\w+"\."\w+", ){3,}', "..., ", " ".join(sql.split())).replace('"', "")
     return re.sub(r"\((?:%s, )+%s\)", "(%s, ...)", sql)
