@@ -6,13 +6,13 @@ import threading
 from time import monotonic
 
 from django.conf import settings
-from django.db.backends.base.base import NO_DB_ALIAS
 from django.utils.module_loading import import_string
 
 from cacheguard import conf
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import close_runtimes, runtime_for
 from cacheguard.orm.database import REFUSAL_LIFE, Database
+from cacheguard.orm.internals.connections import has_no_database
 from cacheguard.orm.internals.test_runner import tests
 from cacheguard.orm.refusals import Refusal
 from cacheguard.orm.schema.tables import registry
@@ -58,8 +58,8 @@ class Process:
         self._lock = threading.Lock()
 
     def tracks(self, connection: Connection) -> bool:
-        # That connection only creates and drops databases. The tables of a new one are created in view.
-        if self.runtime is None or connection.alias == NO_DB_ALIAS:
+        # Such a connection only creates and drops databases. The tables of a new one are created in view.
+        if self.runtime is None or has_no_database(connection):
             return False
         return not self.under_tests or tests.serving or not tests.own(connection)
 

@@ -1,4 +1,4 @@
-"""Why a caller, a connection or a table is not served. docs/database.md explains each."""
+"""Why a caller, a connection or a table is not served. docs/queries.md explains each."""
 
 from cacheguard.core.errors import Reason
 

@@ -12,6 +12,15 @@ from tests.schema.support import database, outside, stock, warm
 from tests.writes.conftest import project, reconnect, start  # noqa: F401
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _every_apps_triggers(django_db_setup, django_db_blocker):
+    """Installing in a test that sees only some of the apps takes the other apps' triggers off."""
+    yield
+    process.reset()
+    with django_db_blocker.unblock():
+        assert triggers.install(connection) == {}
+
+
 @pytest.fixture
 def patient(settings, long_trust):
     """Audits happen when a test asks for one."""

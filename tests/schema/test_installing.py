@@ -129,7 +129,7 @@ def test_dumpdata_leaves_the_records_and_the_watches_out():
     outside("UPDATE app_item SET stock = 3")
     dump = StringIO()
     call_command("dumpdata", "cacheguard", stdout=dump)
-    assert dump.getvalue() == "[]"
+    assert dump.getvalue().strip() == "[]"
 
 
 @pytest.mark.once

@@ -204,7 +204,6 @@ def test_row_security_that_is_switched_on_from_outside_is_noticed(ddl, caplog):
     assert "app_item is under row-level security" in caplog.text
 
 
-@servers
 def test_a_temporary_table_hides_the_real_one():
     run("CREATE TEMPORARY TABLE app_item AS SELECT * FROM app_item")
     execute_untracked(connection, "DELETE FROM app_item")

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakMethod
 
 from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import Error, connections
+from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.signals import connection_created
 
 from cacheguard.orm.types import Connection
@@ -78,6 +79,10 @@ def end_driver_transaction(connection: Connection, commit: bool) -> None:
     """Commit or roll back without Django's or the tracker's knowledge."""
     with connection.wrap_database_errors:
         connection.connection.commit() if commit else connection.connection.rollback()
+
+
+def has_no_database(connection: Connection) -> bool:
+    return connection.alias == NO_DB_ALIAS
 
 
 def in_test_case(connection: Connection) -> bool:

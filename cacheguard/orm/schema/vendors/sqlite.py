@@ -8,6 +8,7 @@ from msgspec import json
 
 from cacheguard.orm.internals.connections import execute_untracked
 from cacheguard.orm.schema.catalogue import Catalogue, Relation, Relations, SessionState
+from cacheguard.orm.schema.tables import table_name
 from cacheguard.orm.schema.vendors.base import (
     OUR_TRIGGER,
     Vendor,
@@ -100,6 +101,11 @@ class SQLite(Vendor):
             lowered(cascading),
             columns=columns_by_table(columns),
         )
+
+    def oid_sql(self, quoted_table: str) -> str:
+        """Every table's is 0, unless a temporary one of that name hides it."""
+        name = self.literal(table_name(quoted_table))
+        return f"(SELECT count(*) FROM sqlite_temp_master WHERE lower(name) = {name})"
 
     def in_transaction(self, connection: Connection, presumed: bool) -> bool:
         return bool(connection.connection.in_transaction)
