@@ -1,14 +1,17 @@
-from django.db import connection
+from django.db import connection, transaction
 
 from cacheguard.orm.internals.connections import execute_untracked
+from cacheguard.orm.schema.catalogue import RECORDS
 from tests.core.support import stock
 from tests.helpers import runtime
 from tools.servers import wait_until
 
 
 def write_unseen(pk, value):
-    """As another service would."""
-    execute_untracked(connection, "UPDATE app_item SET stock = %s WHERE id = %s", [value, pk])
+    """As another service would, if the table had no triggers."""
+    with transaction.atomic():
+        execute_untracked(connection, "UPDATE app_item SET stock = %s WHERE id = %s", [value, pk])
+        execute_untracked(connection, f"DELETE FROM {RECORDS}")
 
 
 def hot_pks():
