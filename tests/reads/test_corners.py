@@ -1,7 +1,20 @@
 """Queries and managers at the edge of what is served, each of which once differed from plain Django."""
 
 import pytest
-from django.db.models import Case, F, JSONField, Manager, StdDev, Sum, Value, Variance, When
+from asgiref.sync import async_to_sync
+from django.db.models import (
+    Case,
+    F,
+    JSONField,
+    Manager,
+    OuterRef,
+    StdDev,
+    Subquery,
+    Sum,
+    Value,
+    Variance,
+    When,
+)
 
 from cacheguard.orm.admission import bypassing
 from tests.app.models import Book, Shelf
@@ -102,3 +115,23 @@ def test_a_union_can_be_ordered_by_a_column_that_it_does_not_select():
 @pytest.mark.parametrize("statistic", [StdDev, Variance])
 def test_statistics_are_served(statistic):
     assert_served(lambda: Book.objects.aggregate(statistic("stock", sample=True)))
+
+
+def test_exists_is_given_no_ordering():
+    with queries() as seen:
+        assert Book.objects.values("stock").exists()
+    assert "ORDER BY" not in str(seen)
+
+
+def test_a_subquery_in_another_ones_ordering_does_not_keep_its_outer_query():
+    names = lambda: Shelf.objects.filter(pk=OuterRef("shelf")).values("name")
+    siblings = lambda: Book.objects.filter(shelf=OuterRef("shelf")).order_by(Subquery(names()), "pk")
+    assert_right(lambda: list(Book.objects.order_by("pk").values_list(siblings().values("pk")[:1])))
+    assert_right(lambda: list(Book.objects.order_by("pk").values_list(Subquery(names()))))
+
+
+def test_an_async_read_calls_a_method_that_was_replaced_on_its_queryset():
+    assert_served(Book.objects.count)
+    rows = Book.objects.all()
+    rows.count = lambda: 1000
+    assert async_to_sync(rows.acount)() == 1000

@@ -70,6 +70,11 @@ def on_same_shelf():
     return Book.objects.filter(shelf=OuterRef("shelf"))
 
 
+def counted():
+    """MariaDB allows no outer reference in a subquery of a FROM clause."""
+    return Book.objects.filter(shelf=1) if connection.vendor == "mysql" else on_same_shelf()
+
+
 class Tally(Subquery):
     template = "(SELECT COUNT(*) FROM (%(subquery)s) counted)"
     output_field = IntegerField()
@@ -117,7 +122,7 @@ READS = [
     lambda: list(
         ordered().annotate(top=FilteredRelation("shelf", condition=Q(shelf__name="top"))).values("top__name")
     ),
-    lambda: list(ordered().annotate(others=Tally(on_same_shelf().values("pk")))),
+    lambda: list(ordered().annotate(others=Tally(counted().values("pk")))),
     lambda: list(ordered().filter(pk__in=Neighbours(Book.objects.filter(rank=1, stock__lt=3).values("pk")))),
     lambda: list(ordered().prefetch_related(Prefetch("tags", Tag.objects.order_by("name")))),
     lambda: list(Tag.objects.order_by("pk").prefetch_related(Prefetch("books", ordered()[:1], "first"))),

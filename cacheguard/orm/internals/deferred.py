@@ -15,6 +15,7 @@ from types import MappingProxyType
 from typing import Any, SupportsIndex
 
 from django.db.models import Lookup, Model, Q, QuerySet, Value
+from django.db.models.expressions import ResolvedOuterRef
 from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
 from django.db.models.query import MAX_GET_RESULTS, ValuesIterable
 from django.db.models.sql import Query
@@ -39,6 +40,8 @@ _MUTABLE = frozenset(
 _SCALARS = (type(None), bool, int, str)
 _IMMUTABLE = (*_SCALARS, tuple, frozenset, type)
 _ITERABLES = (list, tuple, set, frozenset, dict)
+# Django changes a subquery when it compiles it, and a lookup when it resolves the OuterRef in it.
+_CHANGED_IN_PLACE = (Query, ResolvedOuterRef)
 # The methods that are followed: those that change a query's expressions, and those that don't.
 _RESOLVING = ("add_q", "add_annotation", "combine", "set_values", "resolve_ref")
 _SIMPLE = (
@@ -100,7 +103,7 @@ class Recipe:
             nodes = list(walk(query))
             if not all(map(is_resolved_alike_again, nodes)):
                 return None
-            has_subqueries = any(isinstance(node, Query) for node in nodes[1:])
+            has_subqueries = any(isinstance(node, _CHANGED_IN_PLACE) for node in nodes[1:])
         for name in _MUTABLE.intersection(state, self.state):  # to save memory
             if _is_same(state[name], self.state[name]):
                 state[name] = self.state[name]
@@ -298,14 +301,14 @@ def copy_to_compile(query: Query) -> Query:
 
 
 def _unshared(node: Any) -> Any:
-    """Copy a query, and every expression on the way down to its subqueries."""
+    """Copy a query, and every expression on the way down to its subqueries and its OuterRefs."""
     if isinstance(node, Query):
         query: Any = copy_to_compile(node)
         query.where = _unshared(query.where)
         query.annotations = {name: _unshared(each) for name, each in query.annotations.items()}
         query.combined_queries = tuple(map(_unshared, query.combined_queries))
         return query
-    if not any(isinstance(each, Query) for each in walk(node)):
+    if isinstance(node, ResolvedOuterRef) or not any(isinstance(n, _CHANGED_IN_PLACE) for n in walk(node)):
         return node
     copied = copy(node)
     copied.set_source_expressions([_unshared(each) for each in node.get_source_expressions()])

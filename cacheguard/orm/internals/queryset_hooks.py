@@ -283,7 +283,8 @@ def _telling_its_route(method: Callable[..., T]) -> Callable[..., T]:
 
 def _from_memory(queryset: Rows, read: Callable[[Rows], T]) -> list[T]:
     """Return what `read` makes of a copy of the queryset if memory alone can answer it, or else nothing."""
-    if queryset._result_cache is None and _is_plain(queryset):
+    # A copy would lack a method that was replaced on the queryset itself, as django-money does.
+    if queryset._result_cache is None and _is_plain(queryset) and _READ_PATH.isdisjoint(vars(queryset)):
         token = on_event_loop.set(True)
         try:
             return [read(queryset._chain())]

@@ -175,7 +175,7 @@ def _break_ties(query: Query) -> None:
         not query.default_ordering and not terms and (query.low_mark, query.high_mark) == (0, MAX_GET_RESULTS)
     )
     selected = list(query.selected or [*query.values_select, *query.annotation_select])
-    if is_get or not (query.default_cols or query.selected or query.values_select):  # the latter is exists()
+    if is_get or not (query.default_cols or query.selected or query.select):  # the latter is exists()
         return
     meta = query.get_meta()
     if query.default_cols or not (query.distinct or query.group_by is not None or query.combinator):
