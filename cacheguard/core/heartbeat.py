@@ -10,7 +10,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.auditor import Auditor
-from cacheguard.core.client.link import Link
+from cacheguard.core.client.link import Link, LinkReason
 from cacheguard.core.errors import Contended, CoreReason, RedisAway
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.pulse import Pulse
@@ -157,8 +157,8 @@ class Heartbeat:
         began = monotonic()
         try:
             audit.run(self._invalidate)
-        except RedisAway:
-            if not self._link.breaker.is_open:
+        except RedisAway as away:
+            if not self._link.breaker.is_open and away.reason != LinkReason.NEW_PRIMARY:
                 audit.fail("a write is recorded for a Redis shard that does not answer")
         except SynchronousOnlyOperation:
             # Under gevent, one greenlet's asyncio loop keeps the whole process from its databases.

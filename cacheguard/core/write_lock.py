@@ -42,7 +42,12 @@ class WriteLock:
         self.waited = False
 
     def acquire(self) -> None:
-        """Return once no process can serve these slots."""
+        """Return once no process can serve these slots. Call `release` even after `RedisAway`."""
+        self.take()
+        self._log.refuse_new_primary()
+
+    def take(self) -> None:
+        """Lock the slots, and wait for their holders."""
         self._listener.loop.start()
         with self._extending:
             began = monotonic()
@@ -110,13 +115,14 @@ class Writers:
 
     def invalidate(self, names: Iterable[str]) -> None:
         """Drop slots whose write has committed already, and return once no process serves them."""
+        self.log.refuse_new_primary()
         self.lock(names).release()
 
     def empty(self, names: Iterable[str]) -> None:
         """Drop slots and their lists of holders, as a write does."""
         lock = self.lock(names)
         try:
-            lock.acquire()
+            lock.take()
         finally:
             lock.release()
 

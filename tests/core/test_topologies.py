@@ -1,5 +1,6 @@
 """Real Redis Sentinel groups and Clusters."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -57,6 +58,12 @@ def test_a_new_primary_takes_no_fills_while_a_writer_may_still_lock_on_the_old_o
         assert outcome(pk) == (1, "database", "new primary")
     audit().doubt()
     assert outcome(pk) == (1, "database", "new primary")
+    with (
+        mock.patch.object(runtime().link.topology, "settle"),
+        mock.patch.object(runtime().link.topology.node_for(b""), "serves_from", math.inf),
+    ):
+        set_stock(pk, 5)  # which readers of the old primary can learn only from its record
+        assert (stock(pk), backlog()) == (5, 1)
     writer.call(set_stock, pk, 2)
     assert_heals(pk, 2)
     assert new.client().exists(slot_key(Item, pk))

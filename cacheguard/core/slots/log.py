@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
-from cacheguard.core.client.link import Call, Link
+from cacheguard.core.client.link import Call, Link, LinkReason
 from cacheguard.core.client.script import Script
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.slots import scripts
@@ -163,6 +163,17 @@ class InvalidationLog:
     @property
     def is_up(self) -> bool:
         return self._link.is_up(LOG)
+
+    def refuse_new_primary(self) -> None:
+        """Raise while other processes may still read from the primary that Redis Sentinel has replaced.
+
+        Nothing that is done here reaches them, so a write has to be recorded, and its record has to stay.
+        """
+        link = self._link
+        with link.guarded():
+            node = link.topology.node_for(link.key(LOG))
+        if monotonic() < node.serves_from:
+            raise RedisAway(LinkReason.NEW_PRIMARY)
 
     def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:
         """Set our lease, and return the log's position and the slots that others logged since `seen`.
