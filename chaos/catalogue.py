@@ -43,8 +43,8 @@ def first_slug(pk: int) -> str:
 class Query:
     """Described as data, so that the ORM and the checker each work out the answer in their own way."""
 
-    # "ids" lists the keys alone, "annotated" each key with its price, and "sum" adds the prices up.
-    how: Literal["get", "in_bulk", "list", "ids", "annotated", "count", "sum"]
+    # "ids" lists the keys alone, "annotated" adds each price, and "only" each mark. "sum" is of the prices.
+    how: Literal["get", "in_bulk", "list", "ids", "annotated", "only", "count", "sum"]
     where: dict[str, Any]
     related: bool = False
     order: tuple[str, ...] = ("id",)
@@ -63,6 +63,7 @@ _CHEAPEST = ("price", "id")
 OFTEN = [Query("get", {"id": pk}) for pk in (*BUSY, *POPULAR, *SPECIAL)]
 BY_KEY = [Query("get", {"id": pk}) for pk in (*ITEMS, *SEASONAL, *SPECIAL)]
 LOOKUPS = [
+    *(Query("only", {"id": pk}) for pk in (*BUSY, *SPECIAL)),
     *(Query("get", {"slug": slug}) for pk in _SOME[::GROUP] for slug in slugs_of(pk)),
     *(Query("get", {"id": pk}, related=True) for pk in _SOME),
     *(Query("get", {"slug": slug, "active": True}, related=True) for slug in slugs_of(0)),

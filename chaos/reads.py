@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from asgiref.sync import async_to_sync
+from django.db import transaction
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum
 
 from cacheguard.orm import admission
@@ -54,6 +55,8 @@ def _fetch(query: Query, items: Any) -> int | str | list[Item]:
         return str(list(page.values_list("pk", flat=True)))
     if query.how == "annotated":
         return str([(item.pk, item.cost) for item in page.annotate(cost=F("price") + 0)])
+    if query.how == "only":
+        return str([(item.pk, item.mark) for item in page.only("mark")])
     return list(page)
 
 
@@ -104,6 +107,11 @@ def in_a_coroutine(numbers: Iterable[int]) -> Iterator[Read]:
         ]
 
     yield from async_to_sync(read_all)()
+
+
+def in_a_transaction(numbers: Iterable[int]) -> Iterator[Read]:
+    with transaction.atomic():
+        yield from timed(numbers)
 
 
 def in_a_post(numbers: Iterable[int]) -> Iterator[Read]:

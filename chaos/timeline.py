@@ -40,8 +40,10 @@ def _answer(query: Query, members: Mapping[int, Entry]) -> Answer:
     if query.how == "sum":
         return sum(item.price for item, _ in members.values())
     page = sorted(members.values(), key=lambda entry: rank(query, entry.item))[query.start : query.stop]
-    if query.how in ("ids", "annotated"):
-        return str([item.id if query.how == "ids" else (item.id, item.price) for item, _ in page])
+    if query.how == "ids":
+        return str([item.id for item, _ in page])
+    if query.how in ("annotated", "only"):
+        return str([(item.id, item.mark if query.how == "only" else item.price) for item, _ in page])
     return tuple(row for item, shelf in page for row in ((item, shelf) if query.related else (item,)))
 
 

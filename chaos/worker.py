@@ -29,8 +29,8 @@ BATCH = 100
 # A writer ends its own copies in another way than other processes' copies, so it has to have some.
 READS_AFTER_WRITE = 8
 WRITE_PAUSE = 0.06
-# After one batch in so many, a few reads follow in a request that may write, or in a coroutine.
-BATCHES_TO_A_FEW, A_FEW = 4, 12
+# After one batch in so many, a few reads follow in a request that may write, a transaction or a coroutine.
+BATCHES_TO_A_FEW, A_FEW = 2, 16
 WRITES_PER_PROCESS = 10**9
 
 Role = Literal["reader", "writer"]
@@ -168,7 +168,7 @@ class Worker:
             return self._log(reads.in_a_post([self._watched]))
         done = self._log(reads.timed(reads.choose(count)))
         if count == BATCH and not random.randrange(BATCHES_TO_A_FEW):
-            manner = random.choice([reads.in_a_post, reads.in_a_coroutine])
+            manner = random.choice([reads.in_a_post, reads.in_a_transaction, reads.in_a_coroutine])
             done += self._log(manner(reads.choose(A_FEW)))
         return done
 
