@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 from django.db import connection, transaction
 from django.db.models import F
+from django.test.utils import CaptureQueriesContext
 
 from cacheguard.orm.writes.write_set import WriteSet
 from tests.app.models import Book, Shelf, Tag
@@ -65,6 +66,9 @@ WRITES = {
     "change of case": (lambda: books(pk=1).update(title="BOOK"), [([1], {"title"}, [1])]),
     "1 to true": (lambda: books(pk=1).update(extra={"n": True}), [([1], {"extra"}, [1])]),
     "sell": (lambda: books(pk=3, stock__gt=0).update(stock=F("stock") - 1), [([3], {"stock"}, [2])]),
+    "sell none": (lambda: books(pk=3).update(stock=F("stock") - 0), [([3], set(), [])]),
+    "count from another column": (lambda: books(pk=3).update(stock=F("id") + 2), [([3], set(), [])]),
+    "count a foreign key": (lambda: books(pk=3).update(shelf=F("shelf") + 1), [([3], {"shelf_id"}, [2, 3])]),
     "sold out": (lambda: books(pk=3, stock__gt=9).update(stock=0), []),
     "by a unique key": (lambda: books(slug="b3").update(stock=5, rank=1), [([3], {"rank"}, [2])]),
     "by a filter": (lambda: books(shelf=1).update(stock=5, active=True, rank=1), [([1, 2], {"rank"}, [1])]),
@@ -130,3 +134,11 @@ def test_a_foreign_key_that_awaits_its_migration_fails_no_update(changes_of):
     finally:
         run("ALTER TABLE app_book RENAME COLUMN old_shelf TO shelf_id")
     assert Book.objects.get(pk=1).stock == 4
+
+
+@pytest.mark.databases("postgresql")
+def test_a_counters_old_value_is_not_read(changes_of):
+    with CaptureQueriesContext(connection) as seen:
+        books(pk=1).update(stock=F("stock") + 1)
+        books(pk=1).update(stock=F("stock") * 2)
+    assert ["FOR NO KEY UPDATE" in query["sql"] for query in seen] == [False, True]

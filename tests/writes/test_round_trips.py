@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 from django.db import connection, transaction
+from django.db.models import F
 
 from tests.app.models import Book, Item, Sale, Shelf
 from tests.helpers import cached
@@ -25,6 +26,12 @@ WORK = {
     "save() of another row": (lambda: Pet(pk=11, name="saved").save(), (2, 2), (5, 2), (0, 2)),
     "create()": (lambda: Pet.objects.create(pk=12), (2, 2), (3, 2), (0, 2)),
     "update() by key": (lambda: Pet.objects.filter(pk=2).update(name="b"), (2, 2), (5, 2), (0, 2)),
+    "update() of a counter": (
+        lambda: Item.objects.filter(pk=1).update(stock=F("stock") - 1),
+        (2, 2),
+        (4, 2),
+        (0, 2),
+    ),
     "update() by a filter": (lambda: Pet.objects.filter(name="b").update(name="c"), (2, 2), (7, 2), (0, 2)),
     "update() of no row": (lambda: Pet.objects.filter(pk=99).update(name="c"), (2, 0), (4, 0), (0, 0)),
     "delete() of an instance": (lambda: Pet(pk=12).delete(), (2, 2), (4, 2), (0, 2)),
@@ -34,7 +41,7 @@ WORK = {
 }
 
 
-def test_each_write_waits_for_no_more_round_trips_than_are_documented(redis_server):
+def test_each_write_waits_for_no_more_round_trips_than_are_documented(items, redis_server):
     column = ["postgresql", "mysql", "sqlite"].index(connection.vendor)
     counted = {}
     for name, (write, *_) in [*WORK.items()] * 2:  # the first round loads the scripts and the catalogue

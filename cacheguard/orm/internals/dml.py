@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from django.db.models.constants import OnConflict
+from django.db.models.expressions import Col, CombinedExpression, Value
 from django.db.models.sql.where import WhereNode
 
 from cacheguard.orm.internals.filters import Filter
@@ -106,10 +107,12 @@ class _UpdateOrDelete(_Naming):
         where, chosen = query.where, table and Filter(query, table, self.connection)
         sql, params = super().as_sql()
         if sql:
-            fields = [value[0] for value in getattr(query, "values", ())]
+            values = getattr(query, "values", ())
+            fields = [field for field, _, _ in values]
             write = self._describe(Verb.UPDATE if fields else Verb.DELETE, sql, params, fields)
             write.is_whole |= not query.where
             if table and chosen and not write.is_whole:
+                write.only_counts = bool(values) and all(_counts(field, new) for field, _, new in values)
                 write.keys = chosen.named_keys()
                 if query.where is not where:
                     chosen = Filter(query, table, self.connection)
@@ -119,6 +122,14 @@ class _UpdateOrDelete(_Naming):
                 if self._where and query.count_active_tables() <= 1 and chosen.can_repeat():
                     write.where = Where(*self._where, chosen.depends_on_row_alone())
         return sql, params
+
+
+def _counts(field: Field, value: object) -> bool:
+    """Return whether the value is like `F("stock") - 1` for the field `stock`."""
+    if type(value) is not CombinedExpression or value.connector not in ("+", "-") or field.is_relation:
+        return False
+    own, step = value.lhs, value.rhs
+    return type(own) is Col and own.target is field and type(step) is Value and bool(step.value)
 
 
 _MIXINS = {

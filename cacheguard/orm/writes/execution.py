@@ -163,7 +163,7 @@ class PostgreSQLExecution(Execution):
             self._send_after(statements, write.sql, None)
             return self._from_statement()
         old_values_at = None
-        if write.verb is Verb.UPDATE and write.where:
+        if write.verb is Verb.UPDATE and write.where and not write.only_counts:
             old_values_at = len(statements)
             select = f"{self._select(write.where.sql)} {_LIMIT} FOR NO KEY UPDATE"
             statements.append((select, write.where.params))
@@ -231,7 +231,7 @@ class PostgreSQLExecution(Execution):
 class SQLiteExecution(Execution):
     def _ask(self) -> Change | None:
         write, before = self._write, None
-        if write.where and (write.verb is Verb.UPDATE or not write.is_few):
+        if write.where and ((write.verb is Verb.UPDATE and not write.only_counts) or not write.is_few):
             self._database.vendor.intend_to_write(self._connection, write.db_table)
             before = self._read((write.where.sql, write.where.params))
             if len(before) > MAX_ROWS:
@@ -270,7 +270,7 @@ class MySQLExecution(Execution):
         self._send(write.sql)
         if before is None or len(before) != self._call.rowcount:
             return self._from_statement()
-        if write.verb is Verb.DELETE or not before:
+        if write.verb is Verb.DELETE or write.only_counts or not before:
             return self._from_rows(None, before)
         after = self._read(self._among(before), "FOR UPDATE")
         return self._from_rows(before, after if len(after) == len(before) else None)

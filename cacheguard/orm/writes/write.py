@@ -47,6 +47,8 @@ class Write:
     # Whether the rows are sure to be few enough to be named.
     is_few: bool = True
     where: Where | None = None
+    # Whether it only counts columns up or down. They are then sure to change, so no old value is needed.
+    only_counts: bool = False
     model_columns: frozenset[str] = frozenset()
     is_managed: bool = True
     # Whether it ends in a RETURNING clause of Django's.
