@@ -218,6 +218,7 @@ class Reads(Choices):
     def scalar(self, model, depth):
         other, rows = self.correlated(model, depth)
         return self.one_of(
+            lambda: f"Subquery({rows}.order_by({self.number(other, depth)}, 'size').values('size')[:1])",
             lambda: f"Subquery({rows}.values(v=F({self.path(other)!r})).order_by('-v')[:1])",
             lambda: (
                 f"Subquery({rows}.order_by().values(o=Value(1)).annotate(v={self.total(other)}).values('v'))"
@@ -323,6 +324,7 @@ class Reads(Choices):
             lambda: f".annotate(n={self.number(model, 2)}).{method}({name!r}, 'n')",
             lambda: f".annotate(n={self.number(model, 0)}).{method}({name!r}, 'n').distinct()",
             lambda: f".{method}({name!r}).annotate(n={self.total(model)})",
+            lambda: f"{self.with_a_number(model).replace('.alias(', '.annotate(')}.{method}({name!r}, 'n')",
             lambda: f".{method}({name!r}).annotate(n={self.total(model)}).filter(n__gt=1)",
         )
         return self.listed(f"{rows}.order_by('n', F({name!r}))")
@@ -343,7 +345,9 @@ class Reads(Choices):
         rows = self.rows(model, 2)
         return self.one_of(
             lambda: f"{rows}{self.maybe(lambda: '.distinct()')}.count()",
-            lambda: f"{rows}.exists()",
+            lambda: f"{rows}{self.maybe(lambda: '[1:]')}.exists()",
+            lambda: f"{rows}.order_by().values(o=Value(1)).annotate(n={self.total(model)})[0]",
+            lambda: f"sorted({rows}.values_list()[:900], key=repr)",
             lambda: f"{rows}{self.with_a_number(model)}.count()",
             lambda: f"{rows}.aggregate(a={self.total(model)}, b=Max({self.number(model, 1)}))",
             lambda: f"{rows}.annotate(n={self.total(model)}).aggregate(Sum('n'))",
