@@ -41,19 +41,31 @@ WORK = {
 }
 
 
-def test_each_write_waits_for_no_more_round_trips_than_are_documented(items, redis_server):
-    column = ["postgresql", "mysql", "sqlite"].index(connection.vendor)
+def count_each(redis_server, read):
+    Pet.objects.all().delete()
+    Pet.objects.bulk_create(Pet(pk=pk) for pk in range(1, 12))
     counted = {}
-    for name, (write, *_) in [*WORK.items()] * 2:  # the first round loads the scripts and the catalogue
-        if name == next(iter(WORK)):
-            Pet.objects.all().delete()
-            Pet.objects.bulk_create(Pet(pk=pk) for pk in range(1, 12))
-        if write is save_ten:
-            Pet.objects.create(pk=2)
-        warm(Pet, range(1, 11))
+    for name, (write, *_) in WORK.items():
+        Pet.objects.get_or_create(pk=2)
+        read()
         counted[name] = round_trips(write, redis_server)
+    return counted
+
+
+def test_each_write_waits_for_as_many_round_trips_as_are_documented(items, redis_server):
+    column = ["postgresql", "mysql", "sqlite"].index(connection.vendor)
+    for _ in range(2):  # the first round loads the scripts and the catalogue
+        counted = count_each(redis_server, lambda: warm(Pet, range(1, 11)))
     assert counted == {name: counts[column] for name, (_, *counts) in WORK.items()}
     assert all(is_cached(Pet, pk) for pk in range(1, 11))
+
+
+@pytest.mark.databases("postgresql")
+def test_plain_django_waits_for_as_many_as_are_documented(items, redis_server):
+    with plain_django():
+        counted = count_each(redis_server, lambda: None)
+    more = {name: trips for name, (trips, _) in counted.items() if trips != 1}
+    assert more == {"delete() by a filter": 3, "ten saves in a transaction": 12}
 
 
 @pytest.mark.databases("postgresql", "mariadb")

@@ -376,7 +376,6 @@ def test_a_transaction_of_the_drivers_own_is_seen(items):
     assert not tracker_of(connection).is_open
 
 
-@pytest.mark.databases("postgresql", "sqlite")
 @pytest.mark.parametrize("then", [lambda: None, Sale.objects.count])
 def test_a_commit_on_the_driver_is_not_forgotten_in_a_later_rollback(items, then):
     with rolled_back():

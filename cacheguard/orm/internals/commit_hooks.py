@@ -6,7 +6,7 @@ from functools import partial
 from cacheguard.orm.types import Connection
 
 
-def shadow(connection: Connection, name: str, around: Callable[..., object]) -> None:
+def shadow(connection: object, name: str, around: Callable[..., object]) -> None:
     """Have `around` called in place of one connection's method, with that method as its first argument."""
     setattr(connection, name, partial(around, getattr(connection, name)))
 

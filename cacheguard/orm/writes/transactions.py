@@ -56,6 +56,14 @@ class Transactions:
     def connected(self) -> None:
         self._session_locks = 0
         self._end()
+        driver = self.connection.connection
+        if self.vendor.supported and not self.vendor.reports_transactions and driver is not None:
+            commit_hooks.shadow(driver, "commit", self._commit_on_driver)
+
+    def _commit_on_driver(self, commit: Callable[[], None]) -> None:
+        """MySQL's drivers can't be asked afterwards whether the transaction has ended."""
+        self._ended_on_driver = True
+        commit()
 
     def invalidate(self, changes: Iterable[Change]) -> None:
         """Treat these changes as written: now, or with the open transaction."""
@@ -233,7 +241,8 @@ class Transactions:
             close()
         finally:
             if commit_hooks.is_closed(self.connection):
-                self.connected()
+                self._session_locks = 0
+                self._end()
 
     def _set_autocommit(
         self, set_autocommit: Callable[..., None], autocommit: bool, *args: object, **kwargs: object
