@@ -50,9 +50,11 @@ def each_call(run: Run) -> None:
 def async_reads(run: Run) -> None:
     with run.arena.sites([PLAIN, GUARD, CACHEOPS]) as sites:
         workers = {name: site.worker() for name, site in sites.items()}
-        _show("µs for a hot async read", _timings(workers, "asynchronous:time_reads"))
+        timings = _timings(workers, "asynchronous:time_reads")
         hops = workers[GUARD].call("asynchronous:hops_to_a_thread")
-    run.verdicts.at_most("hot async reads: hops to a thread", hops, 0)
+    column = "cacheguard's hops to a thread in 1,000"
+    _show("µs for a hot async read", {read: row | {column: hops[read]} for read, row in timings.items()})
+    run.verdicts.at_most("hot async reads: hops to a thread in 1,000 calls", max(hops.values()), 0)
 
 
 def cache_api(run: Run) -> None:

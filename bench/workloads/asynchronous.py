@@ -29,21 +29,19 @@ def time_reads() -> dict[str, float]:
     return {name: awaited(read) for name, read in READS.items()}
 
 
-def hops_to_a_thread() -> int:
-    """Count them for longer than any lease or audit lasts."""
+def hops_to_a_thread() -> dict[str, float]:
+    """Return the hops in 1,000 calls of each read, which goes on for several leases."""
 
-    async def read_for(seconds: float) -> None:
-        end = monotonic() + seconds
-        while monotonic() < end:
-            for read in READS.values():
-                await read()
-
-    async def count() -> int:
-        await read_for(0.5)
+    async def count(read: Callable[[], Awaitable[object]]) -> float:
+        for _ in range(5):
+            await read()
+        end, calls = monotonic() + 0.5, 0
         with mock.patch.object(
             SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__
         ) as hop:
-            await read_for(1.5)
-        return hop.call_count
+            while monotonic() < end:
+                await read()
+                calls += 1
+        return 1000 * hop.call_count / calls
 
-    return asyncio.run(count())
+    return {name: asyncio.run(count(read)) for name, read in READS.items()}
