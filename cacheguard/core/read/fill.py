@@ -119,10 +119,8 @@ class Fill:
             return
         self._is_open = False
         answer, source, offers, asked = self._answer, self.source, self._offers(), monotonic()
-        # A result is held from its second read, so that those that are read once take no room.
-        hold = 0 if source.is_result else answer.request.hold
         with suppress(RedisAway):
-            stamp = "".join(answer.stamp(source))
+            stamp, hold = "".join(answer.stamp(source)), answer.request.hold
             *offered, own = self._runtime.slots.store(
                 source, self._payloads, answer.token, stamp, hold, offers
             )

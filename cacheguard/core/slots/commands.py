@@ -226,6 +226,7 @@ class Slots:
                     milliseconds(life),
                     proof,
                     position,
+                    part.source.is_result,
                     part.source.options,
                 )
             )

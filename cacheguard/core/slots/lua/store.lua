@@ -5,7 +5,8 @@
 -- `life`, if not 0, is a hard deadline counted from the token's grant.
 -- Two replies for each key: the stored value's fill token or 0, and for how long the caller may hold it.
 local MAX_FIELDS, MAX_ENTRIES = 8192, 200
-local token, holder, longest, generations, life, proof, position, policy = unpack(cmsgpack.unpack(ARGV[2]))
+local token, holder, longest, generations, life, proof, position, is_result, policy =
+  unpack(cmsgpack.unpack(ARGV[2]))
 local variant, stamp, slots = policy[VARIANT], identity .. generations, #ARGV - 2
 
 -- The keys that were locked or unlocked since `position`, or nil if that can't be told quickly.
@@ -41,15 +42,19 @@ end
 local outcomes = {}
 for i = 1, slots do
   local fill, deadline = admit(KEYS[i], ARGV[2 + i])
-  outcomes[i] = {fill, deadline}
+  -- What counts against a quota is held from its second read, so that a scan takes no room. A result that
+  -- replaces an outdated one has been read before.
+  local may_hold = is_value(ARGV[2 + i])
+    and not (is_result and redis.call('HEXISTS', KEYS[i], 'm' .. variant) == 0)
+  outcomes[i] = {may_hold, fill, deadline}
   if fill and ARGV[2 + i] ~= '' then
-    outcomes[i][3], outcomes[i][4] = put(KEYS[i], policy, ARGV[2 + i], fill, deadline, stamp)
+    outcomes[i][4], outcomes[i][5] = put(KEYS[i], policy, ARGV[2 + i], fill, deadline, stamp)
   end
 end
 
 local replies = {}
 for i = 1, slots do
-  local key, payload, fill, deadline, due, ttl = KEYS[i], ARGV[2 + i], unpack(outcomes[i], 1, 4)
+  local key, payload, may_hold, fill, deadline, due, ttl = KEYS[i], ARGV[2 + i], unpack(outcomes[i], 1, 5)
   replies[2 * i - 1], replies[2 * i] = 0, 0
   if fill then
     if proof == 'token' then redis.call('HDEL', key, 't' .. variant) end
@@ -67,8 +72,7 @@ for i = 1, slots do
       ttl = life > 0 and life or ttl
       if alone then redis.call('PEXPIRE', key, ttl) else cover(key, ttl) end
       replies[2 * i - 1] = fill
-      -- A sentinel is held from its second read, or a scan of missing keys would outgrow its quota.
-      if is_value(payload) then
+      if may_hold then
         replies[2 * i] = hold(key, holder, hold_length(longest, lifetime(policy, payload), due, deadline), policy)
       end
     end
