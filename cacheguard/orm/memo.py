@@ -1,4 +1,4 @@
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -10,8 +10,11 @@ class Memo(Generic[T]):
     New and reused entries go into the young half. When that is full, the old half is forgotten.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, weigh: Callable[[T], int] = lambda _: 1) -> None:
+        """`limit` is for the sum of the values' weights."""
         self._half = limit // 2
+        self._weigh = weigh
+        self._weight = 0
         self._young: dict[Hashable, T] = {}
         self._old: dict[Hashable, T] = {}
 
@@ -22,10 +25,12 @@ class Memo(Generic[T]):
         return value
 
     def put(self, key: Hashable, value: T) -> T:
-        if len(self._young) >= self._half:
-            self._old, self._young = self._young, {}
+        if self._weight >= self._half:
+            self._old, self._young, self._weight = self._young, {}, 0
+        if key not in self._young:
+            self._weight += self._weigh(value)
         self._young[key] = value
         return value
 
     def clear(self) -> None:
-        self._young, self._old = {}, {}
+        self._young, self._old, self._weight = {}, {}, 0

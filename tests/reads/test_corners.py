@@ -1,5 +1,8 @@
 """Queries and managers at the edge of what is served, each of which once differed from plain Django."""
 
+import gc
+import tracemalloc
+
 import pytest
 from asgiref.sync import async_to_sync
 from django.db.models import (
@@ -8,6 +11,7 @@ from django.db.models import (
     JSONField,
     Manager,
     OuterRef,
+    Q,
     StdDev,
     Subquery,
     Sum,
@@ -15,9 +19,11 @@ from django.db.models import (
     Variance,
     When,
 )
+from django.db.models.functions import Random
 
 from cacheguard.orm.admission import bypassing
-from tests.app.models import Book, Shelf
+from cacheguard.orm.internals import deferred
+from tests.app.models import Book, Item, Shelf
 from tests.helpers import queries
 from tests.reads.oracle import assert_right, assert_served
 from tests.reads.zoo.models import Account, Profile
@@ -135,3 +141,30 @@ def test_an_async_read_calls_a_method_that_was_replaced_on_its_queryset():
     rows = Book.objects.all()
     rows.count = lambda: 1000
     assert async_to_sync(rows.acount)() == 1000
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: Item.objects.get(stock__in=iter([1])),
+        lambda: Book.objects.get(Q(stock__in=iter([1])), pk__gt=Random() - 1),
+        lambda: Book.objects.get_or_create(stock__in=iter([1]), pk__gt=Random() - 1)[0],
+        lambda: async_to_sync(Book.objects.all().aget)(Q(stock__in=iter([1])) | Q(stock=9)),
+    ],
+)
+def test_an_iterator_among_the_arguments_is_read_once(read):
+    Item.objects.create(stock=1)
+    assert [read().stock for _ in range(3)] == [1, 1, 1]
+
+
+def test_recipes_with_large_arguments_stay_within_their_memory(monkeypatch):
+    limit = 2**20
+    monkeypatch.setattr(deferred._recipes, "_half", limit // 2)
+    tracemalloc.start()
+    try:
+        for number in sorted([*range(100)] * 2):  # 5 MB of arguments, each of which comes twice
+            Book.objects.filter(title__in=[f"{number} {each}".ljust(999) for each in range(50)])
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < limit
+    finally:
+        tracemalloc.stop()

@@ -7,7 +7,7 @@ import pytest
 from asgiref.sync import SyncToAsync, async_to_sync
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import router, transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, Sum
 from django.db.models.sql.compiler import SQLCompiler
 from django.http import Http404
 from django.shortcuts import get_object_or_404
@@ -192,6 +192,34 @@ def test_aget_needs_no_thread_for_a_hot_row(item):
 
         assert hops_of(read) == (row, 1)
         wait_until(lambda: hops_of(read) == (row, 0), "a read that needs no thread")
+
+
+async def listed(rows):
+    return [row.pk async for row in rows]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (lambda rows: rows.acount(), 1),
+        (lambda rows: rows.aexists(), True),
+        (lambda rows: rows.aaggregate(total=Sum("stock")), {"total": 3}),
+        (lambda rows: rows.values_list("stock").afirst(), (3,)),
+        (lambda rows: rows.afirst(), Book(pk=1)),
+        (lambda rows: rows.aget(), Book(pk=1)),
+        (lambda rows: rows.ain_bulk([1]), {1: Book(pk=1)}),
+        (listed, [1]),
+    ],
+)
+def test_no_async_read_from_memory_needs_a_thread(serving, read, expected):
+    Book.objects.create(pk=1, stock=3)
+
+    async def of_a_filter():
+        return await read(Book.objects.filter(stock=3))
+
+    assert hops_of(of_a_filter) == (expected, 1)
+    wait_until(lambda: hops_of(of_a_filter) == (expected, 0), "a read that needs no thread")
 
 
 def test_aget_sees_the_write_of_its_own_transaction(item):

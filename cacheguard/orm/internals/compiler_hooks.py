@@ -112,7 +112,7 @@ def begin(
     plans, key = (recipe.plans, limit) if recipe else state.get(_AGGREGATE, (None, None))
     if plans is None:
         return plan_for(cached, Select(query, cached.alias, elide_empty, limit)), alias, admission
-    if isinstance(plan := plans.get((cached, key)), Plan):
+    if (plan := plans.get((cached, key))) is not None and not isinstance(plan, tuple):
         return plan, alias, admission
     make_select = lambda: Select(query, cached.alias, elide_empty, limit)  # noqa: E731
     return known_plan(plans, (cached, key), cached, make_select), alias, admission

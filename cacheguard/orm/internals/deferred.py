@@ -22,13 +22,16 @@ from django.db.models.sql import Query
 from django.db.models.sql.subqueries import AggregateQuery
 from django.db.models.sql.where import WhereNode
 
+from cacheguard.core.local.sizes import size_of
 from cacheguard.orm.internals.freezing import RECIPE, Unfreezable, detach, freeze
 from cacheguard.orm.internals.where import children_of, walk
 from cacheguard.orm.memo import Memo
 from cacheguard.orm.schema.selection import is_djangos
 from cacheguard.orm.types import ModelClass
 
-MAX_RECIPES = 40_000
+# The memory of all recipes together. One is estimated by its arguments and the nodes of its expressions.
+MAX_BYTES = 64 * 2**20
+_RECIPE_BYTES, _NODE_BYTES = 1500, 300
 # Calls that were seen once. Most of them, such as those with the current time, never come again.
 MAX_SEEN = 100_000
 
@@ -62,10 +65,13 @@ _set = object.__setattr__
 class Recipe:
     """What one sequence of calls builds. Its query is never changed, and never compiled."""
 
-    __slots__ = ("has_subqueries", "is_new", "plans", "query", "result", "state")
+    __slots__ = ("has_subqueries", "is_new", "plans", "query", "result", "size", "state")
 
-    def __init__(self, query: Query, result: object = None, has_subqueries: bool = False) -> None:
+    def __init__(
+        self, query: Query, result: object = None, has_subqueries: bool = False, size: int = 0
+    ) -> None:
         self.query = query
+        self.size = size
         self.state = vars(query)
         self.state[RECIPE] = self
         # What the last call returned.
@@ -99,18 +105,20 @@ class Recipe:
         state, has_subqueries = vars(query), self.has_subqueries
         if not all(name in _MUTABLE or isinstance(value, _IMMUTABLE) for name, value in state.items()):
             return None
+        size = _RECIPE_BYTES + 2 * size_of(step)  # the query holds the values again
         if resolves:
             nodes = list(walk(query))
+            size += _NODE_BYTES * len(nodes)
             if not all(map(is_resolved_alike_again, nodes)):
                 return None
             has_subqueries = any(isinstance(node, _CHANGED_IN_PLACE) for node in nodes[1:])
         for name in _MUTABLE.intersection(state, self.state):  # to save memory
             if _is_same(state[name], self.state[name]):
                 state[name] = self.state[name]
-        return _recipes.put((self, step), Recipe(query, result, has_subqueries))
+        return _recipes.put((self, step), Recipe(query, result, has_subqueries, size))
 
 
-_recipes: Memo[Recipe] = Memo(MAX_RECIPES)
+_recipes: Memo[Recipe] = Memo(MAX_BYTES, lambda recipe: recipe.size)
 _seen: set[int] = set()
 
 

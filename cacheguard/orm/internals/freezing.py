@@ -63,7 +63,8 @@ def _freeze_other(value: object) -> Hashable:
         if recipe := vars(value).get(RECIPE):
             return Query, recipe
     elif isinstance(value, BaseExpression | F) and _can_be_shared(value):
-        return kind, *[(name, freeze(part)) for name, part in vars(value).items() if name not in _DERIVED]
+        state = vars(value).copy()  # another thread may be adding a cached property to it
+        return kind, *[(name, freeze(part)) for name, part in state.items() if name not in _DERIVED]
     elif isinstance(value, Field):
         # A model's field lives as long as its model. Any other is an expression's output_field.
         if hasattr(value, "model"):
@@ -89,7 +90,7 @@ def detach(value: Any, instances: list[Model]) -> Any:
         return {detach(key, instances): detach(each, instances) for key, each in value.items()}
     if isinstance(value, Q | BaseExpression | F):
         copied = copy(value)
-        vars(copied).update(detach(vars(value), instances))
+        vars(copied).update(detach(vars(copied), instances))
         return copied
     if isinstance(value, Model):
         instances.append(value)

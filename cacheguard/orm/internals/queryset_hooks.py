@@ -4,7 +4,7 @@ Django's own classes are patched, and none is swapped for one of ours, so that o
 managers stay exactly what they are.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -196,11 +196,22 @@ def _get(get: Callable[..., Model], queryset: Rows, /, *args: Q, **kwargs: objec
     try:
         if recipe_of(query) is _blanks.get(model) and adds_nothing(queryset):
             found = _get_by_key(model, queryset._db, queryset._hints, args, kwargs)
-        if found is None:
+        if found is None and not _has_iterator(args, kwargs):
             found = _evaluate(queryset, query_for_get(query, args, kwargs))
     except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
         queryset = bypassing(queryset, bypass)
     return get(queryset, *args, **kwargs) if found is None else _only(model, found)
+
+
+def _has_iterator(args: Iterable[object], kwargs: dict[str, object]) -> bool:
+    """Return whether an argument would be used up before Django could be given it after all."""
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, Q):
+            if _has_iterator((child[1] if type(child) is tuple else child for child in each.children), {}):
+                return True
+        elif hasattr(type(each), "__next__"):
+            return True
+    return False
 
 
 def _get_by_key(
@@ -260,7 +271,7 @@ def _get_or_create(
     model = queryset.model
     if _blanks.get(model) and not queryset.query.select_for_update and BYPASS not in vars(queryset.query):
         policy = policy_of(model)
-        if policy.queries and not policy.max_stale and policy.fallback is None:
+        if policy.queries and not (policy.max_stale or policy.fallback or _has_iterator((), kwargs)):
             reader = queryset.using(queryset._db or router.db_for_write(model, **queryset._hints))
             reader._for_write = False
             with suppress(model.DoesNotExist):
@@ -285,9 +296,11 @@ def _from_memory(queryset: Rows, read: Callable[[Rows], T]) -> list[T]:
     """Return what `read` makes of a copy of the queryset if memory alone can answer it, or else nothing."""
     # A copy would lack a method that was replaced on the queryset itself, as django-money does.
     if queryset._result_cache is None and _is_plain(queryset) and _READ_PATH.isdisjoint(vars(queryset)):
+        copied = queryset._clone()
+        copied._query = queryset.query.clone()  # unlike chain(), it keeps the recipe that has the plans
         token = on_event_loop.set(True)
         try:
-            return [read(queryset._chain())]
+            return [read(copied)]
         except (NeedsThread, SynchronousOnlyOperation):  # the latter if building an instance ran a query
             pass
         finally:
@@ -297,8 +310,7 @@ def _from_memory(queryset: Rows, read: Callable[[Rows], T]) -> list[T]:
 
 def _without_thread(name: str, in_thread: Callable[..., Any]) -> Callable[..., object]:
     async def read(queryset: Rows, /, *args: object, **kwargs: object) -> object:
-        # An iterator among the arguments could not be read twice.
-        is_repeatable = not any(isinstance(each, Iterator) for each in (*args, *kwargs.values()))
+        is_repeatable = not _has_iterator(args, kwargs)
         found = is_repeatable and _from_memory(queryset, lambda rows: getattr(rows, name)(*args, **kwargs))
         return found[0] if found else await in_thread(queryset, *args, **kwargs)
 
