@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from subprocess import TimeoutExpired
 from urllib.request import ProxyHandler, build_opener
 
 from celery import Celery
@@ -32,6 +33,7 @@ class Host(Listening):
     def __init__(self, *arguments, **environment):
         self.arguments = arguments
         self.environment = {"DJANGO_SETTINGS_MODULE": "tests.hosts.site.settings", **environment}
+        self.environment["PYTHONFAULTHANDLER"] = "1"
 
     def __exit__(self, *exc_info):
         print(self._log())  # which pytest shows if the test failed
@@ -46,6 +48,10 @@ class Host(Listening):
     def stop(self):
         """Ask it to end, as a supervisor would. Returns its exit status and all that it wrote."""
         self._process.terminate()
+        try:
+            self._process.wait(15)
+        except TimeoutExpired:
+            self._process.send_signal(signal.SIGABRT)  # so that its log says where it hangs
         return self._process.wait(30), self._log().replace(self.farewell, "").strip()
 
     def visit(self, pk, stock=None):

@@ -23,10 +23,17 @@ def visit(results, pk, stock):
     broker().rpush(results, json.dumps(work.visit(pk, stock)))
 
 
+class WorkerWithoutCommands(Worker):
+    """With redis-py 8, the thread on which RQ hears commands sometimes holds up its exit."""
+
+    def subscribe(self):
+        pass
+
+
 if __name__ == "__main__":
     work.warm_up()
     if sys.argv[1] == "rq":
-        Worker(["default"], connection=broker()).work(logging_level="WARNING")
+        WorkerWithoutCommands(["default"], connection=broker()).work(logging_level="WARNING")
     else:
         warnings.simplefilter("ignore", SecurityWarning)  # of running as root
         celery.task(visit, name="visit")
