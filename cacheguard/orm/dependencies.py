@@ -103,16 +103,17 @@ class SlotNames:
 
     def _read_by(self, read: TableRead) -> Iterator[str]:
         table, scope, columns, suffixes = read.table, read.scope, read.columns, [""]
+        membership = read.membership
         if scope is not None:
             columns |= {scope.column}  # a row can move into the scope, or out of it
+            # It can also be deleted elsewhere and inserted here, while a deferred foreign key refers to it.
+            membership |= scope.column not in table.key_columns
         if scope is not None and len(scope.values) <= MAX_SCOPE_VALUES:
             suffixes = _suffixes(scope.column, [_ANY_VALUE, *sorted(map(_bucket, scope.values))])
         # A write that changes a primary key invalidates the whole table.
         parts = [f"column:{column}" for column in sorted(columns.difference(table.key_columns))]
         yield self.generation(table)
-        yield from self._parts(
-            table, [_ROWS] * read.membership + [_ANY_COLUMN] * bool(parts) + parts, suffixes
-        )
+        yield from self._parts(table, [_ROWS] * membership + [_ANY_COLUMN] * bool(parts) + parts, suffixes)
 
     def _parts(self, table: Table, parts: Iterable[str], suffixes: Collection[str]) -> Iterator[str]:
         return (f"{self._database}:{table.name}:{part}{suffix}" for part in parts for suffix in suffixes)

@@ -53,11 +53,11 @@ def answer(read, rows, referred_to):
     }
 
 
-def write(rng, table, rows):
+def write(rng, table, rows, keys):
     """Apply one statement to `rows`, and return its change, with as much unknown as a database may leave."""
-    verb, keys = rng.choice(["insert", "update", "update", "upsert", "delete"]), some(rng, KEYS, 3)
+    verb = rng.choice(["insert", "update", "upsert", "delete"])
     written = some(rng, COLUMNS, 3) if verb in ("update", "upsert") else []
-    watched = Watched(table, written, {"id", *written, *some(rng, COLUMNS, 3)})
+    watched = Watched(table, written, {"id", *written, *rng.choice([COLUMNS, some(rng, COLUMNS, 3)])})
 
     def read(chosen):
         return [[rows[pk][column] for column in watched.columns] for pk in chosen]
@@ -79,11 +79,12 @@ def write(rng, table, rows):
 def outcomes(table):
     """Yield, for many reads and transactions, whether the answer was altered and whether it was dropped."""
     rng = random.Random(13)
-    for _ in range(600):
+    for _ in range(2000):
         before = {pk: new_row(rng, pk) for pk in some(rng, KEYS, 6)}
         after, written = dict(before), write_set.WriteSet()
+        same = some(rng, KEYS, 2)  # so that a row is often deleted and then inserted again
         for _ in range(rng.randint(1, 3)):
-            change = write(rng, table, after)
+            change = write(rng, table, after, rng.choice([same, same, same, some(rng, KEYS, 3)]))
             written.add(NAMES, Change(table) if rng.random() < 0.02 else change)
         locked = set(written)
         assert set().union(*map(NAMES.locked_by, written.changes())) == locked
