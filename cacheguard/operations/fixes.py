@@ -54,4 +54,6 @@ _FIXES: dict[str, str] = {
 
 def fix_for(reason: str, model: str, culprit: str) -> str:
     """A reason that has no fix is the caller's own: the admin, a lock, or a transaction that has written."""
+    if (reason, culprit) == (QueryReason.UNGUARDED_TABLE, "sessions.Session"):  # which "*" passes over
+        return 'Set SESSION_ENGINE to "django.contrib.sessions.backends.cached_db".'
     return _FIXES.get(reason, _MEANT).format(model=model, culprit=culprit or model)

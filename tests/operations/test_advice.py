@@ -4,6 +4,7 @@ import inspect
 from collections import Counter
 
 import pytest
+from django.contrib.sessions.models import Session
 from django.db.models import Value
 from django.db.models.functions import Now
 from django.template import Context, Engine
@@ -56,7 +57,9 @@ def test_each_costly_query_has_its_count_its_caller_and_its_fix(advise):
         line = list(Order.objects.filter(pk__in=range(number))[number : number + 5]) or here()
         list(Item.objects.filter(name="s3cret"))
     list(Offer.objects.filter(ends_at__gt=Now()))
+    Session.objects.exists()
     found = advise()["queries"]
+    assert "cached_db" in only(found, model="sessions.Session")["fix"]
     orders = only(found, model="shop.Order")
     assert (orders["calls"], orders["callers"], orders["seconds"] > 0) == (20, [line], True)
     assert "Guard shop.Order" in orders["fix"]
