@@ -9,11 +9,9 @@ from django.db.models.base import ModelBase
 from django.test.utils import isolate_apps
 
 from cacheguard import conf
-from cacheguard.core.errors import CoreReason
-from cacheguard.orm.reasons import QueryReason
-from cacheguard.orm.refusals import Refusal
+from cacheguard.core.errors import Reason
+from cacheguard.orm.maintenance import MaintenanceReason
 from cacheguard.orm.schema.selection import policy_options
-from cacheguard.orm.writes.tracker import TransactionReason
 
 pytestmark = pytest.mark.once
 
@@ -64,7 +62,8 @@ def test_every_option_is_documented():
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("reasons", [CoreReason, QueryReason, Refusal, TransactionReason])
-def test_every_reason_is_documented(reasons):
+def test_every_reason_of_a_read_is_documented():
     text = (ROOT / "docs/queries.md").read_text()
+    reasons = [reason for kind in Reason.__subclasses__() if kind is not MaintenanceReason for reason in kind]
+    assert "uncached" in reasons
     assert [reason for reason in reasons if f"`{reason}`" not in text] == []

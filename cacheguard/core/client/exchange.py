@@ -72,7 +72,7 @@ def exchange(
 def _send(node: Node, group: list[Request], admit: Callable[[Node, Sequence[Request]], None]) -> Wire | None:
     try:
         admit(node, group)
-        wire = node.acquire()
+        wire = node.acquire(is_tested=not all(request.repeatable for request in group))
         packed = b"".join([request.pack(wire) for request in group])
         for start in range(0, len(packed), CHUNK):
             wire.send(packed[start : start + CHUNK])

@@ -119,7 +119,8 @@ class Node:
         connection.connect()
         return connection
 
-    def acquire(self) -> Wire:
+    def acquire(self, is_tested: bool = True) -> Wire:
+        """A caller that can send its commands again need not have an idle connection tested first."""
         idle = self._idle
         while True:
             try:
@@ -128,7 +129,7 @@ class Node:
                 wire = self._open()
                 wire.home = self._idle
                 return wire
-            if wire.identity == self.identity and wire.is_open():
+            if wire.identity == self.identity and (not is_tested or wire.is_open()):
                 return wire
 
     def _open(self) -> Wire:

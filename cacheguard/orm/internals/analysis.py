@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from django.db.models import ForeignKey, Lookup, Subquery, lookups
+from django.db.models import ForeignKey, Lookup, Subquery, Transform, lookups
 from django.db.models.expressions import Col, RawSQL, Ref
 from django.db.models.functions.datetime import TimezoneMixin
 from django.db.models.sql import Query
@@ -120,7 +120,8 @@ class _Recorder:
             return
         if (refusal := refusal_of(node)) and not isinstance(node, Subquery):  # see check_template()
             raise refusal
-        self.is_static &= not isinstance(node, TimezoneMixin)
+        is_foreign = isinstance(node, Transform) and not type(node).__module__.startswith("django.")
+        self.is_static &= not (is_foreign or isinstance(node, TimezoneMixin))
         if isinstance(node, Col):
             self._visit_column(level, node, is_ref)
         elif isinstance(node, BaseTable | Join):

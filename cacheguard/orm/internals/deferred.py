@@ -14,8 +14,8 @@ from copy import copy
 from types import MappingProxyType
 from typing import Any, SupportsIndex
 
-from django.db.models import Lookup, Model, Q, QuerySet, Value
-from django.db.models.expressions import ResolvedOuterRef
+from django.db.models import Lookup, Model, Q, QuerySet, Transform, Value
+from django.db.models.expressions import Col, ResolvedOuterRef
 from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
 from django.db.models.query import MAX_GET_RESULTS, ValuesIterable
 from django.db.models.sql import Query
@@ -332,6 +332,10 @@ def is_resolved_alike_again(node: object) -> bool:
         return type(node) in (Query, DeferredQuery, AggregateQuery) and not any(
             isinstance(each, Query) for each in orders
         )
+    if isinstance(node, Col):
+        return is_djangos(node.target, "get_transform")
+    if isinstance(node, Transform) and not type(node).__module__.startswith("django."):
+        return False  # a name such as `title__translated` may have made it, with the current language
     if not isinstance(node, Lookup):
         return not hasattr(node, "resolve_expression") or is_djangos(node, "resolve_expression")
     field = getattr(node.lhs, "_output_field_or_none", None)
