@@ -45,7 +45,7 @@ for i = 1, slots do
   -- What counts against a quota is held from its second read, so that a scan takes no room. A result that
   -- replaces an outdated one has been read before.
   local may_hold = is_value(ARGV[2 + i])
-    and not (is_result and redis.call('HEXISTS', KEYS[i], 'm' .. variant) == 0)
+    and not (is_result and not redis.call('HGET', KEYS[i], 'm' .. variant))
   outcomes[i] = {may_hold, fill, deadline}
   if fill and ARGV[2 + i] ~= '' then
     outcomes[i][4], outcomes[i][5] = put(KEYS[i], policy, ARGV[2 + i], fill, deadline, stamp)
