@@ -78,6 +78,13 @@ def edit(model, pk, **values):
     row.save()
 
 
+@transaction.atomic
+def replace(row):
+    """Deferred foreign keys let a row be deleted and inserted again, under the rows that refer to it."""
+    type(row).objects.filter(pk=row.pk)._raw_delete("default")
+    row.save()
+
+
 NAMES = {
     **vars(functions),
     **vars(models),
@@ -86,6 +93,7 @@ NAMES = {
     "Link": Link,
     "edit": edit,
     "moment": moment,
+    "replace": replace,
     "sql": sql,
     "timedelta": timedelta,
     "timezone": timezone,
@@ -357,6 +365,10 @@ class Reads(Choices):
             lambda: f"list({rows}.datetimes({self.path(model, models.DateTimeField)!r}, 'minute'))",
         )
 
+    def current(self, model):
+        rows = f"{model.__name__}.objects.filter({self.maybe(lambda: self.pin(model))})"
+        return self.listed(f"{rows}.filter({self.on_the_clock(model)}).order_by('pk')")
+
     def links(self, _):
         name, other = self.rng.sample(["product", "topic"], 2)
         return self.pick(
@@ -370,7 +382,9 @@ class Reads(Choices):
 
     def read(self):
         kinds = [self.instances] * 6 + [self.summary] * 4 + [self.values] * 3 + [self.combined] * 2
-        return Call(self.pick([*kinds, self.links])(self.pick([Product, Offer, *MODELS])))
+        return Call(
+            self.pick([*kinds, self.current, self.current, self.links])(self.pick([Product, Offer, *MODELS]))
+        )
 
 
 class Writes(Choices):
@@ -403,6 +417,7 @@ class Writes(Choices):
                 *[lambda: f"{one}.update({change})"] * 4,
                 *[lambda: f"edit({name}, {pk}, {change})"] * 4,
                 *[self.link] * 2,
+                lambda: f"replace({self.row(Product, self.key())})",
                 *[lambda: f"{self.row(model, self.rng.randrange(1, 9))}.save()"] * 2,
                 lambda: f"{name}.objects.filter(size={self.key()}).update({change})",
                 lambda: f"{name}.objects.bulk_update([{self.row(model, pk)}], [{field.name!r}])",

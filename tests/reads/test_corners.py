@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.db import transaction
 from django.db.models import (
     Case,
     F,
@@ -19,13 +20,16 @@ from django.db.models import (
     Variance,
     When,
 )
+from django.db.models.fields.json import KeyTransform
 from django.db.models.functions import Random
+from django.test.utils import register_lookup
+from django.utils import translation
 
 from cacheguard.orm.admission import bypassing
 from cacheguard.orm.internals import deferred
-from tests.app.models import Book, Item, Shelf
+from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import queries
-from tests.reads.oracle import assert_right, assert_served
+from tests.reads.oracle import assert_right, assert_served, sql
 from tests.reads.zoo.models import Account, Profile
 
 
@@ -168,3 +172,30 @@ def test_recipes_with_large_arguments_stay_within_their_memory(monkeypatch):
         assert tracemalloc.get_traced_memory()[0] < limit
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.databases("postgresql", "sqlite")
+def test_a_row_that_is_replaced_under_a_deferred_constraint_enters_its_new_scope():
+    Book(pk=1).tags.add(Tag.objects.create(name="a").pk)
+    read = lambda: Tag.objects.filter(books__shelf=1).count()
+    assert_served(read)
+    with transaction.atomic():
+        sql("DELETE FROM app_book WHERE id = 1")
+        Book.objects.create(pk=1, shelf_id=1)
+    assert read() == 1
+
+
+def test_a_transform_that_goes_by_the_language_is_resolved_for_each_caller():
+    class Translated(KeyTransform):
+        lookup_name = "translated"
+
+        def __init__(self, *args):
+            super().__init__(translation.get_language(), *args)
+
+    Book.objects.filter(pk=1).update(extra={"de": 1})
+    Book.objects.filter(pk=4).update(extra={"en": 2})
+    with register_lookup(JSONField, Translated):
+        for language in ("en", "de"):
+            with translation.override(language):
+                assert_right(lambda: Book.objects.filter(extra__translated=1).count())
+                assert_right(lambda: list(Book.objects.order_by("extra__translated", "pk")))

@@ -32,8 +32,8 @@ from tests.reads.zoo.models import Account, Label, Profile
 
 RUNS = int(os.environ.get("MACHINE_RUNS", "8"))
 SEED = int(os.environ.get("MACHINE_SEED", "1"))
-# A run catches any one of `FAULTS` about half of the time. This one happens to catch all, which saves time.
-FIRST_RUN = 4
+# Not every run catches every one of `FAULTS`. Any start will do, but this one finds them soonest.
+FIRST_RUN = 2
 
 
 @transaction.atomic
