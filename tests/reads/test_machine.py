@@ -26,6 +26,7 @@ from cacheguard.orm.reads import instants
 from tests.app.models import Book, Item, Place, Restaurant, Shelf, Tag
 from tests.helpers import runtime
 from tests.reads import choices, nested
+from tests.reads.choices_nested import START, Reads, Writes
 from tests.reads.conftest import tables_of
 from tests.reads.oracle import outcome, plain_django, sql
 from tests.reads.zoo.models import Account, Label, Profile
@@ -137,8 +138,8 @@ class NestedMachine(Machine):
 
     def __init__(self, tiers, seed):
         super().__init__(tiers, memory=12)
-        self.reads, self.writes = nested.Reads(f"reads {seed}"), nested.Writes(f"writes {seed}")
-        self.now = nested.START
+        self.reads, self.writes = Reads(f"reads {seed}"), Writes(f"writes {seed}")
+        self.now = START
         self.steps = []
 
     def run(self):
