@@ -17,7 +17,7 @@ def _round_up(value: float) -> float:
 
 
 def bars(series: Mapping[str, Sequence[float]]) -> Chart:
-    """Stacked, with the first series at the bottom."""
+    """Draw stacked bars, with the first series at the bottom."""
     columns = list(zip(*series.values(), strict=True))
     top, width = _round_up(max(map(sum, columns))), 100 / len(columns)
     paths = dict.fromkeys(series, "")

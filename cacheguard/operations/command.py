@@ -35,7 +35,7 @@ def positive(text: str) -> int:
 
 
 def _accept_djangos_options(command: argparse.ArgumentParser) -> None:
-    """By itself, argparse takes them only before the subcommand."""
+    """Accept options such as --settings after the subcommand. By itself, argparse takes them only before."""
     add = partial(command.add_argument, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     add("-v", "--verbosity", type=int)
     for name in ("--settings", "--pythonpath"):
@@ -107,7 +107,7 @@ class Command(BaseCommand):
         self.stdout.write(json.format(json.encode(data)).decode() if self._options["json"] else text)
 
     def _progress(self, total: int, unit: str) -> "tqdm[NoReturn]":
-        """On a terminal only, and only once the work has taken a moment."""
+        """Return a bar that shows only on a terminal, and only once the work has taken a moment."""
         hidden = True if self._options["verbosity"] == 0 else None
         return tqdm(total=total, unit=unit, unit_scale=True, delay=0.5, leave=False, disable=hidden)
 

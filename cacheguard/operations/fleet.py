@@ -89,7 +89,7 @@ def _hash_in(reply: object) -> dict[bytes, bytes]:
 
 
 def history(runtime: Runtime, minutes: int, step: int) -> History:
-    """In buckets of `step` seconds. The last one is still filling."""
+    """Return the counts in buckets of `step` seconds. The last one is still filling."""
     now, length = int(time()), minutes * 60 // step
     first = (now // step - length + 1) * step
     starts = range(first, now + 1, BUCKET_SECONDS)
@@ -130,7 +130,7 @@ class Fleet:
         return self._age(f"audit:{name}")
 
     def rows(self) -> list[Row]:
-        """The most read rows of the last minute, and then the other pinned ones."""
+        """Return the most read rows of the last minute, and then the other pinned ones."""
         pins = {(pin.database, pin.model, pin.pk): pin.by for pin in sorted(self._runtime.pins.all())[::-1]}
         age, rows = self._age("ranked"), []
         if age is not None and age < RANKING_LIFE:

@@ -10,6 +10,7 @@ from django.db import Error
 
 from cacheguard.core.client.link import Link
 from cacheguard.core.client.node import Command, Node
+from cacheguard.core.client.script import Script
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.quotas import QUOTA_PREFIX
@@ -91,7 +92,7 @@ def _server(reply: bytes, keys: object) -> Server:
 
 
 def slow_log(link: Link) -> list[SlowCommand] | None:
-    """The latest entries, or None if Redis won't tell."""
+    """Return the latest entries, or None if Redis won't tell."""
     replies = [_ask(link, node, [("SLOWLOG", "GET", SHOWN)])[0] for node in _primaries(link)]
     if not (logs := [reply for reply in replies if isinstance(reply, list)]):
         return None
@@ -106,13 +107,13 @@ def slow_log(link: Link) -> list[SlowCommand] | None:
 def _command_name(arguments: list[bytes]) -> str:
     command = arguments[0].decode(errors="replace").upper()
     for name, script in vars(scripts).items():
-        if isinstance(script, scripts.Script) and arguments[1:2] == [script.sha]:
+        if isinstance(script, Script) and arguments[1:2] == [script.sha]:
             return f"{command} (cacheguard's {name.lower()})"
     return command
 
 
 def largest(link: Link, sample: int = SAMPLE) -> Largest:
-    """Among about `sample` of each primary's keys."""
+    """Find our largest values among about `sample` of each primary's keys."""
     top: list[tuple[int, bytes]] = []
     examined, complete = 0, True
     prefix, bookkeeping = link.key(""), (link.key("{"), link.key(QUOTA_PREFIX))
@@ -129,7 +130,7 @@ def largest(link: Link, sample: int = SAMPLE) -> Largest:
 
 
 def _scan(link: Link, node: Node, sample: int) -> Iterator[tuple[list[bytes], bool]]:
-    """With no MATCH, so that the work is bounded however few of the keys are ours."""
+    """Scan with no MATCH, so that the work is bounded however few of the keys are ours."""
     cursor = b"0"
     for _ in range(0, sample, _SCAN_STEP):
         (reply,) = _ask(link, node, [("SCAN", cursor, "COUNT", _SCAN_STEP)])

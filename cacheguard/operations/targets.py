@@ -1,4 +1,4 @@
-"""From what an operator types to guarded models, their rows and this process's runtime."""
+"""Turns what an operator types into guarded models and their rows."""
 
 import difflib
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def guarded_models() -> dict[str, ModelClass]:
 
 
 def find_model(name: str) -> ModelClass:
-    """By `app.Model`, or by `Model` alone, in any letter case."""
+    """Find a guarded model by `app.Model`, or by `Model` alone, in any letter case."""
     named = [m for m in apps.get_models() if name.lower() in (m._meta.label_lower, m._meta.model_name)]
     guarded = [model for model in named if model in registry().guarded]
     if len(guarded) == 1:
@@ -82,7 +82,7 @@ def _fits_a_column(part: object) -> bool:
 
 
 def select(model: ModelClass, pks: Sequence[str] = (), database: str | None = None) -> QuerySet[Model]:
-    """These rows, or all. No manager's own filter hides any."""
+    """Return the rows with these keys, or all rows. No manager's own filter hides any."""
     if database and database not in connections:
         raise Refused(f"There is no database {database!r}. The aliases are: {', '.join(connections)}.")
     rows: QuerySet[Model] = uncached(QuerySet(model, using=database or None))

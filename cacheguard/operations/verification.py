@@ -76,7 +76,7 @@ class Check(ABC):
 
     @abstractmethod
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
-        """What is wrong, for those that differ from the database."""
+        """Return what is wrong, for the values that differ from the database."""
 
 
 class Rows(Check):
@@ -225,7 +225,7 @@ class Verification:
             self._drop([check.source.prefix + key for key in wrong])
 
     def _await_audit(self, cached: CachedModel) -> None:
-        """As a reader would. In a fleet with no traffic, nobody else replays the records."""
+        """Have the records replayed, as a reader would. In a fleet with no traffic, nobody else does that."""
         audit = cached.database.audit
         audit.used = now = monotonic()
         if now >= audit.trusted_until:
