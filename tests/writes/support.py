@@ -1,8 +1,5 @@
 import inspect
-import socket
 import tempfile
-import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -15,7 +12,7 @@ from django.test import override_settings
 
 from cacheguard.core.write_lock import WriteLock
 from tests.app.models import Item
-from tests.helpers import cached, no_queries, tier_of
+from tests.helpers import cached, no_queries, redis_trips, tier_of
 
 
 def serving_marks(*databases):
@@ -159,24 +156,36 @@ def before_unlock(look):
         yield seen
 
 
-def round_trips(call, redis_server):
+def round_trips(call):
     """Return how often `call` waits for the database's server, and how often for Redis."""
-    sent, thread, sendall = Counter(), threading.get_ident(), socket.socket.sendall
+    with redis_trips() as to_redis:
+        to_database = _DATABASE_TRIPS[connection.vendor](call)
+    return to_database, len(to_redis)
 
-    def count(sock, *args):
-        if threading.get_ident() == thread:
-            sent[sock.getpeername()[1] == redis_server.port] += 1
-        return sendall(sock, *args)
 
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryFile("w+") as trace:
-        patch.setattr(socket.socket, "sendall", count, raising=False)
-        if connection.vendor != "postgresql":  # PyMySQL uses Python's sockets
-            call()
-            return sent[False], sent[True]
+def _trips_to_postgresql(call):
+    with tempfile.TemporaryFile("w+") as trace:
         connection.connection.pgconn.trace(trace.fileno())
         try:
             call()
         finally:
             connection.connection.pgconn.untrace()
         trace.seek(0)
-        return trace.read().count("\tReadyForQuery\t"), sent[True]
+        return trace.read().count("\tReadyForQuery\t")
+
+
+def _trips_to_mariadb(call):
+    def questions():
+        return int(run("SHOW SESSION STATUS LIKE 'Questions'")[0][1])
+
+    before = questions()
+    call()
+    return questions() - before - 1
+
+
+def _trips_to_sqlite(call):
+    call()
+    return 0
+
+
+_DATABASE_TRIPS = {"postgresql": _trips_to_postgresql, "mysql": _trips_to_mariadb, "sqlite": _trips_to_sqlite}

@@ -72,16 +72,16 @@ def hot(over, spawn):
     rival.call(hold_lock)
 
 
-def test_a_process_that_is_alone_keeps_no_lock(over, redis_server):
-    assert [round_trips(sell, redis_server) for _ in range(6)][1:] == [(2, 2)] * 5
+def test_a_process_that_is_alone_keeps_no_lock(over):
+    assert [round_trips(sell) for _ in range(6)][1:] == [(2, 2)] * 5
     assert warm_stock() == 4
 
 
-def test_under_a_kept_lock_a_sale_commits_by_itself_and_every_read_is_fresh(hot, over, redis_server):
+def test_under_a_kept_lock_a_sale_commits_by_itself_and_every_read_is_fresh(hot, over):
     for left in (5, 4, 3, 2, 1, 0):
-        assert round_trips(sell, redis_server) == (1, 1)
+        assert round_trips(sell) == (1, 1)
         assert elsewhere(stock) == stock() == left
-    assert round_trips(sell, redis_server) == (1, 0)
+    assert round_trips(sell) == (1, 0)
     assert not is_cached(Item, 1)
     assert is_cached(Item, 2)
     assert not Record.objects.exists()
@@ -89,7 +89,7 @@ def test_under_a_kept_lock_a_sale_commits_by_itself_and_every_read_is_fresh(hot,
     assert warm_stock() == 0
     sell()  # it meets no rival now, so the lock that it keeps is the last
     end_keeping(over)
-    assert round_trips(sell, redis_server) == (2, 0)
+    assert round_trips(sell) == (2, 0)
 
 
 def test_a_sale_shows_at_once_although_redis_has_lost_the_kept_lock(hot, redis_server):

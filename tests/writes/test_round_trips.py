@@ -41,35 +41,35 @@ WORK = {
 }
 
 
-def count_each(redis_server, read):
+def count_each(read):
     Pet.objects.all().delete()
     Pet.objects.bulk_create(Pet(pk=pk) for pk in range(1, 12))
     counted = {}
     for name, (write, *_) in WORK.items():
         Pet.objects.get_or_create(pk=2)
         read()
-        counted[name] = round_trips(write, redis_server)
+        counted[name] = round_trips(write)
     return counted
 
 
-def test_each_write_waits_for_as_many_round_trips_as_are_documented(items, redis_server):
+def test_each_write_waits_for_as_many_round_trips_as_are_documented(items):
     column = ["postgresql", "mysql", "sqlite"].index(connection.vendor)
     for _ in range(2):  # the first round loads the scripts and the catalogue
-        counted = count_each(redis_server, lambda: warm(Pet, range(1, 11)))
+        counted = count_each(lambda: warm(Pet, range(1, 11)))
     assert counted == {name: counts[column] for name, (_, *counts) in WORK.items()}
     assert all(is_cached(Pet, pk) for pk in range(1, 11))
 
 
 @pytest.mark.databases("postgresql")
-def test_plain_django_waits_for_as_many_as_are_documented(items, redis_server):
+def test_plain_django_waits_for_as_many_as_are_documented(items):
     with plain_django():
-        counted = count_each(redis_server, lambda: None)
+        counted = count_each(lambda: None)
     more = {name: trips for name, (trips, _) in counted.items() if trips != 1}
     assert more == {"delete() by a filter": 3, "ten saves in a transaction": 12}
 
 
 @pytest.mark.databases("postgresql", "mariadb")
-def test_a_write_to_an_unguarded_table_waits_for_what_djangos_does(items, redis_server):
+def test_a_write_to_an_unguarded_table_waits_for_what_djangos_does(items):
     def write():
         sale = Sale.objects.create(item_id=1)
         Sale.objects.filter(quantity=1).update(quantity=2)
@@ -78,22 +78,20 @@ def test_a_write_to_an_unguarded_table_waits_for_what_djangos_does(items, redis_
             sale.delete()
 
     write()
-    guarded = round_trips(write, redis_server)
+    guarded = round_trips(write)
     with plain_django():
-        assert guarded == round_trips(write, redis_server)
+        assert guarded == round_trips(write)
 
 
 @pytest.mark.databases("postgresql", "mariadb")
-def test_cached_reads_in_a_transaction_add_no_query(items, redis_server):
+def test_cached_reads_in_a_transaction_add_no_query(items):
     @transaction.atomic
     def page():
         for _ in range(5):
             stock()
 
     page()
-    assert (
-        round_trips(page, redis_server)[0] == round_trips(transaction.atomic()(lambda: None), redis_server)[0]
-    )
+    assert round_trips(page)[0] == round_trips(transaction.atomic()(lambda: None))[0]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from django.core.management import call_command
 from django.db import IntegrityError, connection, migrations, models, transaction
 from django.db.migrations.state import ProjectState
 
+from cacheguard.models import Record
 from cacheguard.orm.writes.statements import Kind, Reach, classify
 from tests.app.models import Item, Shelf
 from tests.writes.support import (
@@ -161,6 +162,14 @@ def test_loaddata_leaves_no_stale_row(items, tmp_path):
 
 def test_flush_leaves_no_row(items):
     call_command("flush", interactive=False, verbosity=0)
+    assert outcome(stock) is Item.DoesNotExist
+
+
+def test_a_write_is_seen_although_its_transaction_empties_the_record_table(items):
+    """`flush` does so, in no particular order."""
+    with transaction.atomic():
+        run("DELETE FROM app_item")
+        run(f"DELETE FROM {Record._meta.db_table}")
     assert outcome(stock) is Item.DoesNotExist
 
 

@@ -247,6 +247,9 @@ class Tracker(Transactions):
             return self._writing_unmarked(statement.verb, database, ())
         text = sql.lower()
         words, tables = words_in(text), _reached(statement, text)
+        if RECORDS in words:  # as in `flush`: it may delete what the triggers have recorded so far
+            tables = list(registry().tables.values())
+            self._changed_schema = database
         if tables or not (catalogue.indirect.isdisjoint(words) and catalogue.cascading.isdisjoint(words)):
             return self._writing_unmarked(statement.verb, database, tables)
         return nullcontext()
