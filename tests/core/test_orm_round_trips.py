@@ -45,6 +45,14 @@ def test_a_miss_takes_two_trips_and_a_select_and_a_hit_in_redis_two_trips_at_mos
     assert (miss, trips in (1, 2), selects, cost(READS[name])) == ((2, 1), True, 0, (0, 0))
 
 
+@pytest.mark.parametrize(("count", "trips"), [(10, 0), (11, 1)])
+def test_a_lookup_of_many_keys_is_held_from_its_second_read(books, count, trips):
+    def read():
+        assert len(Book.objects.order_by().in_bulk(range(1, count + 1))) == count
+
+    assert [cost(read) for _ in range(3)] == [(2, 1), (trips, 0), (0, 0)]
+
+
 def test_a_warm_page_of_thirty_reads_takes_one_trip_once_the_lease_has_run_out(books):
     def page():
         for read in READS.values():

@@ -66,7 +66,7 @@ class LocalTier:
         self._new: OrderedDict[Hashable, LocalEntry] = OrderedDict()
         self._new_bytes = 0
         self._main: OrderedDict[Hashable, LocalEntry] = OrderedDict()
-        # The hashes of the keys that lately left the small queue unread. They come back to the main one.
+        # The hashes of the keys that were lately read once and not kept. They return to the main queue.
         self._ghosts: set[int] = set()
         self._by_slot: dict[str, set[Hashable]] = defaultdict(set)
         # Counts revocations. A reader notes it before it asks Redis, to learn whether one overtook the reply.
@@ -129,6 +129,14 @@ class LocalTier:
             for slot in entry.slots:
                 self._by_slot[slot].add(key)
             return True
+
+    def come_again(self, keys: Iterable[Hashable]) -> bool:
+        """Return whether half of these keys have lately been asked for, and remember them if not."""
+        hashes = set(map(hash, keys))
+        if 2 * len(hashes & self._ghosts) >= len(hashes):
+            return True
+        self._add_ghosts(hashes)
+        return False
 
     def keep_stale(self, key: Hashable, value: object, size: int, until: float) -> None:
         """Keep a value that no write ends, for a policy that allows an old one. `recall` never gives it."""
@@ -215,15 +223,18 @@ class LocalTier:
         if not entry.credit:
             self._remove(key)
             if is_new:
-                if len(self._ghosts) >= self._max_entries:
-                    self._ghosts = set()
-                self._ghosts.add(hash(key))
+                self._add_ghosts([hash(key)])
         elif is_new:
             self._main[key] = self._new.pop(key)
             self._new_bytes -= entry.size
         else:
             entry.credit -= 1
             self._main.move_to_end(key)
+
+    def _add_ghosts(self, hashes: Iterable[int]) -> None:
+        if len(self._ghosts) >= self._max_entries:
+            self._ghosts = set()
+        self._ghosts.update(hashes)
 
     def _remove(self, key: Hashable) -> None:
         entry = self.entries.pop(key)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import repeat
 from time import monotonic
 
 from msgspec import Struct
@@ -22,6 +23,8 @@ from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, CodecError, Load
 FUTILE_FILLS = 2
 # A slot is read again at once if its value was too large to send unasked, or does not decode.
 MAX_ASKS = 3
+# Holding more rows than this costs more than another round trip would, so it waits for their second read.
+HELD_AT_ONCE = 10
 
 _REASONS: dict[int, CoreReason] = {
     State.LOCKED: CoreReason.WRITE_LOCK,
@@ -108,7 +111,7 @@ class RedisRead:
                 want.source,
                 want.keys,
                 mode,
-                hold_length(runtime, want.source, monotonic()),
+                self._hold_length(want),
                 0 if want.is_measured else cap,
                 want.ignored,
             )
@@ -138,6 +141,14 @@ class RedisRead:
         finally:
             for fill in fills.values():
                 fill.end()
+
+    def _hold_length(self, want: Want) -> int:
+        runtime, source = self._runtime, want.source
+        # Rows that an earlier step has led to, such as a cached result's, have been read before.
+        is_batch = len(want.keys) > HELD_AT_ONCE and not self._validation.steps
+        if is_batch and not runtime.local.come_again(zip(repeat(source), want.keys)):
+            return 0
+        return hold_length(runtime, source, monotonic())
 
     def _is_background(self, fill: Fill, answer: Answer) -> bool:
         """Return whether all that was granted is the refresh of values that can be served meanwhile."""
