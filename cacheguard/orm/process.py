@@ -102,6 +102,8 @@ class Process:
         database = self._current.get((connection.alias, session_of(connection).address))
         if self.runtime is None or database is None:
             return
+        # A rollback also undoes the audit's notes, so the next audit drops every table: have it come first.
+        database.audit.doubt()
         try:
             self.runtime.invalidate(
                 {database.slots.generation(table) for table in registry().tables.values()}
