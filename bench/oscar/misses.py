@@ -18,6 +18,9 @@ from cacheguard import explain
 
 FIRST, CHANGED, UNCHANGED, NOT_A_MISS = "first load", "changed", "unchanged", "not a miss"
 
+# A fill selects its checks of the session and the catalogue beside the query, as a last column.
+_WRAPPED = re.compile(r"\(SELECT \*, true FROM \((.*)\) query OFFSET 0\) fill", re.DOTALL)
+
 
 class MissLog:
     def __init__(self) -> None:
@@ -61,8 +64,11 @@ class MissLog:
         )
 
     def _note(self, sql: str, params: Any, cursor: psycopg.Cursor[Any]) -> None:
-        outcome = NOT_A_MISS
+        outcome, wrapped = NOT_A_MISS, _WRAPPED.search(sql)
+        sql = wrapped[1] if wrapped else sql
         if _is_filling():
+            if not wrapped:
+                raise LookupError(f"A fill no longer wraps its query in the words that this looks for: {sql}")
             # A filter on the present moment is the same question each time.
             question = repr([sql, *(each for each in params or () if not isinstance(each, datetime))])
             answer, before = _digest(cursor), self._answers.get(question)
@@ -81,14 +87,12 @@ def _digest(cursor: psycopg.Cursor[Any]) -> int:
     result = cursor.pgresult
     assert result is not None
     cells = (
-        result.get_value(row, column) for row in range(result.ntuples) for column in range(result.nfields)
+        result.get_value(row, column) for row in range(result.ntuples) for column in range(result.nfields - 1)
     )
     return hash(tuple(cells))
 
 
 def _shorten(sql: str) -> str:
-    """Leave out what a fill wraps around its query, the plain columns, the quotes, and the values."""
-    if wrapped := re.search(r"\(SELECT \*, true FROM \((.*)\) query OFFSET 0\) fill", sql, re.DOTALL):
-        sql = wrapped[1]
+    """Leave out the plain columns, the quotes, and the values."""
     sql = re.sub(r'(?:"\w+"\."\w+", ){3,}', "..., ", " ".join(sql.split())).replace('"', "")
     return re.sub(r"\((?:%s, )+%s\)", "(%s, ...)", sql)

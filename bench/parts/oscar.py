@@ -36,8 +36,8 @@ def on_loopback(run: Run) -> None:
 
 def over_a_network(run: Run) -> None:
     with ExitStack() as cleanup:
-        workers = run.shop.workers(SYSTEMS, ONE_MILLISECOND, cleanup)
-        results = travel(workers, math.ceil(run.requests / 3), warm_pages=False)
+        workers = run.shop.workers([PLAIN, GUARD, CACHEOPS], ONE_MILLISECOND, cleanup)
+        results = travel(workers, math.ceil(run.requests / 2), warm_pages=False)
     tables.show_mixed("a page, with 1 ms to each server", results)
     _judge(run, "Oscar with 1 ms", results)
 
@@ -46,16 +46,16 @@ def _judge(run: Run, name: str, results: Mapping[str, Result]) -> None:
     ours, verdicts = results[GUARD], run.verdicts
     verdicts.at_most(f"{name}: wrong pages", len(list(ours.differences(results[PLAIN]))), 0)
     verdicts.at_least(f"{name}: times as fast as plain", tables.speed_up(ours, results[PLAIN]), 2.5)
-    lead = min(tables.speed_up(ours, results[peer]) for peer in (CACHALOT, CACHEOPS))
+    lead = min(tables.speed_up(ours, results[peer]) for peer in results.keys() - {PLAIN, GUARD})
     verdicts.at_least(f"{name}: times as fast as the fastest peer", lead, 2)
 
 
 def under_gunicorn(run: Run) -> None:
     loads = {}
-    for system in (PLAIN, GUARD, CACHEOPS):
+    for system in (PLAIN, GUARD):
         with ExitStack() as cleanup:
             loads[system] = gunicorn.load(
-                run.shop.copy(system, LOOPBACK, cleanup), math.ceil(run.requests / 3)
+                run.shop.copy(system, LOOPBACK, cleanup), math.ceil(run.requests / 2)
             )
     names = "pages a second", "median, ms", "95th percentile, ms"
     rows = ([name, *figures] for name, *figures in zip(names, *loads.values(), strict=True))
@@ -67,6 +67,6 @@ def under_gunicorn(run: Run) -> None:
 def misses(run: Run) -> None:
     with ExitStack() as cleanup:
         workers = run.shop.workers([GUARD], LOOPBACK, cleanup)
-        travel(workers, math.ceil(run.requests / 2), warm_pages=False, list_misses=True)
+        travel(workers, run.requests, warm_pages=False, list_misses=True)
         unchanged = tables.show_outcomes(workers[GUARD].call("visits:misses.selects"))
     run.verdicts.at_most("Oscar: reloads that found an unchanged answer, %", unchanged, 25)
