@@ -34,6 +34,23 @@ def test_an_asynchronous_post_sees_an_outside_write(async_client):
     assert async_to_sync(async_client.post)("/async/").text == "97"
 
 
+def test_the_streamed_body_of_a_post_sees_an_outside_write(client):
+    outside("UPDATE app_item SET stock = 97 WHERE id = 1")
+    assert list(client.get("/stream/")) == [b"10", b"10"]
+    assert list(client.post("/stream/")) == [b"10", b"97"]
+    assert cached(stock) == 10  # the request's rules end with its body
+
+
+def test_the_asynchronous_body_of_a_post_sees_an_outside_write(async_client):
+    @async_to_sync
+    async def body(send):
+        return [part async for part in await send("/async-stream/")]
+
+    outside("UPDATE app_item SET stock = 97 WHERE id = 1")
+    assert body(async_client.get) == [b"10", b"10"]
+    assert body(async_client.post) == [b"10", b"97"]
+
+
 def test_a_post_pays_one_query_and_a_get_none(client, statements):
     with statements() as sent:
         assert client.get("/twice/").text == "20"

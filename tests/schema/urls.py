@@ -1,5 +1,5 @@
 from django.contrib import admin
-from django.http import HttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 from django.views.decorators.csrf import csrf_exempt
 
@@ -29,9 +29,21 @@ async def read_in_a_loop(request):
     return HttpResponse((await Item.objects.aget(pk=1)).stock)
 
 
+@csrf_exempt
+def stream(request):
+    return StreamingHttpResponse(Item.objects.get(pk=pk).stock for pk in (2, 1))
+
+
+@csrf_exempt
+async def stream_in_a_loop(request):
+    return StreamingHttpResponse((await Item.objects.aget(pk=pk)).stock for pk in (2, 1))
+
+
 urlpatterns = [
     path("items/<int:pk>/", rename),
     path("twice/", read_twice),
     path("async/", read_in_a_loop),
+    path("stream/", stream),
+    path("async-stream/", stream_in_a_loop),
     path("office/", site.urls),
 ]
