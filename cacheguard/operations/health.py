@@ -11,9 +11,9 @@ from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.operations import server
 from cacheguard.operations.fleet import Fleet, Row
 from cacheguard.operations.targets import guarded_models, runtime
+from cacheguard.orm.ledger import unusable_tables
 from cacheguard.orm.process import current
 from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.schema.catalogue import RECORDS
 from cacheguard.orm.types import ModelClass
 
 # A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
@@ -75,9 +75,8 @@ def _database(alias: str, fleet: Fleet | None) -> DatabaseHealth:
         database = current().database(connection)
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
             backlog, tables = database.records.backlog(connection), database.problems(connection)
-    except Error:
-        problem = f"{RECORDS} can't be read. Has `migrate` run? Is the database up?"
-        return DatabaseHealth(alias, problem=problem)
+    except Error as error:
+        return DatabaseHealth(alias, problem=unusable_tables(error))
     audit = database.audit
     failure = audit.failure if monotonic() - audit.failed < FAILURE_SHOWN else ""
     age = fleet.audit_age(audit.name) if fleet else None

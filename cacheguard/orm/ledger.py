@@ -67,6 +67,15 @@ class Target:
     on_catalogue_change: Callable[[], None]
 
 
+def unusable_tables(error: Exception) -> str:
+    """Return what to tell the operator when a query on cacheguard's own tables has failed."""
+    cause = str(error).partition("\n")[0]
+    return (
+        f"{RECORDS} and {WATCHES} can't be used. Has `migrate` run? Have they been granted to this role? "
+        f"Is the database up? ({cause})"
+    )
+
+
 class DatabaseLedger:
     def __init__(self, target: Target, connection: AuditConnection) -> None:
         self.inline = connection.inline
@@ -85,10 +94,7 @@ class DatabaseLedger:
             self._audit(self._connection.get(), invalidate)
         except (Error, DecodeError) as error:
             self.close()
-            cause = str(error).partition("\n")[0]
-            raise LedgerError(
-                f"{RECORDS} and {WATCHES} can't be used. Has `migrate` run? Is the database up? ({cause})"
-            ) from error
+            raise LedgerError(unusable_tables(error)) from error
         except LedgerError:
             self.close()
             raise

@@ -316,6 +316,7 @@ def test_status_says_when_migrate_has_not_run(cacheguard):
     finally:
         from_outside("ALTER TABLE elsewhere RENAME TO cacheguard_change")
     assert (status.status, "Has `migrate` run?" in status.error) == (1, True)
+    assert "cacheguard_change" in status.error.partition("(")[2]  # in the database's own words
 
 
 @once
