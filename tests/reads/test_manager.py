@@ -15,7 +15,7 @@ from django.views.generic import DetailView
 
 from cacheguard import explain
 from tests.app.models import Book, Item, Shelf, Stocking, Tag, Ticket
-from tests.helpers import cached, keep_in_memory, queries, runtime, slot_key, tier_of
+from tests.helpers import cached, keep_in_memory, queries, redis_trips, runtime, slot_key, tier_of
 from tests.reads.oracle import assert_cached, assert_not_served, assert_right, assert_served
 from tests.reads.zoo.models import Day
 from tools.servers import wait_until
@@ -175,6 +175,23 @@ def test_a_row_over_the_size_limit_is_served_but_not_cached(redis_server, caplog
 
     Item.objects.filter(pk=2).update(notes="")
     assert_cached(lambda: Item.objects.get(pk=2))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: list(Book.objects.only("title").order_by("pk")),
+        lambda: list(Book.objects.defer("extra").filter(pk__in=[1, 2, 3]).order_by("pk")),
+    ],
+)
+def test_a_large_column_that_is_deferred_is_neither_selected_nor_stored(read):
+    Book.objects.bulk_create(Book(pk=pk, extra={"text": "x" * 100_000}) for pk in (1, 2, 3))
+    with queries() as selected, redis_trips() as sent:
+        assert len(read()) == 3
+    assert selected
+    assert [sql for sql in selected if "extra" in sql] == []
+    assert 0 < sum(map(len, sent)) < 100_000
+    assert len(cached(read)) == 3
 
 
 def hops_of(read):
