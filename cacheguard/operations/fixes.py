@@ -22,7 +22,7 @@ _FIXES: dict[str, str] = {
     QueryReason.UNCACHED: "Take out uncached(), unless this read needs it.",
     QueryReason.TOO_MANY_VALUES: "Ask for fewer values at once.",
     QueryReason.TOO_LARGE: "Ask for fewer rows at once, or raise `max_rows` for {model}.",
-    CoreReason.TOO_MANY_BYTES: "Leave large columns out with defer(), or raise `max_bytes` for {model}.",
+    CoreReason.TOO_MANY_BYTES: "Ask for fewer rows at once, or leave large columns out with defer().",
     QueryReason.UNCACHEABLE_MODEL: "{culprit} can't be cached. `manage.py check` or the log says why.",
     QueryReason.NO_WRITE_DATABASE: "Let the router's db_for_write() answer, so that the primary is known.",
     Refusal.NO_TRIGGERS: "Run `manage.py migrate`, which gives {culprit} its triggers.",
@@ -34,9 +34,10 @@ _FIXES: dict[str, str] = {
     CoreReason.REBUILD_LIMIT: 'Warm the cache, or raise CACHEGUARD["MAX_REBUILDS"].',
     CoreReason.REBUILD_RATE: 'Warm the cache, or raise CACHEGUARD["REBUILD_RATE"].',
     CoreReason.SLOW_REBUILD: "Make the query faster, or raise `wait` for {model}.",
-    **dict.fromkeys(
-        (QueryReason.UNSUPPORTED_VALUE, CoreReason.UNCACHEABLE_VALUE),
-        "A parameter or a column has a value that the cache can't store, for its size or its type.",
+    QueryReason.UNSUPPORTED_VALUE: "A parameter or a column has a type that the cache can't store.",
+    CoreReason.UNCACHEABLE_VALUE: (
+        "The answer is over `max_rows` or `max_bytes` for {model}, or has a type that the cache can't store. "
+        "Ask for less at once, or raise those limits."
     ),
     **dict.fromkeys(
         (CoreReason.WRITE_LOCK, CoreReason.CONCURRENT_WRITE),

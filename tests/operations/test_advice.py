@@ -68,6 +68,17 @@ def test_each_costly_query_has_its_count_its_caller_and_its_fix(advise):
     assert found == sorted(found, key=lambda each: -each["seconds"])
 
 
+@once
+def test_a_listing_that_is_too_long_is_told_of_its_limit_after_the_first_read_too(advise, lamp, settings):
+    Category.objects.create(name="Chairs", slug="chairs")
+    settings.CACHEGUARD = {**settings.CACHEGUARD, "MAX_ROWS": 1}
+    for _ in range(3):
+        list(Category.objects.all())
+    found = [each for each in advise()["queries"] if each["model"] == "shop.Category"]
+    fixes = {each["reason"]: each["fix"] for each in found}
+    assert "`max_rows`" in fixes["uncacheable value"]
+
+
 def test_no_value_reaches_redis_the_command_or_the_dashboard(advise, cacheguard, staff, redis_server):
     list(Order.objects.annotate(note=Value("s3cret")).extra(where=["'s3cret''s' <> 'x' AND id <> 987654"]))
     assert "<> ?" in only(advise()["queries"], model="shop.Order")["sql"]
