@@ -55,7 +55,7 @@ def database_down(redis):
         connection.close()
         with mock.patch.dict(connection.settings_dict, gone, PORT=refusing.getsockname()[1]):
             nowhere = connection.get_connection_params()
-        with mock.patch.object(connection, "get_connection_params", lambda: dict(nowhere)):
+        with mock.patch.object(connection, "get_connection_params", side_effect=nowhere.copy):
             yield "database down"
 
 
