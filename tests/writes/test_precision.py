@@ -1,7 +1,7 @@
 """What a write costs in Redis and in the database, and how the rows of a filter are found."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import django
 import pytest
@@ -138,6 +138,17 @@ def test_an_unmanaged_models_statement_is_left_alone(items, monkeypatch):
         Item.objects.filter(name="item 1").update(stock=3)
     assert "RETURNING" not in seen[0]["sql"]
     assert stock() == 3
+
+
+@pytest.mark.parametrize("mode", [nullcontext, transaction.atomic])
+def test_a_row_is_created_in_a_table_whose_columns_may_not_be_asked_for(mode, monkeypatch):
+    """As with an unmanaged model, row-level security, or a table that another process has just made."""
+    following = Item.objects.create().pk + 1
+    assert warm(Item, [following]) == {}
+    monkeypatch.setattr(Item._meta, "managed", False)
+    with mode():
+        assert Item.objects.create(stock=4).pk == following
+    assert stock(following) == 4
 
 
 def test_a_save_gets_back_its_own_columns_when_its_row_has_to_be_asked_for(items, monkeypatch):

@@ -65,10 +65,13 @@ class _Insert(_Naming):
             write.is_whole |= len(query.objs) > MAX_ROWS
             if write.table is not None and not write.is_whole:
                 write.keys = None if query.on_conflict == OnConflict.UPDATE else self._given_keys(write.table)
-                write.has_row_id = write.table.key.plain_integer and self._is_one_numbered_row()
+                write.has_row_id = write.table.key.plain_integer and self._is_named_by_row_id()
         return statements
 
-    def _is_one_numbered_row(self) -> bool:
+    def _is_named_by_row_id(self) -> bool:
+        """Where Django asks for the new key with RETURNING, the driver may have no `lastrowid`."""
+        if self.connection.features.can_return_columns_from_insert:
+            return False
         query, meta = self.query, self.query.get_meta()
         is_numbered = meta.pk is meta.auto_field and meta.pk not in query.fields
         return is_numbered and len(query.objs) == 1 and not query.on_conflict
