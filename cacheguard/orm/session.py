@@ -38,6 +38,8 @@ _TEMPORARY = re.compile(
     _START + r"create\s+(?:\w+\s+)?temp(?:orary)?\s+(?:table|view)\s+([^(]*?)(?:\(|\sas\s|\slike\s|$)",
     re.DOTALL,
 )
+# A string in MySQL's SQL or, as group 1, a name or a comment, in which an apostrophe begins none.
+_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'|(`[^`]*`|"[^"]*"|/\*.*?\*/|(?:--\s|#)[^\n]*)""", re.DOTALL)
 
 Address = tuple[str, ...]
 
@@ -155,6 +157,8 @@ class Session:
         if driver is None or (is_plain and "set_config" not in sql and "SET_CONFIG" not in sql):
             return
         text = sql.lower()
+        if self.connection.vendor == "mysql":  # whose drivers have put the users' values into the statement
+            text = _STRING.sub(r"\1", text)
         if "temp" in text and any(map(registry().mentions.search, _TEMPORARY.findall(text))):
             self.hides_table = True
             self._changed(until_end=False)

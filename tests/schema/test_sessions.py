@@ -214,6 +214,17 @@ def test_a_temporary_table_hides_the_real_one():
         connection.close()
 
 
+@pytest.mark.databases("mariadb")
+def test_a_saved_text_is_not_taken_for_a_statement():
+    """The driver writes values into the SQL."""
+    with transaction.atomic():
+        Item.objects.create(pk=9, notes="It's in C:\\; use it; create temporary table app_item (")
+        assert admit("default", "default").in_transaction
+        run("/* don't */ SET time_zone = '+09:00'")
+        assert outcome() == (10, "session changed")
+    connection.close()
+
+
 @postgresql
 def test_a_local_time_zone_holds_for_its_transaction_alone():
     before = admit("default", "default").viewpoint
