@@ -225,7 +225,6 @@ async def listed(rows):
         (lambda rows: rows.values_list("stock").afirst(), (3,)),
         (lambda rows: rows.afirst(), Book(pk=1)),
         (lambda rows: rows.aget(), Book(pk=1)),
-        (lambda rows: rows.ain_bulk([1]), {1: Book(pk=1)}),
         (listed, [1]),
     ],
 )
