@@ -84,9 +84,17 @@ WRITES = {
 
 def test_a_change_has_the_columns_that_really_changed_and_the_scopes_before_and_after(changes_of):
     for name, (write, expected) in WRITES.items():
+        if connection.vendor == "mysql" and name.endswith("by a filter"):
+            continue  # the triggers name those rows
         with transaction.atomic():
             assert changes_of(write) == expected, name
             transaction.set_rollback(True)
+
+
+@pytest.mark.databases("mariadb")
+def test_the_triggers_name_the_rows_and_scopes_of_a_filter_without_a_unique_key(changes_of):
+    changes = changes_of(lambda: books(shelf=1).update(shelf=3))
+    assert changes[-2:] == [([1], None, [1, 3]), ([2], None, [1, 3])]
 
 
 def test_a_many_to_many_link_is_in_the_scope_of_its_own_book(changes_of):

@@ -16,7 +16,7 @@ from cacheguard.orm.internals.filters import Filter
 from cacheguard.orm.writes import execution
 from cacheguard.orm.writes.triggers.base import MAX_KEYS
 from cacheguard.orm.writes.write_set import MAX_ROWS
-from tests.app.models import Item, Sale
+from tests.app.models import Item, Sale, Shelf
 from tests.helpers import queries
 from tests.writes.models import Owner, Pet
 from tests.writes.support import (
@@ -67,8 +67,8 @@ BULK = {
 
 @pytest.mark.parametrize("name", BULK)
 def test_up_to_a_thousand_rows_are_named_and_more_lock_one_slot(name, locks):
-    # MySQL can't be asked for the rows of such a filter, so its triggers name them.
-    most = MAX_KEYS if (connection.vendor, name) == ("mysql", "update by own SQL") else 1000
+    # MySQL can't be asked for the rows of a filter that names no key, so its triggers name them.
+    most = MAX_KEYS if connection.vendor == "mysql" and name != "update by keys" else 1000
     litter(most)
     assert BULK[name](most) == most
     assert is_cached(Pet, BYSTANDER)
@@ -188,17 +188,17 @@ def meanwhile(monkeypatch, call):
 
 @pytest.mark.databases("postgresql", "mariadb")
 def test_a_row_that_comes_to_match_at_the_last_moment_is_written_and_dropped(items, monkeypatch):
-    is_locked = connection.vendor == "postgresql"  # there the first look locks the rows that match
+    Item.objects.filter(pk=1).update(slug="a")
+    # MariaDB takes a first look only where the filter names a unique key.
+    chosen = {"slug__in": ["a", "b"]} if connection.vendor == "mysql" else {"name": "item 1"}
 
-    def swap():
-        if not is_locked:
-            Item.objects.filter(pk=1).update(name="other")
-        Item.objects.filter(pk=2).update(name="item 1")
+    def join():
+        Item.objects.filter(pk=2).update(name="item 1", slug="b")
         warm(Item, [1, 2])
 
-    with meanwhile(monkeypatch, swap):
-        assert Item.objects.filter(name="item 1").update(stock=3) == 1 + is_locked
-    assert (stock(1), stock(2)) == (3 if is_locked else 10, 3)
+    with meanwhile(monkeypatch, join):
+        assert Item.objects.filter(**chosen).update(stock=3) == 2
+    assert (stock(1), stock(2)) == (3, 3)
 
 
 @pytest.mark.databases("postgresql", "mariadb")
@@ -215,6 +215,26 @@ def test_an_update_does_not_wait_for_a_locked_row_that_it_does_not_match(items):
         set_stock(3)
         assert elsewhere(update) == 1
     assert (stock(1), stock(2)) == (3, 4)
+
+
+@pytest.mark.databases("mariadb")
+def test_an_update_takes_its_locks_in_the_order_that_djangos_does():
+    """InnoDB locks the index by which it finds a row, and then the row."""
+    Shelf.objects.bulk_create([Shelf(pk=1), Shelf(pk=2)])
+    Item.objects.bulk_create(Item(pk=pk, name=str(pk), shelf_id=1 + (pk > 2)) for pk in range(1, 100))
+
+    def sell(name):
+        return Item.objects.filter(shelf=1, name=name).update(stock=F("stock") - 1)
+
+    def is_waiting():
+        return run("SHOW STATUS LIKE 'Innodb_row_lock_current_waits'")[0][1] != "0"
+
+    with ThreadPoolExecutor(1) as pool, transaction.atomic():
+        assert Item.objects.select_for_update().filter(shelf=1).first().pk == 1
+        other = pool.submit(elsewhere, lambda: sell("2"))
+        wait_until(is_waiting, "the other update to wait")
+        run("UPDATE app_item SET stock = stock - 1 WHERE id = 2")
+    assert (other.result(), stock(2)) == (1, -2)
 
 
 @pytest.mark.databases("mariadb")
@@ -236,7 +256,7 @@ def test_a_schema_change_that_arrives_while_the_rows_are_sought_causes_no_deadlo
         wait_until(lambda: run(waiting), "the schema change to wait")
 
     with ThreadPoolExecutor(1) as pool, meanwhile(monkeypatch, alter):
-        assert Item.objects.filter(name="item 1").update(stock=3) == 1
+        assert Item.objects.filter(pk=1).update(stock=3) == 1
 
 
 @pytest.mark.databases("sqlite")

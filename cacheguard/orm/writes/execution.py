@@ -13,7 +13,6 @@ from cacheguard.orm.internals.commit_hooks import has_djangos_time_zone
 from cacheguard.orm.internals.connections import Row, execute_untracked, flush_pipeline
 from cacheguard.orm.internals.cursors import Call, Sql
 from cacheguard.orm.schema.tables import Table
-from cacheguard.orm.session import session_of
 from cacheguard.orm.types import Connection
 from cacheguard.orm.writes.differences import Watched
 from cacheguard.orm.writes.write import Verb, Write
@@ -251,6 +250,8 @@ class MySQLExecution(Execution):
     """An UPDATE has no RETURNING here, so its rows are locked first.
 
     Those are sure to be written. So if the statement counts no more than that many, they are the ones.
+    That takes a filter on a unique key. With any other, a SELECT would lock other rows and index entries than
+    the statement does, or in another order, and concurrent writers would deadlock.
     """
 
     def _listed(self, columns: Columns) -> str:
@@ -260,33 +261,20 @@ class MySQLExecution(Execution):
         write = self._write
         if write.verb is Verb.INSERT:
             return super().can_ask()
-        return self._may_ask and write.where is not None and write.where.depends_on_row_alone
+        return self._may_ask and write.is_few and write.where is not None and write.where.depends_on_row_alone
 
     def _ask(self) -> Change | None:
         write = self._write
         if write.where is None:
             return self._send_returning(None)
-        before = self._lock_rows((write.where.sql, write.where.params))
+        before = self._read((write.where.sql, write.where.params), "FOR UPDATE")
         self._send(write.sql)
-        if before is None or len(before) != self._call.rowcount:
+        if len(before) != self._call.rowcount:
             return self._from_statement()
         if write.verb is Verb.DELETE or write.only_counts or not before:
             return self._from_rows(None, before)
         after = self._read(self._among(before), "FOR UPDATE")
         return self._from_rows(before, after if len(after) == len(before) else None)
-
-    def _lock_rows(self, where: Sql) -> list[Row] | None:
-        """Return the rows that match, or None if they are too many."""
-        if not self._write.is_few and session_of(self._connection).reads_committed():
-            # A locking scan would wait for rows that don't match, which an UPDATE passes over.
-            self._database.vendor.intend_to_write(self._connection, self._write.db_table)
-            seen = self._read(where)
-            if not 0 < len(seen) <= MAX_ROWS:
-                return None if seen else []
-            among = self._among(seen)
-            where = f"({where[0]}) AND {among[0]}", [*where[1], *among[1]]
-        rows = self._read(where, "FOR UPDATE")
-        return rows if len(rows) <= MAX_ROWS else None
 
     def _among(self, rows: Sequence[Row]) -> Sql:
         columns = tuple(self._table.key_columns)

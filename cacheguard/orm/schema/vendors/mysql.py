@@ -182,11 +182,6 @@ class MySQL(Vendor):
     def commits_on_autocommit(self, connection: Connection) -> bool:
         return not connection.connection.get_autocommit()
 
-    def intend_to_write(self, connection: Connection, db_table: str) -> None:
-        execute_untracked(
-            connection, f"SELECT 1 FROM {connection.ops.quote_name(db_table)} LIMIT 0 FOR UPDATE"
-        )
-
     def is_answering(self, connection: Connection) -> bool:
         return succeeds(connection, "DO 1")
 
