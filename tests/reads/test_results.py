@@ -87,8 +87,10 @@ def test_selling_an_item_reloads_one_row_and_no_listing():
 def test_a_result_depends_on_nothing_that_it_does_not_read():
     count = lambda: Book.objects.filter(active=True, shelf__name="top").order_by("rank").count()
     assert_served(count)
+    # MariaDB can say which columns changed only if the filter names a unique key.
+    keys = {"pk__in": range(1, 6)} if connection.vendor == "mysql" else {}
     for write in [
-        lambda: Book.objects.filter(stock=5).update(stock=4, title="new", rank=1),
+        lambda: Book.objects.filter(stock=5, **keys).update(stock=4, title="new", rank=1),
         lambda: Book(pk=1, stock=3).save(update_fields=["stock"]),
         lambda: Book(pk=3).tags.add("old"),
         lambda: Tag.objects.create(name="other"),
