@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--only", action="extend", nargs="+", choices=PARTS, help="the parts to run (default: all)")
-    add("--requests", type=int, default=400, help="of Oscar's mixed traffic on loopback (default: 400)")
+    add("--requests", type=int, default=1000, help="of Oscar's mixed traffic on loopback (default: 1000)")
     add("--keep", type=Path, metavar="FILE", help="load Oscar's seeded database from this dump, or write it")
     add("--chart", type=Path, metavar="FILE", help="where the part `calls` writes its chart, as SVG")
     options = parser.parse_args()

@@ -37,7 +37,7 @@ def on_loopback(run: Run) -> None:
 def over_a_network(run: Run) -> None:
     with ExitStack() as cleanup:
         workers = run.shop.workers([PLAIN, GUARD, CACHEOPS], ONE_MILLISECOND, cleanup)
-        results = travel(workers, math.ceil(run.requests / 2), warm_pages=False)
+        results = travel(workers, math.ceil(run.requests / 5), warm_pages=False)
     tables.show_mixed("a page, with 1 ms to each server", results)
     _judge(run, "Oscar with 1 ms", results)
 
@@ -55,7 +55,7 @@ def under_gunicorn(run: Run) -> None:
     for system in (PLAIN, GUARD):
         with ExitStack() as cleanup:
             loads[system] = gunicorn.load(
-                run.shop.copy(system, LOOPBACK, cleanup), math.ceil(run.requests / 2)
+                run.shop.copy(system, LOOPBACK, cleanup), math.ceil(run.requests / 5)
             )
     names = "pages a second", "median, ms", "95th percentile, ms"
     rows = ([name, *figures] for name, *figures in zip(names, *loads.values(), strict=True))

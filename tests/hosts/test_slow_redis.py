@@ -49,12 +49,13 @@ def test_a_slow_redis_costs_a_few_reads_and_no_session_and_is_used_again_later(
     assert_heals(pk, 1)
 
 
-def test_a_redis_that_is_blocked_half_of_the_time_opens_the_breaker_twice(configure, client, pk):
+def test_a_redis_that_is_blocked_every_second_opens_the_breaker_twice(configure, client, pk):
+    """Each block outlasts the timeout and the pause between two probes, so some probe must meet it."""
     configure(DEFAULT_TIMEOUT, local=False)
     warm(pk)
     with received(signals.breaker_opened) as opened:
         for _ in range(5):
-            client.client_pause(500)
+            client.client_pause(750)
             until = latency.monotonic() + 1
             wait_until(
                 lambda until=until: stock(pk) == 1 and latency.monotonic() > until, "the second to end"
