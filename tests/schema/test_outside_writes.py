@@ -235,6 +235,8 @@ def test_a_write_through_a_view_and_by_a_function(ddl):
 
 @pytest.mark.databases("postgresql", "mariadb")
 def test_a_cascade_that_no_model_declares(ddl):
+    if connection.vendor == "mysql":  # it makes an index for the key, and leaves it behind
+        ddl(undo="DROP INDEX in_lot ON app_item")
     ddl(
         "CREATE TABLE region (id int PRIMARY KEY)",
         "CREATE TABLE lot (id int PRIMARY KEY, region int)",
