@@ -42,6 +42,8 @@ logger = logging.getLogger("cacheguard")
 CATALOGUE_LIFE = 30.0
 # How long a database or a table that was refused is left alone.
 REFUSAL_LIFE = 2.0
+# How long queries that are shared, but not stored, go by one look at a table's catalogue entry.
+VETTING_LIFE = 0.5
 
 
 class Problem(NamedTuple):
@@ -178,11 +180,11 @@ class Database:
         if vendor.holds_snapshot(connection):
             raise Bypass(Refusal.SNAPSHOT)
         # A change in the catalogue invalidates a table's generation, so the catalogue is read once in each.
-        stamps = {table: generations.get(self.slots.generation(table)) for table in tables}
+        # Without Redis there is no generation, and the time takes its place.
+        period = f"period {monotonic() // VETTING_LIFE}"
+        stamps = {table: generations.get(self.slots.generation(table)) or period for table in tables}
         known = {table: self._vetted.get(table.name, (None, [])) for table in stamps}
-        unvetted = {
-            relation_name(each) for each, stamp in stamps.items() if not stamp or known[each][0] != stamp
-        }
+        unvetted = {relation_name(each) for each, stamp in stamps.items() if known[each][0] != stamp}
         parts = [
             vendor.as_text(vendor.session_sql(connection)),
             vendor.as_text(vendor.relations_sql(unvetted)) if unvetted else "NULL",

@@ -10,8 +10,10 @@ from django.db.backends.signals import connection_created
 from django.db.models import Count
 
 from cacheguard.core.audit import LedgerError
+from cacheguard.orm import database as databases
 from cacheguard.orm.admission import admit
 from cacheguard.orm.internals.connections import execute_untracked
+from cacheguard.orm.reads.routing import locate
 from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.writes import triggers
 from tests.app.models import Item
@@ -304,3 +306,13 @@ def test_a_server_that_turns_read_only_is_taken_for_a_replica(ddl):
     with pytest.raises(LedgerError, match="read-only"):
         audit()
     assert outcome() == (10, "uncacheable database")
+
+
+@postgresql
+def test_queries_that_are_only_shared_read_the_catalogue_once_in_each_period(items, statements, monkeypatch):
+    rows = locate(Item, None, {})[0].primary
+    with statements() as sent:
+        for now in (0.1, 0.2, 0.1 + databases.VETTING_LIFE):
+            monkeypatch.setattr(databases, "monotonic", lambda now=now: now)
+            assert len(rows.select(["1"], {})) == 1
+    assert ["relrowsecurity" in sql for sql in sent] == [True, False, True]
