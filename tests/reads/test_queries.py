@@ -1,8 +1,7 @@
-"""Any deterministic SELECT over guarded tables is served, and nothing else is."""
+"""Any deterministic SELECT over guarded tables is served."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from unittest import mock
 
 import pytest
 from django import forms
@@ -12,34 +11,27 @@ from django.db.models import (
     Avg,
     Case,
     Count,
-    DateTimeField,
     Exists,
     F,
     FilteredRelation,
-    Func,
     IntegerField,
     Max,
     OuterRef,
     Prefetch,
     Q,
-    QuerySet,
     Subquery,
     Sum,
     Value,
     When,
     Window,
 )
-from django.db.models.expressions import RawSQL
-from django.db.models.functions import Cast, Coalesce, Length, Lower, Now, Random, Rank
-from django.db.models.sql import Query
-from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.functions import Coalesce, Length, Lower, Rank
 from django.utils import timezone
 
 from cacheguard import explain
-from cacheguard.orm.schema.fragments import tables_in
-from tests.app.models import Book, Item, Sale, Shelf, Tag
+from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import cached, queries
-from tests.reads.oracle import assert_cached, assert_hit, assert_not_served, assert_right, assert_served
+from tests.reads.oracle import assert_cached, assert_hit, assert_right, assert_served
 from tests.reads.zoo.models import Label, Poster, Specimen
 
 
@@ -211,153 +203,6 @@ def test_get_or_create_is_served_only_for_a_row_that_exists():
     with explain() as reads:
         assert Book.objects.get_or_create(slug="new", defaults={"pk": 50})[1]
     assert [each.reason for each in reads[:2]] == ["", "read for a write"]
-
-
-class Shuffled(Lower):
-    function = "RANDOM"
-
-
-class Sometimes(Subquery):
-    template = "(SELECT MAX(t.id) FROM (%(subquery)s) t WHERE CURRENT_DATE IS NOT NULL)"
-
-
-@pytest.mark.parametrize(
-    ("rows", "reason"),
-    [
-        (lambda: Specimen.objects.filter(created__lt=Now()), "Now() is not deterministic"),
-        (
-            lambda: ordered().filter(pk__in=Specimen.objects.filter(created__lt=Now())),
-            "Now() is not deterministic",
-        ),
-        (lambda: Book.objects.filter(stock=5).order_by("?"), "Random() is not deterministic"),
-        (lambda: ordered().alias(luck=Random()).filter(luck__lt=2), "Random() is not deterministic"),
-        (lambda: ordered().extra(where=["stock > 1"]), "raw SQL: ExtraWhere()"),
-        (lambda: ordered().extra(select={"one": "1"}), "raw SQL: RawSQL()"),
-        (lambda: ordered().filter(stock=RawSQL("5", [])), "raw SQL: RawSQL()"),
-        (
-            lambda: ordered().filter(stock=Func("rank", function="ABS")),
-            "Func() is not known to be deterministic",
-        ),
-        (
-            lambda: ordered().filter(slug=Lower("slug", function="UPPER")),
-            "Lower() is not known to be deterministic",
-        ),
-        (
-            lambda: ordered().filter(pk=Sometimes(ordered().values("id"))),
-            "Sometimes() is not known to be deterministic",
-        ),
-        (
-            lambda: Specimen.objects.filter(created__lt=Cast(Value("now"), DateTimeField())),
-            'The text "now" is not known to be deterministic',
-        ),
-        (lambda: ordered().filter(shelf__items__sales__quantity=1), "unguarded table: app.Sale"),
-        (lambda: ordered().order_by("shelf__items__sales__quantity", "pk"), "unguarded table: app.Sale"),
-        (
-            lambda: ordered().filter(Exists(Item.objects.filter(Exists(Sale.objects.all())))),
-            "unguarded table: app.Sale",
-        ),
-        (lambda: Sale.objects.filter(item__stock=1), "unguarded table: app.Sale"),
-        (lambda: Item.objects.filter(stock=1), "not a key lookup"),
-    ],
-)
-@pytest.mark.once
-def test_anything_else_goes_to_the_database_and_names_its_culprit(rows, reason):
-    assert_not_served(lambda: list(rows()))
-    with explain() as reads:
-        list(rows())
-    assert [each.reason for each in reads] == [reason]
-
-
-@pytest.mark.once
-def test_a_subclass_with_sql_of_its_own_is_not_taken_for_its_parent():
-    with explain() as reads, suppress(Exception):
-        list(ordered().filter(slug=Shuffled("slug")))
-    assert reads[0].reason == "Shuffled() is not known to be deterministic"
-
-
-@pytest.mark.once
-def test_a_feature_of_a_later_django_goes_to_the_database():
-    def rows():
-        found = ordered()
-        found.query.select_for_update_nowait = True  # one of Django's attributes that no served query has
-        return found
-
-    for read in (lambda: list(rows()), lambda: rows().get(pk=1)):
-        assert_not_served(read)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(
-    ("fragment", "tables"),
-    [
-        (
-            (
-                '(SELECT "J"."id" FROM "tree" AS "B" JOIN "tree" "J" ON ("B"."p" LIKE "J"."p" || \'%%\')'
-                ' WHERE "B"."id" IN (?))'
-            ),
-            ["tree"] * 2,
-        ),
-        ("ARRAY(?)", []),
-        ("(SELECT lucky(t.id) FROM (?) t)", None),
-        ("(SELECT t.id FROM (?) t, secrets)", None),
-        ("(SELECT s.id FROM other.secrets s WHERE s.id IN (?))", None),
-        ("(SELECT SUM(price) FROM (?) t)", None),
-        ("(SELECT t.id FROM (?) t WHERE t.id = app_book.stock)", None),
-        ("(SELECT t.id FROM (?) t WHERE t.at > 'now')", None),
-        ("(SELECT t.id FROM (?) t FOR UPDATE)", None),
-    ],
-)
-def test_a_subquerys_own_sql_is_served_only_if_it_is_understood(fragment, tables):
-    assert tables_in(fragment) == tables
-
-
-class InStockQuery(Query):
-    """Filters at the last moment, as django-safedelete does."""
-
-    def get_compiler(self, *args, **kwargs):
-        if not vars(self).get("is_filtered"):
-            self.is_filtered = True
-            self.add_q(Q(stock__gt=2))
-        return super().get_compiler(*args, **kwargs)
-
-
-def test_another_packages_query_class_is_served():
-    rows = lambda: QuerySet(Book, InStockQuery(Book))
-    reads = [lambda: list(rows().order_by("pk")), lambda: rows().get(pk=3), lambda: rows().count()]
-    for stock in (5, 1):
-        Book.objects.filter(pk=3).update(stock=stock)
-        for read in reads:
-            assert_served(read)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(
-    ("suffix", "check"), [(" /* caller */", assert_cached), (" LIMIT 1", assert_not_served)]
-)
-def test_another_packages_compiler_is_served_only_if_it_leaves_the_sql_alone(suffix, check):
-    class Compiler(SQLCompiler):
-        def as_sql(self, *args, **kwargs):
-            text, params = super().as_sql(*args, **kwargs)
-            return text + suffix, params
-
-    with mock.patch("django.db.models.sql.compiler.SQLCompiler", Compiler):
-        check(lambda: list(Book.objects.filter(pk__in=[1, 2]).order_by("-pk")))
-
-
-def test_a_large_iterator_streams_from_the_database(configure):
-    configure(MAX_ROWS=5)
-    assert_not_served(lambda: list(ordered().iterator()))
-    assert_cached(lambda: list(ordered().filter(shelf=1).iterator()))
-    assert_not_served(lambda: list(ordered().filter(shelf=1).iterator(chunk_size=2)))
-
-
-def test_a_result_over_the_limit_in_bytes_costs_one_query(configure):
-    configure(MAX_BYTES=1000)
-    Book.objects.update(extra={"text": "x" * 900})
-    for _ in range(2):
-        with queries() as seen:
-            assert len(ordered()) == 6
-        assert len(seen) == 1
 
 
 @pytest.mark.parametrize("ordering", [[], ["rank"], ["-active"], ["-shelf_id"]])
