@@ -10,6 +10,7 @@ class Refusal(Reason):
     ASYNC = "async context"
     BROKEN_TRANSACTION = "broken transaction"
     SNAPSHOT = "snapshot transaction"
+    HOLDS_LOCK = "holds a lock"
     UNSEEN_WRITE = "transaction has unseen writes"
     ADMIN = "admin"
     PENDING_RECORDS = "pending records"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.errors import Bypass, Contended, CoreReason
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
 from cacheguard.orm.internals.select import Select, SimpleQuery
@@ -119,7 +119,7 @@ def _follow(reading: ReadThrough, joins: list[_Join], columns: list[list[Value]]
     for join, spelled in zip(joins, spellings, strict=True):
         rows, nulls = found[join.index], (None,) * len(join.index.cached.fields)
         if join.is_certain and not rows.keys() >= set(spelled.values()):
-            raise Contended("concurrent write")
+            raise Contended(CoreReason.CONCURRENT_WRITE)
         by_value = {value: rows.get(key, nulls) for value, key in spelled.items()}
         followed.append([by_value.get(row[join.position], nulls) for row in columns[join.parent]])
     return followed

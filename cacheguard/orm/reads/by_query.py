@@ -11,7 +11,7 @@ from functools import partial
 
 from django.db import connections
 
-from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.errors import Bypass, Contended, CoreReason
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Source, Value, Verdict
 from cacheguard.orm.dependencies import ReadSet, Scope, TableRead
@@ -151,14 +151,14 @@ class Result(Plan):
             reading.reject(source, [self._name])
             stored = self._read(reading, source)
             if not instants.are_within(self.instants, stored.intervals):
-                raise Contended("concurrent write")
+                raise Contended(CoreReason.CONCURRENT_WRITE)
         template = self._template
         if template.assembly is None or not stored.rows:
             return Answer(stored.rows, stored.intervals)
         rows = self._with_models(reading, template.assembly, stored.rows)
         # A writer that is cut off from Redis can change a row a moment before its generations.
         if stored.digest != template.layout.digest(rows):
-            raise Contended("concurrent write")
+            raise Contended(CoreReason.CONCURRENT_WRITE)
         return Answer(rows, stored.intervals)
 
     def _read(self, reading: ReadThrough, source: Source) -> Stored:
@@ -184,7 +184,7 @@ class Result(Plan):
             start = stop
         found = Index.find_many(reading, {index: list(each) for index, each in wanted.items()})
         if any(len(found[index]) < len(each) for index, each in wanted.items()):
-            raise Contended("concurrent write")
+            raise Contended(CoreReason.CONCURRENT_WRITE)
         columns = [
             [(None,) * len(cached.fields) if key is None else found[cached.primary][key] for key in own]
             for cached, own in zip(assembly.models, keys, strict=True)

@@ -14,7 +14,7 @@ from django.db.models import UniqueConstraint
 from django.utils.timezone import is_naive, make_aware
 
 from cacheguard.conf import Policy
-from cacheguard.core.errors import Contended
+from cacheguard.core.errors import Contended, CoreReason
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Loader, Source, Value, Verdict
 from cacheguard.orm.database import Database
@@ -87,7 +87,7 @@ class Index:
             found = reading.get(self.source, keys, load)
             rows = self._follow(reading, found, is_all=len(found) == len(keys))
             if not first or len(rows) < len(found):
-                raise Contended("concurrent write")
+                raise Contended(CoreReason.CONCURRENT_WRITE)
         return rows
 
     @staticmethod

@@ -8,7 +8,7 @@ from django.db import Error, NotSupportedError, OperationalError, ProgrammingErr
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from cacheguard.core.errors import Bypass, Reason
+from cacheguard.core.errors import Bypass, CoreReason
 from cacheguard.orm import process
 from cacheguard.orm.database import Database
 from cacheguard.orm.dependencies import Change
@@ -16,6 +16,7 @@ from cacheguard.orm.internals.connections import execute_untracked, flush_pipeli
 from cacheguard.orm.internals.cursor_hooks import watch_cursors
 from cacheguard.orm.internals.cursors import Call
 from cacheguard.orm.internals.test_runner import tests
+from cacheguard.orm.refusals import Refusal
 from cacheguard.orm.schema.catalogue import RECORDS
 from cacheguard.orm.schema.tables import Table, registry
 from cacheguard.orm.session import session_of
@@ -26,13 +27,6 @@ from cacheguard.orm.writes.statements import Kind, Lock, Reach, Statement, class
 from cacheguard.orm.writes.transactions import Transactions
 from cacheguard.orm.writes.write import Write
 from cacheguard.orm.writes.write_set import Saving, WriteSet
-
-
-class TransactionReason(Reason):
-    BROKEN = "broken transaction"
-    SNAPSHOT = "snapshot transaction"
-    LOCK = "holds a lock"
-    UNNAMED_WRITES = "transaction has written"
 
 
 class Tracker(Transactions):
@@ -52,18 +46,18 @@ class Tracker(Transactions):
         if self._is_admitted and not self.connection.needs_rollback:
             return self._written
         if self.connection.needs_rollback or self.vendor.has_failed(self.connection):
-            raise Bypass(TransactionReason.BROKEN)
+            raise Bypass(Refusal.BROKEN_TRANSACTION)
         self._notice_end_on_driver()
         if self._session_locks:
-            raise Bypass(TransactionReason.LOCK)
+            raise Bypass(Refusal.HOLDS_LOCK)
         if not self._in_transaction or self._pretend_commit():
             return None
         if not session_of(self.connection).reads_committed():
-            raise Bypass(TransactionReason.SNAPSHOT)
+            raise Bypass(Refusal.SNAPSHOT)
         if self._holds_lock:
-            raise Bypass(TransactionReason.LOCK)
+            raise Bypass(Refusal.HOLDS_LOCK)
         if self._has_records:
-            raise Bypass(TransactionReason.UNNAMED_WRITES)
+            raise Bypass(CoreReason.HAS_WRITTEN)
         self._written = self.write_set or None
         self._is_admitted = not tests.depth(self.connection)
         return self._written
