@@ -81,22 +81,28 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         self, key: str, default: object = None, version: int | None = None, client: Redis | None = None
     ) -> Any:
         self._check(key, version)
-        with self._reading():
+        try:
             return self._guarded.get(key, default=default, version=version, **_given(client=client))
+        except ERRORS as error:
+            self._failed_to_read(error)
         return default
 
     def get_many(
         self, keys: Iterable[str], version: int | None = None, client: Redis | None = None
     ) -> dict[str, Any]:
         keys = self._check_all(keys, version)
-        with self._reading():
+        try:
             return dict(self._guarded.get_many(keys, version=version, **_given(client=client)))
+        except ERRORS as error:
+            self._failed_to_read(error)
         return {}
 
     def has_key(self, key: str, version: int | None = None, client: Redis | None = None) -> bool:
         self._check(key, version)
-        with self._reading():
+        try:
             return bool(self._guarded.has_key(key, version=version, **_given(client=client)))
+        except ERRORS as error:
+            self._failed_to_read(error)
         return False
 
     def get_or_set(
@@ -120,9 +126,11 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         self, key: str, timeout: float | None, version: int | None
     ) -> tuple[object, Computation | None]:
         self._check(key, version)
-        with self._reading():
+        try:
             if (value := lookup(self._guarded, key, version)) is not MISSING:
                 return value, None
+        except ERRORS as error:
+            self._failed_to_read(error)
         name = self._guarded.make_key(key, version=version)
         return None, Computation(self._guarded, name, self._shortened(timeout))
 
@@ -316,15 +324,12 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         jitter: float = self._settings["OPTIONS"].get("JITTER", DEFAULT_JITTER)
         return None if timeout is None else float(timeout) * (1 - jitter * random())
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except ERRORS as error:
-            if not isinstance(cause := cause_of(error), RedisUnavailable):
-                if not self._ignore_exceptions:
-                    raise cause from None
-                self._log_ignored(cause)
+    def _failed_to_read(self, error: Exception) -> None:
+        """Raise, unless the read is to count as a miss."""
+        if not isinstance(cause := cause_of(error), RedisUnavailable):
+            if not self._ignore_exceptions:
+                raise cause from None
+            self._log_ignored(cause)
 
     @contextmanager
     def _writing(

@@ -1,8 +1,10 @@
 """What django-redis's client classes are given in place of a redis-py client."""
 
+from operator import attrgetter
+from msgspec import Struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import redis
 from django_redis.util import CacheKey
@@ -26,12 +28,13 @@ _REVOKING = frozenset(
 # These may be sent again when their connection breaks, unless they are conditional.
 _REPEATABLE = frozenset("GET MGET EXISTS TTL PTTL SET DEL EXPIRE PEXPIRE PERSIST".split())
 _ENCODER = Encoder("utf-8", "strict", decode_responses=False)  # type: ignore[no-untyped-call]
+_verb_of = attrgetter("verb")
 
 # A method for each of Redis's commands. Its annotations allow only redis-py's own clients as `self`.
 _CommandSet: Any = CoreCommands
 
 
-class Call(NamedTuple):
+class Call(Struct):
     verb: str
     arguments: Sequence[EncodableT]
     # For parsing its reply.
@@ -67,20 +70,24 @@ class Commands(_CommandSet):  # type: ignore[misc]
     def execute_all(self, calls: Sequence[Call], raise_on_error: bool = True) -> list[Any]:
         """Run commands in one round trip. Unless it is raised, an error takes the place of its reply."""
         store = self.store
-        wanted = [_request(call) for call in calls]
-        requests = []
-        with store.raising():
+        requests = wanted = list(map(_request, calls))
+        try:
             if store.replay and not store.replay.replay_for(_keys_of(wanted)):
                 raise RedisAway
-            for call, request in zip(calls, wanted, strict=True):
-                requests += [store.revocation(request.key), request] if call.verb in _REVOKING else [request]
-        store.send(requests)
-        for request in requests:
+            if not _REVOKING.isdisjoint(map(_verb_of, calls)):
+                requests = []
+                for call, request in zip(calls, wanted, strict=True):
+                    if call.verb in _REVOKING:
+                        requests.append(store.revocation(request.key))
+                    requests.append(request)
+        except RedisAway:
+            raise store.unavailable() from None
+        for request in () if store.send(requests) else requests:
             if isinstance(request.reply, RedisAway):
                 request.reply = store.unavailable()
             if raise_on_error and isinstance(request.reply, Exception):
                 raise request.reply
-        return [_parse(call, request.reply) for call, request in zip(calls, wanted, strict=True)]
+        return list(map(_parse, calls, wanted))
 
     def pipeline(self, transaction: bool = False) -> "Batch":
         return Batch(self)
@@ -161,11 +168,13 @@ class Batch(_CommandSet):  # type: ignore[misc]
 
 
 def _encode(argument: EncodableT) -> bytes:
+    if isinstance(argument, str):
+        return argument.encode()
     return bytes(_ENCODER.encode(argument))  # type: ignore[no-untyped-call]
 
 
 def _request(call: Call) -> Request:
-    arguments = [_encode(each) for each in call.arguments]
+    arguments = list(map(_encode, call.arguments))
     at = 2 if call.verb.startswith("EVAL") else 0
     key = arguments[at] if at < len(arguments) else b""
     repeatable = call.verb in _REPEATABLE and b"NX" not in arguments
@@ -177,8 +186,8 @@ def _keys_of(requests: Sequence[Request]) -> list[bytes]:
     return [key for keys in reads for key in keys if isinstance(key, bytes)]
 
 
-def _parse(call: Call, reply: object) -> object:
-    parser = _parsers().get(call.verb)
+def _parse(call: Call, request: Request) -> object:
+    parser, reply = _parsers().get(call.verb), request.reply
     if parser is None or isinstance(reply, Exception):
         return reply
     return parser(reply, **{name: value for name, value in call.options.items() if name != "keys"})

@@ -68,19 +68,23 @@ class Store(Transport):
         cause = next((each.cause for each in self.open_breakers().values()), self.breaker.cause)
         return RedisUnavailable(f"The Redis of cache {self.breaker.alias!r} is away. {cause}")
 
-    def send(self, requests: Sequence[Request]) -> None:
+    def send(self, requests: Sequence[Request]) -> bool:
         """Commands for one hash slot run in order."""
+        has_succeeded = True
         for start in range(0, len(requests), BATCH):
             batch, began = requests[start : start + BATCH], monotonic()
             try:
-                super().send(batch)
+                if super().send(batch):
+                    continue
             except RedisAway as away:
                 for request in batch:
                     request.node, request.reply = None, away
+            has_succeeded = False
             if monotonic() - began > min(COSTLY, self.topology.timeout / 2):
                 self._costly |= {
                     self._breaker_of(each.node) for each in batch if isinstance(each.reply, RedisAway)
                 }
+        return has_succeeded
 
     def fill_key(self, key: bytes) -> bytes:
         """Return the key that holds the fill token of a computation of `key`."""

@@ -22,7 +22,8 @@ MAX_ADDRESSES = 1000
 # Options that decide where a connection leads, or how its session begins.
 _OPTIONS = "service options assume_role read_default_file unix_socket init_command isolation_level".split()
 
-_DML = ("SELECT", "UPDATE", "INSERT", "DELETE")
+_DML = ("SELECT", "UPDATE", "INSERT", "DELETE", "BEGIN;")
+_ANOTHER_KIND = re.compile(r";(?! (?:SELECT|UPDATE|INSERT|DELETE) )")
 _START = r"(?:^|;)(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _SETTING = re.compile(
     _START + r"(?:use\b|discard\b|(?:begin|start)\b(?! not atomic)[^;]*isolation"
@@ -153,7 +154,7 @@ class Session:
             sql = sql.decode(errors="replace")
         elif not isinstance(sql, str):
             sql = sql.as_string(driver) if hasattr(sql, "as_string") else str(sql)
-        is_plain = sql.startswith(_DML) and ";" not in sql
+        is_plain = sql.startswith(_DML) and not (";" in sql and _ANOTHER_KIND.search(sql))
         if driver is None or (is_plain and "set_config" not in sql and "SET_CONFIG" not in sql):
             return
         text = sql.lower()

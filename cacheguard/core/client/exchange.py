@@ -1,10 +1,12 @@
 """Sends commands and scripts to the servers that hold their keys, and follows redirections."""
 
+from itertools import repeat
+from operator import attrgetter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import redis
+from msgspec import Struct
 from redis.exceptions import AskError, MovedError, NoScriptError, ResponseError
 
 from cacheguard.core.client.node import FAULTS, Command, Node, Wire, pack_command
@@ -16,10 +18,10 @@ MAX_ROUNDS = 5
 # Bytes in one write. A socket's timeout is for the whole of a write, so a large one would run into it.
 CHUNK = 256 * 1024
 _ASKING = pack_command(("ASKING",))
+_is_repeatable = attrgetter("repeatable")
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct, eq=False):
     """A command or a script's call, and its reply once it has been exchanged."""
 
     # The key that decides where it goes, unless `node` is given.
@@ -50,30 +52,40 @@ class Request:
 
 def exchange(
     topology: Topology, requests: Sequence[Request], admit: Callable[[Node, Sequence[Request]], None]
-) -> None:
-    """Fill in each request's `reply` and `node`, in one round trip if nothing is redirected.
+) -> bool:
+    """Fill in each request's `reply` and `node`, and return whether none of the replies is an error.
 
-    One server's failure costs only its own requests. `admit` raises RedisAway to keep them from a server.
-    Unless a request is repeatable, it is sent again only after a reply that proves that it had no effect.
+    That takes one round trip if nothing is redirected. One server's failure costs only its own requests.
+    `admit` raises RedisAway to keep them from a server. Unless a request is repeatable, it is sent again only
+    after a reply that proves that it had no effect.
     """
+    todo = requests
     for _ in range(MAX_ROUNDS):
         by_node: dict[Node, list[Request]] = {}
-        for request in requests:
+        for request in todo:
             node = request.node = request.node or topology.node_for(request.key)
             by_node.setdefault(node, []).append(request)
-        sent = [(wire, group) for node, group in by_node.items() if (wire := _send(node, group, admit))]
+        sent, has_succeeded = [], True
+        for node, group in by_node.items():
+            sent.append((_send(node, group, admit), group))
         for wire, group in sent:
-            _receive(wire, group)
-        requests = [each for each in requests if isinstance(each.reply, Exception) and _retry(topology, each)]
-        if not requests:
-            return
+            has_succeeded &= wire is not None and _receive(wire, group)
+        if has_succeeded and todo is requests:
+            return True
+        if not (todo := [each for each in todo if _has_failed(each) and _retry(topology, each)]):
+            break
+    return not any(map(_has_failed, requests))
+
+
+def _has_failed(request: Request) -> bool:
+    return isinstance(request.reply, Exception)
 
 
 def _send(node: Node, group: list[Request], admit: Callable[[Node, Sequence[Request]], None]) -> Wire | None:
     try:
         admit(node, group)
-        wire = node.acquire(is_tested=not all(request.repeatable for request in group))
-        packed = b"".join([request.pack(wire) for request in group])
+        wire = node.acquire(is_tested=not all(map(_is_repeatable, group)))
+        packed = b"".join(map(Request.pack, group, repeat(wire)))
         for start in range(0, len(packed), CHUNK):
             wire.send(packed[start : start + CHUNK])
     except (RedisAway, *FAULTS) as error:
@@ -82,16 +94,20 @@ def _send(node: Node, group: list[Request], admit: Callable[[Node, Sequence[Requ
     return wire
 
 
-def _receive(wire: Wire, group: list[Request]) -> None:
+def _receive(wire: Wire, group: list[Request]) -> bool:
+    """Read the replies, and return whether none of them is an error."""
+    has_succeeded = True
     for at, request in enumerate(group):
         try:
             if request.asking:
                 wire.receive()
-            request.reply = wire.receive()
+            request.reply = reply = wire.receive()
         except FAULTS as error:
             _fail(group[at:], error)
-            return
+            return False
+        has_succeeded &= not isinstance(reply, Exception)
     wire.release()
+    return has_succeeded
 
 
 def _fail(group: list[Request], error: Exception) -> None:

@@ -33,7 +33,7 @@ class Latency:
         self._timeout = timeout
         self._database: deque[float] = deque(maxlen=16)
         # For each server whose last trip was slow: when its run of slow trips began, and their number.
-        self._runs: dict[Node, tuple[float, int]] = {}
+        self.slow_runs: dict[Node, tuple[float, int]] = {}
         self.limit = timeout * MOST_SHARE
 
     def note_database(self, seconds: float) -> None:
@@ -45,13 +45,12 @@ class Latency:
     def is_suspect(self, node: Node, began: float, ended: float) -> bool:
         """Hear of a round trip, and say whether the server is due a `check`. Large calls are slow too."""
         if ended - began <= self.limit:
-            if self._runs:
-                self._runs.pop(node, None)
+            self.slow_runs.pop(node, None)
             return False
-        since, trips = self._runs.pop(node, (began, 0))
+        since, trips = self.slow_runs.pop(node, (began, 0))
         if trips + 1 >= SLOW_TRIPS and ended - since >= SLOW_SPAN:
             return True
-        self._runs[node] = since, trips + 1
+        self.slow_runs[node] = since, trips + 1
         return False
 
     def check(self, trip: Callable[[], object], margin: float = 1.0) -> None:

@@ -1,5 +1,6 @@
 """Runs the row cache's scripts on the right server, behind the breaker."""
 
+from operator import attrgetter
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,7 @@ OLDEST_REDIS = 7
 RECOVERY_MARGIN = 0.7
 # Answering a PING is not enough: a primary must run a script that writes.
 _WRITE = Script(b"return redis.call('DEL', KEYS[1])")
+_reply_of = attrgetter("reply")
 
 
 class LinkReason(Reason):
@@ -72,20 +74,20 @@ class Link(Transport):
         If one shard is away, the calls for the others still run, unless one of the scripts serves. With
         `identify`, every primary is asked in the same trip who it is.
         """
-        prefix, requests = self.prefix, []
+        with_prefix, requests = self.prefix.__add__, []
         for script, names, args in calls:
-            keys = [prefix + name for name in names]
-            requests.append(Request(keys[0].encode(), args, script, keys))
+            keys = list(map(with_prefix, names))
+            requests.append(Request(keys[0].encode(), args, script, keys, None, script.repeatable))
         # Fill tokens that the other shards granted would be left with no holder.
         serves = self._shard_breakers and any(script.serves for script, _, _ in calls)
         if serves and not all(self.is_up(names[0]) for _, names, _ in calls):
             raise RedisAway
         questions = self._identity_requests() if identify else []
-        self._send_timed(requests + questions)
+        has_succeeded = self._send_timed(requests + questions)
         if identify:
             self._recognize(questions)
-        replies = [request.reply for request in requests]
-        for reply in replies:
+        replies = list(map(_reply_of, requests))
+        for reply in () if has_succeeded else replies:
             if isinstance(reply, RedisAway):
                 raise RedisAway(reply.reason)
         if len(requests) > 1 and not self.sharded and _ran_out_of_order(requests):
@@ -166,14 +168,16 @@ class Link(Transport):
             trip()
         self.latency.check(trip, margin)
 
-    def _send_timed(self, requests: Sequence[Request]) -> None:
+    def _send_timed(self, requests: Sequence[Request]) -> bool:
         began = monotonic()
-        self.send(requests)
+        has_succeeded = self.send(requests)
         ended = monotonic()
-        for node in {request.node for request in requests}:
-            if node and self.latency.is_suspect(node, began, ended):
-                with suppress(RedisAway):  # the replies are good all the same
-                    self.check(node)
+        if self.latency.slow_runs or ended - began > self.latency.limit:
+            for node in {request.node for request in requests}:
+                if node and self.latency.is_suspect(node, began, ended):
+                    with suppress(RedisAway):  # the replies are good all the same
+                        self.check(node)
+        return has_succeeded
 
     def _admit(self, node: Node, requests: Sequence[Request]) -> None:
         super()._admit(node, requests)

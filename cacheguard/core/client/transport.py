@@ -51,17 +51,22 @@ class Transport(ABC):
             self._sharded = "same slot" in str(request.reply)
         return self._sharded
 
-    def send(self, requests: Sequence[Request]) -> None:
-        """Exchange requests. Where a server failed, the reply is RedisAway and its breaker opens."""
-        if self._bars(self.breaker):
+    def send(self, requests: Sequence[Request]) -> bool:
+        """Exchange requests, and return whether none of the replies is an error.
+
+        Where a server failed, the reply is RedisAway and its breaker opens.
+        """
+        if self.breaker.is_open and self._bars(self.breaker):
             raise RedisAway
         try:
-            exchange(self.topology, requests, self._admit)
+            if exchange(self.topology, requests, self._admit):
+                return True
         except FAULTS as error:  # no server could be named
             raise self._failed(None, error) from None
         for request in requests:
             if isinstance(request.reply, FAULTS):
                 self._judge(request)
+        return False
 
     def scan_keys(self, pattern: bytes, count: int = BATCH) -> Iterator[list[bytes]]:
         """Yield the keys that match, in batches."""
@@ -89,6 +94,15 @@ class Transport(ABC):
             yield
         except FAULTS as error:
             raise self._failed(node, error) from None
+
+    def node_for(self, name: str) -> Node:
+        """Return the server that holds `name`, or raise RedisAway."""
+        if self.breaker.is_open and self._bars(self.breaker):
+            raise RedisAway
+        try:
+            return self.topology.node_for(self.key(name))
+        except FAULTS as error:
+            raise self._failed(None, error) from None
 
     def is_up(self, name: str) -> bool:
         """Say whether no breaker stands between this process and the server that holds `name`."""
@@ -133,10 +147,11 @@ class Transport(ABC):
         return self._shard_breakers[node]
 
     def _bars(self, breaker: Breaker) -> bool:
+        """Return whether a breaker keeps calls from Redis. One that is closed never does."""
         return breaker.is_open
 
     def _admit(self, node: Node, requests: Sequence[Request]) -> None:
-        if self._bars(self._breaker_of(node)):
+        if self._shard_breakers and self._bars(self._breaker_of(node)):
             raise RedisAway
 
     def _judge(self, request: Request) -> None:

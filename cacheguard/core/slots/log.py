@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
@@ -40,10 +39,11 @@ class Position(NamedTuple):
 
 
 class _Reply(Struct, array_like=True):
-    had_rows: list[str]
-    contended: list[str]
-    stored: list[str]
-    copies: list[tuple[str, str]]
+    # These four give each slot by its place in the call, from 0.
+    had_rows: list[int]
+    contended: list[int]
+    stored: list[int]
+    copies: list[tuple[int, str]]
     # Whether the slots are yet to be logged, and their holders to be woken.
     must_post: bool
     holders: list[tuple[str, list[str]]]
@@ -55,17 +55,28 @@ _decode_woken = Decoder(list[tuple[str, int]]).decode
 _decode_entry = Decoder(tuple[str, list[str]]).decode
 
 
-@dataclass(slots=True)
-class Revoked:
+class Revoked(Struct):
     """What came of locking or unlocking slots."""
 
     # The slots that were asked for, and then their copies.
     names: list[str]
-    had_rows: set[str] = field(default_factory=set)
-    contended: set[str] = field(default_factory=set)
-    stored: set[str] = field(default_factory=set)
+    had_rows: set[str] = set()
+    contended: set[str] = set()
+    stored: set[str] = set()
     # For each wakeup, when the lease that its holder had at that moment ends.
-    woken: dict[Wakeup, float] = field(default_factory=dict)
+    woken: dict[Wakeup, float] = {}
+
+    def note(self, reply: _Reply, request: str, names: Sequence[str]) -> None:
+        """Add the reply to one script, which was called with these slots."""
+        name_at = names.__getitem__
+        self.had_rows.update(map(name_at, reply.had_rows))
+        self.contended.update(map(name_at, reply.contended))
+        self.stored.update(map(name_at, reply.stored))
+        for at, number in reply.copies:
+            if (name := copy_prefix(number) + names[at]) not in self.names:
+                self.names.append(name)
+        if reply.woken:
+            self.woken |= _deadlines(request, reply.woken)
 
 
 def copy_prefix(number: int | str) -> str:
@@ -90,21 +101,20 @@ class InvalidationLog:
         link, revoked, done = self._link, Revoked(list(names)), 0
         size, log = (1, ()) if link.sharded else (scripts.BATCH, _KEYS)
         unposted: list[str] = []
-        holders: dict[str, list[str]] = defaultdict(list)
-        while todo := revoked.names[done:]:
-            done += len(todo)
-            batches = {self._tokens.new(): todo[at : at + size] for at in range(0, len(todo), size)}
-            calls = [
-                (script, [*batch, *log], self._arguments(batch, token, request, has_waited, rows))
-                for request, batch in batches.items()
-            ]
+        holders: dict[str, list[str]] = {}
+        while done < len(revoked.names):
+            calls, batches = [], {}
+            start, done = done, len(revoked.names)
+            for at in range(start, done, size):
+                batch = batches[request := self._tokens.new()] = revoked.names[at : at + size]
+                calls.append((script, [*batch, *log], self._arguments(batch, token, request, has_waited, rows)))
             for (request, batch), packed in zip(batches.items(), link.run_all(calls), strict=True):
                 reply = _decode_reply(packed)
-                self._note(revoked, request, reply)
+                revoked.note(reply, request, batch)
                 if reply.must_post:
                     unposted += batch
                     for holder, keys in reply.holders:
-                        holders[holder] += keys
+                        holders.setdefault(holder, []).extend(keys)
         if unposted:
             revoked.woken |= self.post(unposted, holders)
         return revoked
@@ -112,19 +122,12 @@ class InvalidationLog:
     def _arguments(
         self, names: Sequence[str], token: str, request: str, has_waited: bool, rows: Rows
     ) -> list[bytes]:
-        found = [rows.get(name) for name in names] if rows else []
-        policies = [row[0].options if row else 0 for row in found]
-        options = encode((token, self._tokens.channel, request, len(names), has_waited, policies))
-        return [options, *(row[1] if row else b"" for row in found)]
-
-    def _note(self, revoked: Revoked, request: str, reply: _Reply) -> None:
-        revoked.had_rows.update(self.names_of(reply.had_rows))
-        revoked.contended.update(self.names_of(reply.contended))
-        revoked.stored.update(self.names_of(reply.stored))
-        for key, number in reply.copies:
-            if (name := copy_prefix(number) + key.removeprefix(self._link.prefix)) not in revoked.names:
-                revoked.names.append(name)
-        revoked.woken |= _deadlines(request, reply.woken)
+        policies, payloads = {}, [b""] * len(names) if rows else []
+        for at, name in enumerate(names if rows else ()):
+            if name in rows:
+                source, payloads[at] = rows[name]
+                policies[at + 1] = source.options
+        return [encode((token, self._tokens.channel, request, len(names), has_waited, policies)), *payloads]
 
     def names_of(self, keys: Iterable[str]) -> list[str]:
         start = len(self._link.prefix)
@@ -156,8 +159,7 @@ class InvalidationLog:
         """
         link = self._link
         if link.topology.sharded:
-            with link.guarded():
-                home = link.topology.node_for(link.key(LOG))
+            home = link.node_for(LOG)
             yield from (name for name in _WITNESSES if link.topology.node_for(link.key(name)) is not home)
 
     @property
@@ -169,10 +171,7 @@ class InvalidationLog:
 
         Nothing that is done here reaches them, so a write has to be recorded, and its record has to stay.
         """
-        link = self._link
-        with link.guarded():
-            node = link.topology.node_for(link.key(LOG))
-        if monotonic() < node.serves_from:
+        if monotonic() < self._link.node_for(LOG).serves_from:
             raise RedisAway(LinkReason.NEW_PRIMARY)
 
     def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:

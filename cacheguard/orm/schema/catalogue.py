@@ -1,5 +1,6 @@
 """What a database says about itself, its sessions and its tables, as plain values."""
 
+from functools import lru_cache
 import hashlib
 from collections.abc import Mapping
 from functools import lru_cache
@@ -89,6 +90,7 @@ def names_schema(table: Table) -> bool:
 
 
 @lru_cache(maxsize=4096)
+@lru_cache(4096)
 def layout_of(table: Table) -> str:
     """Return a digest of what a write to the table has to lock. It is part of the triggers' names.
 

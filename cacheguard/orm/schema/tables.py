@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from django.apps import apps
 from django.db import models
@@ -50,7 +50,7 @@ class Table:
     # The integer and UUID columns that a read can be confined by: the primary key and the foreign keys.
     scope_columns: dict[str, Key] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def key_columns(self) -> list[str]:
         return [str(each.column) for each in self.key.fields]
 

@@ -4,6 +4,7 @@
 --   bytes       their size
 --   <number>    a sign, then MessagePack {process, keys}. "+": every process must drop these slots.
 --               "-": these slots were unlocked, which matters only to store.lua.
+-- It expires when no process has renewed its lease for LOG_LIFE.
 -- Beside it, a sorted set has the deadline of each process lease.
 local LOG_BYTES, ENTRY_BYTES, LOG_LIFE = 1048576, 64, 7200000
 
@@ -23,14 +24,16 @@ local function append(log, sign, process, keys)
   local _, head, tail, bytes = open_log(log)
   local entry = sign .. cmsgpack.pack({process, keys})
   head, bytes = head + 1, bytes + #entry + ENTRY_BYTES
-  redis.call('HSET', log, head, entry)
-  while bytes > LOG_BYTES and tail < head do
+  while bytes > LOG_BYTES and tail < head - 1 do
     tail = tail + 1
     bytes = bytes - redis.call('HSTRLEN', log, tail) - ENTRY_BYTES
     redis.call('HDEL', log, tail)
   end
-  redis.call('HSET', log, 'head', head, 'tail', tail, 'bytes', bytes)
-  redis.call('PEXPIRE', log, LOG_LIFE)
+  if bytes > LOG_BYTES then  -- the entry is too large by itself, so it leaves a gap
+    redis.call('HSET', log, 'head', head, 'tail', head, 'bytes', 0)
+  else
+    redis.call('HSET', log, head, entry, 'head', head, 'tail', tail, 'bytes', bytes)
+  end
 end
 
 -- Log the keys, and wake those `holders` ({process, its keys} each) whose lease is live: any other reads the

@@ -23,7 +23,7 @@ end
 
 local function claim(key)
   local other, granted, place = string.match(redis.call('HGET', key, 't' .. variant) or '', '^(%S+) (%d+) (.*)$')
-  if granted and place == identity then
+  if granted and place == identity and other ~= token then  -- the caller's own, if this call was sent again
     if now - granted < wait then return FILLING, other end
     if now - granted < LOCK + wait then return OVERRUN end
   end

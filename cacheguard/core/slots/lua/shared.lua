@@ -43,10 +43,10 @@ local function current(key, value_name, meta_name, expected)
   if deadline == 0 or deadline > now then return fill, found[1], tonumber(due), deadline end
 end
 
--- The locks that still matter, whether one is live, and whether one ran out lately: its COMMIT may yet land.
-local function locks_of(key)
+-- From a slot's w field: the locks that still matter, whether one is live, and whether one ran out lately, so
+-- that its COMMIT may yet land.
+local function locks_in(packed)
   local locks, live, doubtful = {}, false, false
-  local packed = ask('HGET', key, 'w')
   if packed then
     local ok, found = pcall(cmsgpack.unpack, packed)
     for token, deadline in pairs(ok and type(found) == 'table' and found or {}) do
@@ -59,31 +59,34 @@ local function locks_of(key)
   return locks, live, doubtful
 end
 
+local function locks_of(key) return locks_in(ask('HGET', key, 'w')) end
+
 local function wake(key, field)
   redis.call('HDEL', key, field)
   redis.pcall('PUBLISH', string.sub(field, 2), 'filled')
 end
 
--- Drop every value and fill token. Returns the slot's holders, and the m field of each row by its variant.
-local function revoke(key)
-  local holders, rows, dropped = {}, {}, {}
-  -- A script that starts with a delete may go on writing when Redis is full.
-  ask('HDEL', key, 'n')
-  for _, field in ipairs(redis.call('HKEYS', key)) do
-    local kind, rest = string.sub(field, 1, 1), string.sub(field, 2)
-    if kind == 'h' then
-      holders[#holders + 1] = rest
-    elseif kind == 'q' then
-      wake(key, field)
-    elseif field ~= 'w' and field ~= 'u' then
-      dropped[#dropped + 1] = field
-      -- No sentinel is that long, so a large row need not be read.
-      if kind == 'v' and (redis.call('HSTRLEN', key, field) > 4096 or is_value(redis.call('HGET', key, field))) then
-        rows[rest] = redis.call('HGET', key, 'm' .. rest) or ''
+-- A slot's holders, its fields that a write drops, and whether it has been written lately. Waiters are woken.
+local function survey(key)
+  local holders, dropped, is_written = {}, {}, false
+  for _, field in ipairs(ask('HKEYS', key)) do
+    if field == 'w' or field == 'u' then
+      is_written = true
+    else
+      local kind = string.sub(field, 1, 1)
+      if kind == 'h' then
+        holders[#holders + 1] = field
+      elseif kind == 'q' then
+        wake(key, field)
+      else
+        dropped[#dropped + 1] = field
       end
     end
   end
-  for _, field in ipairs(dropped) do redis.call('HDEL', key, field) end
-  return holders, rows
+  return holders, dropped, is_written
+end
+
+local function drop(key, fields)
+  for at = 1, #fields, 1000 do redis.call('HDEL', key, unpack(fields, at, math.min(at + 999, #fields))) end
 end
 

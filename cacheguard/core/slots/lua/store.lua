@@ -67,7 +67,7 @@ for i = 1, slots do
       end
     end
     if #fields > MAX_FIELDS then
-      revoke(key)
+      drop(key, (select(2, survey(key))))
     elseif due then
       ttl = life > 0 and life or ttl
       if alone then redis.call('PEXPIRE', key, ttl) else cover(key, ttl) end

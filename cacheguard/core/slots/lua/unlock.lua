@@ -9,23 +9,24 @@ for i = 1, slots do
     local sole, stamped = string.match(ask('HGET', key, 's' .. policies[i][VARIANT]) or '', '^(%S+) (.+)$')
     stamp = sole == token and stamped
   end
-  local listed, locks = revoke(key), locks_of(key)
+  local listed, dropped, is_written = survey(key)
+  local locks, _, often = writes_of(key, is_written)
   local is_intact = has_waited and (locks[token] or 0) > now
   if is_intact then
     -- Each holder has dropped its copy or will read the log first, and none was added under the lock.
-    for _, holder in ipairs(listed) do redis.call('HDEL', key, 'h' .. holder) end
-    local _, often = last_write(key)
-    redis.call('HSET', key, 'u', now .. (often and ' 1 ' or ' 0 ') .. process)
+    for _, field in ipairs(listed) do dropped[#dropped + 1] = field end
+    redis.call('HSET', key, 'u', just_written[often])
   else
     was_lost = true
-    note_holders(key, listed)
+    note_holders(i, listed)
   end
   locks[token] = nil
-  if next(locks) then redis.call('HSET', key, 'w', cmsgpack.pack(locks)) else redis.call('HDEL', key, 'w') end
+  if next(locks) then redis.call('HSET', key, 'w', cmsgpack.pack(locks)) else dropped[#dropped + 1] = 'w' end
+  drop(key, dropped)
   local ttl = next(locks) and LOCK + DOUBT or BRIEF
   if is_intact and stamp and not next(locks) then
     local _, life = put(key, policies[i], payload, token, 0, stamp)
-    if life then stored[#stored + 1], ttl = key, life end
+    if life then stored[#stored + 1], ttl = i - 1, life end
   end
   if is_intact or not listed[1] then redis.call('PEXPIRE', key, ttl) end
 end

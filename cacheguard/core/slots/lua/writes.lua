@@ -2,15 +2,19 @@
 -- unless they are on another server. The reply is a `_Reply` of log.py.
 local token, process, request, slots, has_waited, policies = unpack(cmsgpack.unpack(ARGV[2]))
 local had_rows, contended, stored, copies, holders, place_of = {}, {}, {}, {}, {}, {}
+local just_written = {[false] = now .. ' 0 ' .. process, [true] = now .. ' 1 ' .. process}
+-- A script that starts with a delete may go on writing when Redis is full.
+ask('HDEL', KEYS[1], 'n')
 
--- Note the copies of a slot, and its holders other than this process. Returns whether it has any.
-local function note_holders(key, listed)
-  local found = false
-  for _, holder in ipairs(listed) do
-    if holder ~= process and (tonumber(redis.call('HGET', key, 'h' .. holder)) or 0) >= now then
+-- Note the copies of slot i, and its holders other than this process. Returns whether it has any.
+local function note_holders(i, listed)
+  local key, found = KEYS[i], false
+  for _, field in ipairs(listed) do
+    local holder = string.sub(field, 2)
+    if holder ~= process and (tonumber(redis.call('HGET', key, field)) or 0) >= now then
       found = true
       if string.sub(holder, 1, 1) == '#' then
-        copies[#copies + 1] = {key, string.sub(holder, 2)}
+        copies[#copies + 1] = {i - 1, string.sub(holder, 2)}
       elseif place_of[holder] then
         table.insert(holders[place_of[holder]][2], key)
       else
@@ -22,10 +26,12 @@ local function note_holders(key, listed)
   return found
 end
 
--- How long ago the slot was last written, whether it was written often then, and by which process.
-local function last_write(key)
-  local at, often, writer = string.match(redis.call('HGET', key, 'u') or '', '^(%d+) (%d) (.*)$')
-  return now - (at or 0), often == '1', writer
+-- The slot's locks, how long ago it was last written, whether it was written often then, and by which process.
+local function writes_of(key, is_written)
+  if not is_written then return {}, now, false end
+  local found = redis.call('HMGET', key, 'w', 'u')
+  local at, often, writer = string.match(found[2] or '', '^(%d+) (%d) (.*)$')
+  return locks_in(found[1]), now - (at or 0), often == '1', writer
 end
 
 local function finish(must_post)

@@ -186,7 +186,7 @@ class PostgreSQL(Vendor):
         return "repeatable read" if level in snapshots else "read committed"
 
     def in_transaction(self, connection: Connection, presumed: bool) -> bool:
-        return bool(connection.connection.info.transaction_status != self._IDLE)
+        return _status(connection) != self._IDLE
 
     def begins_transaction(self, connection: Connection, verb: str) -> bool:
         """psycopg2 goes by a status of its own, which a COMMIT in SQL leaves behind."""
@@ -197,5 +197,10 @@ class PostgreSQL(Vendor):
         return not connection.connection.closed
 
     def has_failed(self, connection: Connection) -> bool:
-        driver = connection.connection
-        return driver is not None and driver.info.transaction_status >= self._FAILED
+        return connection.connection is not None and _status(connection) >= self._FAILED
+
+
+def _status(connection: Connection) -> int:
+    """psycopg 3 makes new objects for each look at its `info`."""
+    driver = connection.connection
+    return (getattr(driver, "pgconn", None) or driver.info).transaction_status  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """PostgreSQL's triggers: one call for each statement, which reads the rows from its transition tables."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from django.db import transaction
 
@@ -221,11 +221,10 @@ class PostgreSQLTriggers(Triggers):
             execute_untracked(connection, f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'")
             yield
 
-    @contextmanager
     def marked(
         self, connection: Connection, catalogue: Catalogue, table: Table, cache: int, sql: str
-    ) -> Iterator[str]:
-        yield f"{sql} /*cacheguard:{layout_of(table)}:{cache}*/"
+    ) -> AbstractContextManager[str]:
+        return nullcontext(f"{sql} /*cacheguard:{layout_of(table)}:{cache}*/")
 
     def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
         """It first looks for our function, which may be missing in the middle of `migrate`."""
