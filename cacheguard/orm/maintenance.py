@@ -219,7 +219,7 @@ def read_back(instance: Model | None = None, created: bool = False, using: str =
         return
     connection, table = connections[using], registry().tables[table_of(model)]
     tracker = tracker_of(connection)
-    if tracker.may_read_back and (key := table.key.key_of(instance.pk, connection)):
+    if tracker.may_read_back(not created) and (key := table.key.key_of(instance.pk, connection)):
         slot = current().database(connection).slots.row_prefix(table) + key
         tracker.read_back(ReadBack(slot, key, not created, _Refill(model, using)))
 

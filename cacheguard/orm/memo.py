@@ -1,4 +1,4 @@
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -10,26 +10,24 @@ class Memo(Generic[T]):
     New and reused entries go into the young half. When that is full, the old half is forgotten.
     """
 
-    def __init__(self, limit: int, weigh: Callable[[T], int] = lambda _: 1) -> None:
+    def __init__(self, limit: int) -> None:
         """`limit` is for the sum of the values' weights."""
         self._half = limit // 2
-        self._weigh = weigh
         self._weight = 0
-        self._young: dict[Hashable, T] = {}
-        self._old: dict[Hashable, T] = {}
+        self._young: dict[Hashable, tuple[T, int]] = {}
+        self._old: dict[Hashable, tuple[T, int]] = {}
 
     def get(self, key: Hashable) -> T | None:
-        value = self._young.get(key)
-        if value is None and (value := self._old.get(key)) is not None:
-            self.put(key, value)
-        return value
+        if entry := self._young.get(key):
+            return entry[0]
+        return self.put(key, *entry) if (entry := self._old.get(key)) else None
 
-    def put(self, key: Hashable, value: T) -> T:
+    def put(self, key: Hashable, value: T, weight: int = 1) -> T:
         if self._weight >= self._half:
             self._old, self._young, self._weight = self._young, {}, 0
         if key not in self._young:
-            self._weight += self._weigh(value)
-        self._young[key] = value
+            self._weight += weight
+        self._young[key] = value, weight
         return value
 
     def clear(self) -> None:

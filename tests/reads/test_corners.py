@@ -26,7 +26,7 @@ from django.test.utils import register_lookup
 from django.utils import translation
 
 from cacheguard.orm.admission import bypassing
-from cacheguard.orm.internals import deferred
+from cacheguard.orm.internals import recipes
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import queries
 from tests.reads.oracle import assert_right, assert_served, sql
@@ -163,7 +163,7 @@ def test_an_iterator_among_the_arguments_is_read_once(read):
 
 def test_recipes_with_large_arguments_stay_within_their_memory(monkeypatch):
     limit = 2**20
-    monkeypatch.setattr(deferred._recipes, "_half", limit // 2)
+    monkeypatch.setattr(recipes._recipes, "_half", limit // 2)
     tracemalloc.start()
     try:
         for number in sorted([*range(100)] * 2):  # 5 MB of arguments, each of which comes twice

@@ -8,6 +8,7 @@ import pytest
 from django.db import Error, connection, connections, transaction
 from django.db.backends.base.operations import BaseDatabaseOperations
 from django.db.backends.utils import CursorWrapper
+from django.db.models import QuerySet
 from django.test import override_settings
 
 from cacheguard.core.write_lock import WriteLock
@@ -32,6 +33,7 @@ def plain_django():
     """Take away the backend, and also our compilers and hooks, so that no fault of theirs shows here too."""
     patched = [
         (BaseDatabaseOperations, "compiler"),
+        (QuerySet, "_update"),
         (CursorWrapper, "_execute"),
         (CursorWrapper, "_executemany"),
     ]

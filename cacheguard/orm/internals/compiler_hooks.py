@@ -15,15 +15,15 @@ from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGL
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.admission import Admission
-from cacheguard.orm.internals.deferred import DeferredQuery, recipe_of
-from cacheguard.orm.internals.freezing import Unfreezable, freeze
+from cacheguard.orm.internals.deferred import DeferredQuery, deferred
+from cacheguard.orm.internals.freezing import RECIPE, VALUES, Unfreezable, freeze
 from cacheguard.orm.internals.patching import patch, wrap
 from cacheguard.orm.internals.select import Select
 from cacheguard.orm.profile.profiler import note_select
 from cacheguard.orm.reads import fallbacks
 from cacheguard.orm.reads.executor import answer
 from cacheguard.orm.reads.explain import listeners
-from cacheguard.orm.reads.planner import Plans, forecast, known_plan, plan_for
+from cacheguard.orm.reads.planner import forecast, new_plan, plan_for, plans
 from cacheguard.orm.reads.plans import Plan
 from cacheguard.orm.reads.reporting import report_bypass
 from cacheguard.orm.reads.routing import NeedsThread, enter, on_event_loop, require_serving
@@ -33,14 +33,20 @@ from cacheguard.orm.types import Hints
 
 # Attributes of a query, which its clones inherit: why it must go to the database, and what is at fault.
 BYPASS, CULPRIT = "_cacheguard_bypass", "_cacheguard_culprit"
-# On the query of an aggregate: the plans, and the key among them, of the calls that led to it.
-_AGGREGATE = "_cacheguard_aggregate"
+# Marks the query of an aggregate that is only being looked at. See `_query_of_aggregate`.
+_DRY_RUN = "_cacheguard_dry_run"
+# On the query that such a run gives: the option of its compiler.
+_ELIDE_EMPTY = "_cacheguard_elide_empty"
 _SELECTS = ("SQLCompiler", "SQLAggregateCompiler")
 # A smaller chunk_size says that the rows are too large to hold many of them.
 _USUAL_CHUNK_SIZE = 2000
 
 # The queryset that is being evaluated, where a compiler could not tell how it was routed.
 evaluating: ContextVar[QuerySet[Any] | None] = ContextVar("cacheguard_evaluating", default=None)
+
+
+class _Unsent(Exception):
+    """Ends a dry run, with the compiler that was about to execute."""
 
 
 def install() -> None:
@@ -53,6 +59,8 @@ def install() -> None:
         chunk_size: int = GET_ITERATOR_CHUNK_SIZE,
     ) -> object:
         query = compiler.query
+        if _DRY_RUN in vars(getattr(query, "inner_query", query)):
+            raise _Unsent(compiler)
         run = partial(execute, compiler, result_type, chunked_fetch, chunk_size)
         if (
             query.compiler not in _SELECTS
@@ -87,12 +95,13 @@ def begin(
 
     `chunk_size` is given for an iterator, which can't hold any number of rows.
     """
-    state = vars(getattr(query, "inner_query", query))
-    if BYPASS in state:
-        raise Bypass(state[BYPASS], state[CULPRIT])
+    state = query.__dict__
+    marks = vars(state["inner_query"]) if "inner_query" in state else state
+    if BYPASS in marks:
+        raise Bypass(marks[BYPASS], marks[CULPRIT])
     if query.select_for_update:
         raise Bypass(QueryReason.FOR_UPDATE)
-    model, recipe = query.model, recipe_of(query)
+    model, recipe = query.model, state.get(RECIPE)
     assert model is not None
     if recipe is None:  # only a model that is served has recipes
         require_serving(model)
@@ -108,14 +117,13 @@ def begin(
         _refuse_unsent(query, using)
         raise
     limit = chunk_size and cached.policy.max_rows + 1
-    plans: Plans | None
-    plans, key = (recipe.plans, limit) if recipe else state.get(_AGGREGATE, (None, None))
-    if plans is None:
+    if recipe is None:
         return plan_for(cached, Select(query, cached.alias, elide_empty, limit)), alias, admission
-    if (plan := plans.get((cached, key))) is not None and not isinstance(plan, tuple):
-        return plan, alias, admission
-    make_select = lambda: Select(query, cached.alias, elide_empty, limit)  # noqa: E731
-    return known_plan(plans, (cached, key), cached, make_select), alias, admission
+    key = (recipe, state[VALUES], cached, limit)
+    plan = plans.get(key) or new_plan(key, cached, Select(query, cached.alias, elide_empty, limit))
+    if isinstance(plan, tuple):
+        raise Bypass(*plan)
+    return plan, alias, admission
 
 
 def _refuse_unsent(query: Query, using: str | None) -> None:
@@ -200,20 +208,37 @@ def _get_aggregation(query: Query, using: str, aggregates: dict[str, object]) ->
 def _aggregate(
     query: Query, alias: str, step: Hashable, by_django: Callable[[Query], Mapping[str, object]]
 ) -> Mapping[str, object]:
-    """Answer by the plan that the same calls had before. Otherwise Django builds a query to plan."""
-    recipe, refusal = recipe_of(query), None
-    if recipe is None or step is None:
-        return by_django(recipe.build() if recipe else query)
-    if recipe.plans and query.model is not None and BYPASS not in recipe.state:
+    """Answer by the recipe of the query that Django made for the same calls before."""
+    state = vars(query)
+    if RECIPE not in state:
+        return by_django(query)
+    recipe, values, refusal = state[RECIPE], state[VALUES], None
+    may_serve = step is not None and BYPASS not in state
+    if may_serve and (found := recipe.derived(step, partial(_query_of_aggregate, by_django))):
         try:
-            cached, alias, admission = enter(query.model, *_routing(query, alias))
-            plan = recipe.plans.get((cached, step))
-            if isinstance(plan, Plan) and not plan.selection.has_composite_values:
+            final = deferred(found.state_with(values))
+            plan, alias, admission = begin(final, *_routing(query, alias), found.state[_ELIDE_EMPTY])
+            if not plan.selection.has_composite_values:
                 return plan.selection.aggregates(answer(plan, admission).rows, alias)
         except Bypass as bypass:
             refusal = Bypass(bypass.reason, bypass.culprit)
-    built = recipe.build()
-    vars(built)[_AGGREGATE] = recipe.plans, step
+    built = recipe.build(values)
     if refusal is not None:
         mark_bypass(built, refusal)
     return by_django(built)
+
+
+def _query_of_aggregate(by_django: Callable[[Query], object], query: Query) -> Query | None:
+    """Return the query that Django would execute. It has no method that only makes it."""
+    vars(query)[_DRY_RUN] = True
+    try:
+        by_django(query)
+    except _Unsent as unsent:
+        (compiler,) = unsent.args
+        final: Query = compiler.query
+        del vars(getattr(final, "inner_query", final))[_DRY_RUN]
+        vars(final)[_ELIDE_EMPTY] = compiler.elide_empty
+        return final
+    except Exception:  # Django raises it again, in its own place
+        return None
+    return None

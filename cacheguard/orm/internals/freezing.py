@@ -1,11 +1,15 @@
-"""Turns the arguments of a queryset's call into a key that is equal only if Django would treat them alike."""
+"""Turns the arguments of a queryset's call into a key that is equal only if Django would treat them alike.
+
+The values that may be mere parameters are left out of the key, and are collected beside it.
+"""
 
 from collections.abc import Hashable
 from copy import copy
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeGuard
 from uuid import UUID
 
 from django.db.models import F, Field, Model, Q, QuerySet, Subquery
@@ -13,10 +17,11 @@ from django.db.models.expressions import BaseExpression
 from django.db.models.sql import Query
 
 from cacheguard.orm.internals.determinism import refusal_of
+from cacheguard.orm.internals.parameters import Probes
 from cacheguard.orm.schema.selection import is_djangos
 
-# Where a query that has not been built keeps its recipe. See deferred.py.
-RECIPE = "_cacheguard_recipe"
+# Where a query that has not been built keeps its recipe, and the values of its parameters. See deferred.py.
+RECIPE, VALUES = "_cacheguard_recipe", "_cacheguard_values"
 
 MAX_ITEMS = 200
 MAX_TEXT = 1000
@@ -32,45 +37,100 @@ class Unfreezable(Exception):
     """The value is not plain: it might mean something else the next time."""
 
 
-def freeze(value: object) -> Hashable:
+def freeze(value: object, values: list[object] | None = None) -> Hashable:
+    """The values of a subquery's parameters are appended to `values`, or without that are part of the key."""
     kind: type = type(value)
     if kind is int or value is None or (type(value) is str and len(value) <= MAX_TEXT):
         return value
-    if type(value) is Q:
-        return Q, value.connector, value.negated, *map(freeze, value.children)
-    if kind in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset) and len(value) <= MAX_ITEMS:
-        return kind, *map(freeze, value)
     if kind in _BY_VALUE:
         return kind, value
+    if type(value) is Q:
+        return Q, value.connector, value.negated, *map(freeze, value.children, repeat(values))
+    if kind in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset) and len(value) <= MAX_ITEMS:
+        return kind, *map(freeze, value, repeat(values))
     if isinstance(value, Model):  # also a lazy one, such as request.user
         if (pk := value.pk) is None:
             raise Unfreezable
         return value._meta, freeze(pk)
-    return _freeze_other(value)
+    return _freeze_other(value, values)
 
 
-def _freeze_other(value: object) -> Hashable:
+def freeze_condition(condition: object, values: list[object]) -> Hashable:
+    """As `freeze`, for a filter. The values that its lookups compare with are appended to `values` too."""
+    if type(condition) is not Q:
+        return freeze(condition, values)
+    frozen: list[Hashable] = [Q, condition.connector, condition.negated]
+    for child in condition.children:
+        if _is_lookup(child):
+            frozen.append((child[0], _freeze_operand(child[1], values)))
+        else:
+            frozen.append(freeze_condition(child, values))
+    return tuple(frozen)
+
+
+def _is_lookup(child: object) -> TypeGuard[tuple[str, object]]:
+    return type(child) is tuple and len(child) == 2 and type(child[0]) is str
+
+
+def _may_be_parameter(value: object) -> bool:
+    """Django treats an empty text specially. In another zone, equal datetimes can be different moments."""
+    if type(value) is str:
+        return 0 < len(value) <= MAX_TEXT
+    return type(value) is int or type(value) is UUID or (type(value) is datetime and value.tzinfo is UTC)
+
+
+def _freeze_operand(value: object, values: list[object]) -> Hashable:
+    kind: Any = type(value)
+    if _may_be_parameter(value):
+        values.append(value)
+        return kind  # type: ignore[no-any-return]
+    if isinstance(value, Model) and _may_be_parameter(pk := value.pk):
+        meta = value._meta
+        if meta.pk.remote_field and any(getattr(value, name) != pk for name in _names_of_key(meta.pk)):
+            raise Unfreezable
+        return meta, _freeze_operand(pk, values)
+    if kind in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset) and len(value) <= MAX_ITEMS:
+        return kind, *map(_freeze_operand, value, repeat(values))
+    return freeze(value, values)
+
+
+def _names_of_key(pk: Any) -> list[str]:
+    """Return the attributes that hold an instance's primary key: its own, and those of its parents."""
+    is_link = pk.remote_field and pk.remote_field.parent_link
+    return [pk.attname, *(_names_of_key(pk.target_field) if is_link else ())]
+
+
+def _freeze_other(value: object, values: list[object] | None) -> Hashable:
     kind: type = type(value)
     if type(value) is dict:
-        return dict, *map(freeze, value.items())
+        return dict, *map(freeze, value.items(), repeat(values))
     if kind in _BY_TEXT or (type(value) is datetime and value.tzinfo):  # Django warns of each naive one
         return kind, str(value)
     if issubclass(kind, Enum):
         return kind, value
     if isinstance(value, QuerySet) and is_djangos(value, "resolve_expression"):
-        return QuerySet, value._db, freeze(value.query)  # type: ignore[attr-defined]
+        return QuerySet, value._db, _freeze_query(value.query, values)  # type: ignore[attr-defined]
     if isinstance(value, Query):
-        if recipe := vars(value).get(RECIPE):
-            return Query, recipe
-    elif isinstance(value, BaseExpression | F) and _can_be_shared(value):
+        return _freeze_query(value, values)
+    if isinstance(value, BaseExpression | F) and _can_be_shared(value):
         state = vars(value).copy()  # another thread may be adding a cached property to it
-        return kind, *[(name, freeze(part)) for name, part in state.items() if name not in _DERIVED]
-    elif isinstance(value, Field):
+        return kind, *[(name, freeze(part, values)) for name, part in state.items() if name not in _DERIVED]
+    if isinstance(value, Field):
         # A model's field lives as long as its model. Any other is an expression's output_field.
         if hasattr(value, "model"):
             return Field, id(value)
         return Field, id(kind), freeze(value.deconstruct()[2:])
     raise Unfreezable
+
+
+def _freeze_query(query: Query, values: list[object] | None) -> Hashable:
+    state = vars(query)
+    if RECIPE not in state:
+        raise Unfreezable
+    if values is None:
+        return Query, state[RECIPE], state[VALUES]
+    values += state[VALUES]
+    return Query, state[RECIPE]
 
 
 def _can_be_shared(expression: BaseExpression | F) -> bool:
@@ -82,16 +142,61 @@ def _can_be_shared(expression: BaseExpression | F) -> bool:
     return is_known and is_djangos(expression, "resolve_expression")
 
 
-def detach(value: Any, instances: list[Model]) -> Any:
-    """Return a copy of a freezable value that its owner can't change. Note the instances that are in it."""
-    if type(value) in _COLLECTIONS:
-        return type(value)(detach(each, instances) for each in value)
-    if type(value) is dict:
-        return {detach(key, instances): detach(each, instances) for key, each in value.items()}
-    if isinstance(value, Q | BaseExpression | F):
-        copied = copy(value)
-        vars(copied).update(detach(vars(copied), instances))
+class Copier:
+    """Copies freezable arguments, so that their owner can't change what a recipe keeps of them."""
+
+    def __init__(self, probes: Probes | None = None) -> None:
+        """With `probes`, those take the place of the values that freezing collects, in the same order."""
+        self._probes = probes
+        self.has_instances = False
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in _COLLECTIONS:
+            return type(value)(map(self.copy, value))
+        if type(value) is dict:
+            return dict(map(self.copy, value.items()))
+        if isinstance(value, Query):
+            return self._copy_query(value)
+        if isinstance(value, Q | BaseExpression | F):
+            copied = copy(value)
+            state = vars(copied)
+            state.pop("identity", None)
+            state.update({name: (Copier() if name in _DERIVED else self).copy(state[name]) for name in state})
+            return copied
+        if isinstance(value, QuerySet):  # copy() would run it
+            queryset = object.__new__(type(value))
+            vars(queryset).update(vars(value), _query=self.copy(value.query))
+            vars(queryset).update(_result_cache=None, _hints={}, _known_related_objects={})
+            return queryset
+        self.has_instances |= isinstance(value, Model)
+        return value
+
+    def copy_condition(self, condition: object) -> object:
+        if type(condition) is not Q:
+            return self.copy(condition)
+        copied: Any = copy(condition)
+        copied.children = [
+            (each[0], self._copy_operand(each[1])) if _is_lookup(each) else self.copy_condition(each)
+            for each in condition.children
+        ]
         return copied
-    if isinstance(value, Model):
-        instances.append(value)
-    return value.clone() if isinstance(value, Query) else value
+
+    def _copy_operand(self, value: Any) -> object:
+        if self._probes is None:
+            return self.copy(value)
+        if _may_be_parameter(value):
+            return self._probes.probe(value)
+        if isinstance(value, Model) and _may_be_parameter(value.pk):
+            copied, probe = copy(value), self._probes.probe(value.pk)
+            vars(copied).update(dict.fromkeys(_names_of_key(value._meta.pk), probe))
+            return copied
+        # A list keeps the order that a set's own values had.
+        return list(map(self._copy_operand, value)) if type(value) in _COLLECTIONS else self.copy(value)
+
+    def _copy_query(self, query: Query) -> Query:
+        copied = query.clone()
+        if self._probes is not None:
+            state = vars(copied)
+            parameters = tuple(map(self._probes.parameter, state[VALUES]))
+            object.__setattr__(copied, "__dict__", {**state, VALUES: parameters})
+        return copied

@@ -19,8 +19,9 @@ from django.db.models.sql import Query
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals.compiler_hooks import BYPASS, begin, evaluating, mark_bypass
-from cacheguard.orm.internals.deferred import DeferredQuery, Recipe, blank_recipe, query_for_get, recipe_of
+from cacheguard.orm.internals.deferred import DeferredQuery, deferred, query_for_get, recipe_of
 from cacheguard.orm.internals.patching import patch, wrap
+from cacheguard.orm.internals.recipes import Recipe
 from cacheguard.orm.internals.selection import adds_nothing
 from cacheguard.orm.internals.test_runner import tests
 from cacheguard.orm.reads import fallbacks, staleness
@@ -62,7 +63,7 @@ def install() -> None:
         hints: dict[str, Model] | None = None,
     ) -> None:
         if query is None and (blank := _blanks[model] if model in _blanks else _blank_of(model)):
-            query = blank.deferred()
+            query = deferred(blank.state)
         initialise(queryset, model, query, using, hints)
 
     def get(manager: Rows, /, *args: object, **kwargs: object) -> object:
@@ -111,7 +112,7 @@ def _blank_of(model: ModelClass | None) -> Recipe | None:
         return None
     blank = None
     with suppress(Bypass):
-        blank = blank_recipe(model) if policy_of(model).serve else None
+        blank = Recipe.blank(model) if policy_of(model).serve else None
     return _blanks.setdefault(model, blank)
 
 

@@ -1,6 +1,7 @@
 """One of Django's SELECT queries, as far as the cache needs to know it."""
 
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from django.core.exceptions import EmptyResultSet
@@ -14,9 +15,11 @@ from django.db.models.sql.datastructures import Join
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals import analysis
-from cacheguard.orm.internals.deferred import copy_to_compile, is_resolved_alike_again, recipe_of
+from cacheguard.orm.internals.freezing import RECIPE, VALUES
+from cacheguard.orm.internals.parameters import Template
+from cacheguard.orm.internals.recipes import Recipe, copy_to_compile, is_resolved_alike_again
 from cacheguard.orm.internals.selection import Selection
-from cacheguard.orm.internals.where import conditions_of, walk
+from cacheguard.orm.internals.where import Values, conditions_of, walk
 from cacheguard.orm.reasons import QueryReason
 from cacheguard.orm.schema.conditions import Condition
 from cacheguard.orm.schema.selection import is_djangos
@@ -51,7 +54,10 @@ class Select:
         self.model: ModelClass = query.model
         self.limit = limit
         # A deferred query would be built by every look inside it.
-        self._query = recipe.query if (recipe := recipe_of(query)) else query
+        state = vars(query)
+        self._recipe: Recipe | None = state.get(RECIPE)
+        self._values: Values = state.get(VALUES, ())
+        self._query = self._recipe.query if self._recipe else query
         self._alias = alias
         self._elide_empty = elide_empty
 
@@ -86,7 +92,7 @@ class Select:
         names, is_deferring = query.deferred_loading
         is_whole = not (query.select_related or names)
         return SimpleQuery(
-            conditions_of(query, connections[self._alias]),
+            conditions_of(query, connections[self._alias], self._values),
             ordering if len(ordering) == len(terms) else None,
             query.low_mark,
             query.high_mark,
@@ -117,8 +123,31 @@ class Select:
         return Selection(compiler)
 
     def compile(self) -> Compiled:
+        if self._recipe and (known := self._recipe.memo.get(self._variant)):
+            sql, template, selection = known
+            if (params := template.params_for(self._values, connections[self._alias])) is not None:
+                return Compiled(sql, params, selection)
+        return self._compile(self._built())
+
+    def reuse(self, compiled: Compiled) -> None:
+        """Have `compile` give this SQL for the same calls with other values, if Django would."""
+        recipe, connection = self._recipe, connections[self._alias]
+        if recipe is None or not self._values or self._variant in recipe.memo or not self.is_repeatable():
+            return
+        with suppress(Bypass):
+            sql, params, _ = self._compile(recipe.build_template())
+            template = Template(params, connection)
+            # They differ, for one, where Django has dropped a value that a list had twice.
+            if (sql, template.params_for(self._values, connection)) == (compiled.sql, tuple(compiled.params)):
+                recipe.memo[self._variant] = sql, template, compiled.selection
+
+    @property
+    def _variant(self) -> Hashable:
+        return self._alias, self._elide_empty, self.limit
+
+    def _compile(self, query: Query) -> Compiled:
         try:
-            compiler = self._final_query().get_compiler(self._alias, elide_empty=self._elide_empty)
+            compiler = self._finished(query).get_compiler(self._alias, elide_empty=self._elide_empty)
             sql, params = compiler.as_sql()
         except EmptyResultSet:
             raise Bypass(QueryReason.EMPTY) from None
@@ -130,10 +159,16 @@ class Select:
 
     def analyse(self, sql: str, from_slots: bool) -> Analysis:
         connection = connections[self._alias]
-        return analysis.analyse(self._final_query(), connection, self._elide_empty, sql, from_slots)
+        return analysis.analyse(self._finished(self._built()), connection, self._elide_empty, sql, from_slots)
 
     def is_repeatable(self) -> bool:
         """Return whether the same calls would give the same SQL and parameters to any other caller."""
+        memo = self._recipe.memo if self._recipe else {}
+        if self._alias not in memo:
+            memo[self._alias] = self._is_repeatable()
+        return bool(memo[self._alias])
+
+    def _is_repeatable(self) -> bool:
         vendor_method = f"as_{connections[self._alias].vendor}"
         terms = [self._query, *_ordering_of(self._query)]
         return self.is_stock and all(
@@ -147,9 +182,10 @@ class Select:
             for node in walk(term)
         )
 
-    def _final_query(self) -> Query:
-        recipe = recipe_of(self._query)
-        query = recipe.build() if recipe else copy_to_compile(self._query)
+    def _built(self) -> Query:
+        return self._recipe.build(self._values) if self._recipe else copy_to_compile(self._query)
+
+    def _finished(self, query: Query) -> Query:
         # DISTINCT ON sorts by its own columns, which leave no ties, and refuses any other before them.
         if query.is_sliced and not query.extra_order_by and not query.distinct_fields:
             _break_ties(query)

@@ -18,6 +18,35 @@ from cacheguard.orm.types import Connection
 _MODULES = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
 _OPERATORS = {"exact": "in"} | {name: name for name in ("in", "gt", "gte", "lt", "lte", "isnull")}
 
+# One for each of a query's parameters. They have the types in which Django's lookups keep them.
+Values = tuple[object, ...]
+
+
+class Parameter:
+    """Stands for `values[index]` in a lookup of a recipe's query. See parameters.py."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def has_parameters(node: object) -> bool:
+    """Return whether this is a lookup that compares with parameters. It then has no other values."""
+    if not isinstance(node, Lookup):
+        return False
+    given = node.rhs
+    return type(given) is Parameter or (type(given) is list and bool(given) and type(given[0]) is Parameter)
+
+
+def rhs_of(lookup: Lookup[object], values: Values) -> object:
+    """Return what a lookup compares with, given the values of its parameters."""
+    if not has_parameters(lookup):
+        return lookup.rhs
+    return (
+        [values[each.index] for each in lookup.rhs] if type(lookup.rhs) is list else values[lookup.rhs.index]
+    )
+
 
 def children_of(node: object) -> list[object]:
     """Return the expressions directly inside an expression, a WHERE tree or a subquery."""
@@ -53,28 +82,30 @@ def operator_of(node: object) -> str | None:
     return None
 
 
-def conditions_of(query: Query, connection: Connection) -> list[Condition]:
+def conditions_of(query: Query, connection: Connection, values: Values = ()) -> list[Condition]:
     """Return the conditions that all hold for every row that the query selects."""
-    return [_condition(node, connection) for node in conjuncts(query.where)]
+    return [_condition(node, connection, values) for node in conjuncts(query.where)]
 
 
-def _condition(node: object, connection: Connection) -> Condition:
+def _condition(node: object, connection: Connection, values: Values) -> Condition:
     if type(node) is WhereNode and node.children and node.connector in (AND, OR):
-        parts = tuple(_condition(child, connection) for child in node.children)
+        parts = tuple(_condition(child, connection, values) for child in node.children)
         return Junction(parts, node.connector == OR, node.negated)
     if isinstance(node, Lookup) and (operator := operator_of(node)):
         with suppress(Exception):  # a field that rejects the value does so again when Django compiles it
-            return _comparison(node, operator, connection)
+            return _comparison(node, rhs_of(node, values), operator, connection)
     return None
 
 
-def _comparison(node: Lookup[object], operator: str, connection: Connection) -> Comparison | None:
+def _comparison(
+    node: Lookup[object], rhs: object, operator: str, connection: Connection
+) -> Comparison | None:
     is_composite = type(node.lhs) is ColPairs
     cols: list[Col] = node.lhs.get_cols() if is_composite else [node.lhs]
     columns = tuple([Column(col.alias, col.target) for col in cols])
     if operator == "isnull":
-        return Comparison(columns, operator, ((node.rhs,),)) if type(node.rhs) is bool else None
-    given = node.rhs if node.lookup_name == "in" else [node.rhs]
+        return Comparison(columns, operator, ((rhs,),)) if type(rhs) is bool else None
+    given = rhs if node.lookup_name == "in" else [rhs]
     if not isinstance(given, list | tuple) or (
         is_composite and type(node).__module__ != tuple_lookups.__name__
     ):

@@ -1,10 +1,12 @@
-"""Has Django use the compilers of `dml`."""
+"""Has Django use the compilers of `dml`, and the statements of `saves`."""
 
 from collections.abc import Callable
 from functools import cache
 
 from django.db.backends.base.operations import BaseDatabaseOperations
+from django.db.models import QuerySet
 
+from cacheguard.orm.internals import saves
 from cacheguard.orm.internals.dml import naming
 from cacheguard.orm.internals.patching import wrap
 
@@ -13,6 +15,7 @@ from cacheguard.orm.internals.patching import wrap
 def install() -> None:
     # On the class, because a connection's first statement is compiled before the connection announces itself.
     wrap(BaseDatabaseOperations, "compiler", _find_compiler)
+    wrap(QuerySet, "_update", saves.update)
 
 
 def _find_compiler(find: Callable[..., type], operations: BaseDatabaseOperations, compiler_name: str) -> type:

@@ -118,11 +118,13 @@ class Result(Plan):
         self._template = template = _template_of(root, select, compiled)
         self._params = params = compiled.params
         self._is_cut_short = select.limit is not None
-        self.selection = (
-            template.selection if template.selection.is_like(compiled.selection) else compiled.selection
-        )
+        self.selection = compiled.selection
+        if self.selection is not template.selection and template.selection.is_like(self.selection):
+            self.selection = template.selection
         self.tables = template.tables
         self.is_static = template.analysis.is_static
+        if self.is_static:
+            select.reuse(Compiled(compiled.sql, params, self.selection))
         keyed, self._instants = list(params), []
         for instant in template.analysis.instants:
             if (

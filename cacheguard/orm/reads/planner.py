@@ -1,9 +1,11 @@
 """Chooses how a query is answered, and remembers the choice for the calls that built it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from cacheguard.core.errors import Bypass
+from cacheguard.core.local.sizes import size_of
 from cacheguard.orm.internals.select import Select
+from cacheguard.orm.memo import Memo
 from cacheguard.orm.profile.shadow import Footprint
 from cacheguard.orm.reads.by_key import lookup_for
 from cacheguard.orm.reads.by_query import Result
@@ -12,11 +14,12 @@ from cacheguard.orm.reads.routing import NeedsThread, enter, on_event_loop, requ
 from cacheguard.orm.reads.rows import CachedModel
 from cacheguard.orm.reasons import QueryReason
 
-# The plans kept for one sequence of calls: one for each tenant or role, and for each aggregate.
-MAX_PLANS = 16
+# The memory of all plans together. One is estimated by the values in its key.
+MAX_BYTES = 32 * 2**20
+_PLAN_BYTES = 1200
 
-# Holds a refusal's reason and culprit for calls that are never served.
-Plans = dict[Hashable, Plan | tuple[str, str]]
+# By the calls that built a query, their values, and who asked. A refusal is kept as its reason and culprit.
+plans: Memo[Plan | tuple[str, str]] = Memo(MAX_BYTES)
 
 
 def plan_for(cached: CachedModel, select: Select) -> Plan:
@@ -35,24 +38,18 @@ def _choose(cached: CachedModel, select: Select) -> Plan:
     return Result(cached, select)
 
 
-def known_plan(plans: Plans, key: Hashable, cached: CachedModel, make_select: Callable[[], Select]) -> Plan:
-    """Return the plan that `plans` has under `key`. A new one is kept there if it holds for every caller."""
-    if (known := plans.get(key)) is not None:
-        if isinstance(known, Plan):
-            return known
-        raise Bypass(*known)
-    select = make_select()
-    if len(plans) >= MAX_PLANS:
-        plans.clear()
+def new_plan(key: Hashable, cached: CachedModel, select: Select) -> Plan:
+    """Choose a plan, and keep it in `plans` if it holds for every caller and is likely to be used again."""
+    size = _PLAN_BYTES + 2 * size_of(key)
     try:
         plan = plan_for(cached, select)
     except Bypass as bypass:
         is_lasting = isinstance(bypass.reason, QueryReason) and bypass.reason != QueryReason.INVALID
         if is_lasting and select.is_repeatable():
-            plans[key] = bypass.reason, bypass.culprit
+            plans.put(key, (bypass.reason, bypass.culprit), size)
         raise
-    if plan.is_static and select.is_repeatable():
-        plans[key] = plan
+    if plan.is_static and plan.comes_again and not plan.instants and select.is_repeatable():
+        plans.put(key, plan, size)
     return plan
 
 

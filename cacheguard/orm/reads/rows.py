@@ -25,7 +25,7 @@ from cacheguard.orm.process import Process
 from cacheguard.orm.profile.profiler import note_select
 from cacheguard.orm.profile.shadow import Footprint
 from cacheguard.orm.schema import codec
-from cacheguard.orm.schema.keys import BIGINT, Key, innermost, is_integer
+from cacheguard.orm.schema.keys import Key, innermost, integers_of
 from cacheguard.orm.schema.selection import has_stock_lookups, is_djangos
 from cacheguard.orm.schema.tables import Table, family_of, registry, table_of
 from cacheguard.orm.types import Connection, Field, ModelClass
@@ -48,10 +48,7 @@ class Index:
         max_rows = cached.policy.max_rows
         self.limit = min(max_rows, MAX_COMPOSITE_KEYS) if len(fields) > 1 else max_rows
         connection, inner = connections[cached.alias], innermost(fields[0])
-        low, high = (
-            connection.ops.integer_field_range(inner.get_internal_type()) if is_integer(inner) else (0, -1)
-        )
-        self._range = range(low, min(high + 1, BIGINT.stop))
+        self._range = integers_of(inner, connection) or ()
         # Django's fields only ask it for features, which an event loop's own connection can't look up.
         self._any_connection = connection if is_djangos(inner, "get_db_prep_value") else None
 

@@ -41,6 +41,14 @@ def is_integer(field: Field) -> bool:
     return innermost(field).get_internal_type() in _INTEGERS
 
 
+def integers_of(field: Field, connection: Connection) -> range | None:
+    """Return the values that fit an integer field's column, or None for another field."""
+    if not is_integer(field):
+        return None
+    low, high = connection.ops.integer_field_range(innermost(field).get_internal_type())
+    return range(low, min(high + 1, BIGINT.stop))
+
+
 def _spell_integer(value: object) -> str | None:
     return int.__repr__(value) if isinstance(value, int) and BIGINT.start <= value < BIGINT.stop else None
 

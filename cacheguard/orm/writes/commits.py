@@ -34,6 +34,11 @@ class Commit:
         """The slots that another process was writing at the same moment."""
         return self._lock.contended
 
+    @property
+    def has_lost_rows(self) -> bool:
+        """Whether the lock has dropped a row that no statement returned."""
+        return not self._lock.had_rows.issubset(self._write_set.returned)
+
     def needs(self, read_back: ReadBack) -> bool:
         """Return whether a saved row is worth having in the cache, and is not there yet."""
         if read_back.slot in self._lock.had_rows:

@@ -1,11 +1,15 @@
 """Turns the values that rows had before and after a statement into a `Change`. It does no I/O."""
 
 from collections.abc import Collection, Sequence
+from datetime import date
+from uuid import UUID
 
 from cacheguard.orm.dependencies import Change
 from cacheguard.orm.schema.tables import Table
 
 Row = Sequence[object]
+
+_EQUAL_IF_SAME = frozenset({str, int, bytes, date, UUID})
 
 
 class Watched:
@@ -75,4 +79,4 @@ class Watched:
 def _differ(old: object, new: object) -> bool:
     """A reader can tell apart values that Python finds equal, such as `1.0` and `1.00`."""
     kind = type(old)
-    return kind is not type(new) or old != new or (kind is not str and repr(old) != repr(new))
+    return kind is not type(new) or old != new or (kind not in _EQUAL_IF_SAME and repr(old) != repr(new))

@@ -73,10 +73,10 @@ class Transactions:
         if not self._in_transaction:
             self._conclude_unseen()
 
-    @property
-    def may_read_back(self) -> bool:
-        """Whether `read_back` could do anything for the latest save."""
-        return self._in_transaction or self._last_commit is not None
+    def may_read_back(self, only_if_cached: bool) -> bool:
+        """Return whether `read_back` could do anything for the latest save."""
+        commit = self._last_commit
+        return self._in_transaction or (commit is not None and (commit.has_lost_rows or not only_if_cached))
 
     def read_back(self, row: ReadBack) -> None:
         """Have the row that was just saved read once it has committed, unless it is stored without that."""

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
+
+from msgspec import Struct, structs
 
 from cacheguard.orm.schema.tables import Table
 
@@ -26,8 +27,7 @@ class Where(NamedTuple):
     depends_on_row_alone: bool
 
 
-@dataclass(slots=True)
-class Write:
+class Write(Struct, eq=False):
     verb: Verb
     sql: str
     params: Sequence[object]
@@ -55,6 +55,14 @@ class Write:
     has_returning: bool = False
     # Whether the cursor's `lastrowid` will name the only row.
     has_row_id: bool = False
+
+    def for_row(self, params: Sequence[object], key: Sequence[object]) -> "Write":
+        """Return the same statement with other parameters. `key` is those of its WHERE clause."""
+        assert self.where is not None
+        assert self.table is not None
+        keys = None if self.keys is None else [str(self.table.key.spell(key))]
+        where = Where(self.where.sql, key, self.where.depends_on_row_alone)
+        return structs.replace(self, params=params, keys=keys, where=where)
 
     def matches(self, sql: object, params: object) -> bool:
         """Return whether this is what reached the cursor. An execute wrapper may have added comments."""

@@ -4,8 +4,8 @@ A trigger adds a record for each write that does not carry our mark. The record'
 of `records.Payload`, or NULL for "anything in this table".
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from cacheguard.orm.internals.connections import Row, execute_untracked
@@ -88,12 +88,11 @@ class Triggers:
     def connected(self, connection: Connection) -> None:
         """Prepare a connection that has just been opened."""
 
-    @contextmanager
     def marked(
         self, connection: Connection, catalogue: Catalogue, table: Table, cache: int, sql: str
-    ) -> Iterator[str]:
+    ) -> AbstractContextManager[str]:
         """Yield the statement in a form that the table's triggers pass over, if they trust `cache`."""
-        yield sql
+        return nullcontext(sql)
 
     def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
         """Return the open transaction's records as (root, layout, payload).

@@ -1,0 +1,80 @@
+"""A `save()` is compiled once for its model and fields, and still sends what Django would."""
+
+from itertools import product
+from unittest import mock
+
+import pytest
+from django.db import DatabaseError, connection
+from django.db.models import F
+from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
+
+from tests.app.models import Book, Item, Restaurant, Shelf, Ticket
+from tests.writes.support import SERVING, assert_fresh, plain_django, warm
+
+pytestmark = SERVING
+
+
+def sent(save):
+    """Return the UPDATEs that a project's execute wrapper sees, and the save's error."""
+    seen = []
+
+    def note(execute, sql, params, many, context):
+        if sql.startswith("UPDATE"):
+            seen.append((sql, repr(tuple(params))))
+        return execute(sql, params, many, context)
+
+    with connection.execute_wrapper(note):
+        try:
+            save()
+        except (DatabaseError, ValueError, TypeError) as error:
+            return seen, type(error), str(error)
+    return seen
+
+
+def test_every_save_sends_djangos_statement(items):
+    ticket, shelf = Ticket.objects.create(), Shelf.objects.create()
+    Restaurant.objects.create(pk=1)
+    saves = [
+        *(
+            Item(pk=pk, slug=slug, stock=stock, shelf=place).save
+            for pk, slug, stock, place in product([1, "1"], [None, "a"], [3, "x", None], [None, shelf])
+        ),
+        lambda: Item(pk=1, stock=F("stock") + 1).save(),
+        lambda: Item(pk=1, stock=shelf).save(),
+        lambda: Item(pk=2, stock=5, name="%s").save(update_fields=["stock", "name"]),
+        lambda: Item(pk=99).save(force_update=True),
+        lambda: Item(pk=2**70).save(force_update=True),
+        Ticket(pk=ticket.pk, seat=4).save,
+        Restaurant(pk=1, name="Inn", stars=2).save,
+    ]
+    with plain_django():
+        expected = [sent(save) for save in saves]
+    for _ in range(3):
+        assert [sent(save) for save in saves] == expected
+
+
+def test_a_later_save_compiles_nothing_and_drops_its_own_row():
+    books = Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 7))
+    for book in books[:4]:
+        book.save()
+    warm(Book, [5, 6])
+    books[4].stock, books[4].extra = 8, {"new": [1]}
+    with mock.patch.object(SQLCompiler, "compile", side_effect=AssertionError):
+        books[4].save()
+    assert_fresh(Book, [5, 6])
+    assert Book.objects.get(pk=5).stock == 8
+
+
+@pytest.mark.once
+def test_a_package_that_patches_the_compiler_sees_every_save():
+    execute, seen = SQLUpdateCompiler.execute_sql, []
+
+    def patched(compiler, *args):
+        seen.append(compiler.query.model)
+        return execute(compiler, *args)
+
+    shelf = Shelf.objects.create()
+    with mock.patch.object(SQLUpdateCompiler, "execute_sql", patched):
+        for _ in range(5):
+            shelf.save()
+    assert seen == [Shelf] * 5
