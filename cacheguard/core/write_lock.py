@@ -46,6 +46,12 @@ class WriteLock:
         self.take()
         self._log.refuse_new_primary()
 
+    def confirm(self) -> None:
+        """As `acquire`, for a lock that is held already. It is taken again only if Redis has lost it."""
+        if not (self._log.is_intact(self._names, self._token) and self._has_waited):
+            self.take()
+        self._log.refuse_new_primary()
+
     def take(self) -> None:
         """Lock the slots, and wait for their holders."""
         self._listener.loop.start()

@@ -47,7 +47,7 @@ def _load(index: Index, keys: Sequence[str]) -> dict[str, Value | Verdict]:
     size = min(BATCH, index.limit)
     found: dict[str, Value | Verdict] = {}
     if 0 < len(keys) <= size:
-        loaded = dict(index.load(keys, [""] * len(index.source.generations)))
+        loaded = dict(index.load(keys, {}))
         if len(keys) == 1:
             return loaded
         found |= {key: value for key, value in loaded.items() if not isinstance(value, Verdict)}

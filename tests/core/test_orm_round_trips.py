@@ -38,11 +38,22 @@ def cost(read):
 
 @pytest.mark.parametrize("name", READS)
 def test_a_miss_takes_two_trips_and_a_select_and_a_hit_in_redis_two_trips_at_most(books, name):
-    Shelf.objects.get(pk=1)  # a lookup by key loads each row that it joins by itself
     miss = cost(READS[name])
     runtime().local.clear()
     trips, selects = cost(READS[name])
     assert (miss, trips in (1, 2), selects, cost(READS[name])) == ((2, 1), True, 0, (0, 0))
+
+
+def test_a_miss_by_slug_stores_the_rows_that_it_joins(books):
+    assert cost(lambda: Book.objects.select_related("shelf").get(slug="1")) == (2, 1)
+    assert cost(lambda: (Book.objects.get(pk=1), Shelf.objects.get(pk=1))) == (0, 0)
+
+
+def test_a_listing_stores_no_row_again_that_is_in_memory(books):
+    list(Book.objects.order_by("title"))
+    with redis_trips() as trips:
+        assert len(Book.objects.order_by("slug")) == 30
+    assert [b":row:" in sent for sent in trips] == [False, False]
 
 
 @pytest.mark.parametrize(("count", "trips"), [(10, 0), (11, 1)])

@@ -11,6 +11,7 @@ from cacheguard.conf import Policy
 from cacheguard.core import audit as auditing
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Bypass, Contended
+from cacheguard.core.read.read_slots import Kept
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots import inspection, scripts
 from cacheguard.core.slots.commands import BATCH_BYTES
@@ -72,7 +73,7 @@ class Shop:
 
     def page(self, name="all", between=lambda: None):
         if entry := runtime().lease.recall(name):
-            return entry.value
+            return entry.value.values
         reading = self.reading()
 
         def load_listing(keys, stamp):
@@ -91,7 +92,7 @@ class Shop:
         )
         reading.confirm()
         page = [(products[key][0], *makers[products[key][1]]) for key in keys]
-        reading.remember(name, page, 100)
+        reading.remember(name, Kept(page))
         return page
 
     def write(self, key, row, *names):

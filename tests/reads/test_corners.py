@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import (
     Case,
     F,
@@ -30,7 +30,7 @@ from cacheguard.orm.internals import recipes
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import queries
 from tests.reads.oracle import assert_right, assert_served, sql
-from tests.reads.zoo.models import Account, Profile
+from tests.reads.zoo.models import Account, Label, Profile
 
 
 @pytest.fixture(autouse=True)
@@ -199,3 +199,25 @@ def test_a_transform_that_goes_by_the_language_is_resolved_for_each_caller():
             with translation.override(language):
                 assert_right(lambda: Book.objects.filter(extra__translated=1).count())
                 assert_right(lambda: list(Book.objects.order_by("extra__translated", "pk")))
+
+
+@pytest.mark.databases("sqlite", "mariadb")
+def test_a_row_whose_foreign_key_dangles_is_not_stored_as_missing_by_a_join(configure):
+    configure(MODELS={"contenttypes.ContentType": {}})
+    with connection.constraint_checks_disabled():
+        Label.objects.create(pk=1, content_type_id=9999, object_id=1)
+    assert_right(lambda: Label.objects.select_related("content_type").get(pk=1))
+    assert_served(lambda: Label.objects.get(pk=1))
+
+
+def test_a_many_to_many_manager_is_the_same_when_it_is_made_from_an_earlier_one():
+    def attributes(manager):
+        return {name: value for name, value in vars(manager).items() if name != "creation_counter"}
+
+    for instance, name in ((Book(pk=1), "tags"), (Book(pk=2), "tags"), (Tag(name="a"), "books")) * 2:
+        ours = getattr(instance, name)
+        djangos = type(ours).__new__(type(ours), instance)
+        type(ours).__init__.__wrapped__(djangos, instance)
+        assert attributes(ours) == attributes(djangos)
+    with pytest.raises(ValueError, match="needs to have a value"):
+        Book().tags.all()

@@ -9,6 +9,7 @@ from django.db import Error, connection, connections, transaction
 from django.db.backends.base.operations import BaseDatabaseOperations
 from django.db.backends.utils import CursorWrapper
 from django.db.models import QuerySet
+from django.db.models.deletion import Collector
 from django.test import override_settings
 
 from cacheguard.core.write_lock import WriteLock
@@ -34,6 +35,7 @@ def plain_django():
     patched = [
         (BaseDatabaseOperations, "compiler"),
         (QuerySet, "_update"),
+        (Collector, "delete"),
         (CursorWrapper, "_execute"),
         (CursorWrapper, "_executemany"),
     ]

@@ -67,7 +67,7 @@ def hot(over, spawn):
     rival = spawn()
     rival.call(be_patient)
     rival.call(hold_lock)
-    for _ in range(hot_rows.STREAK + 1):
+    for _ in range(4):
         sell()
     rival.call(hold_lock)
 
@@ -104,7 +104,7 @@ def test_a_sale_that_redis_cannot_be_told_of_leaves_a_record(hot, monkeypatch):
         raise RedisAway
 
     with monkeypatch.context() as patch:
-        patch.setattr(WriteLock, "acquire", away)
+        patch.setattr(WriteLock, "confirm", away)
         assert sell() == 1
     assert Record.objects.count() == 1
     assert stock() == 5
@@ -120,7 +120,7 @@ def heat_up(seconds):
     be_patient()
     stop_the_clock()
     hot_rows.STATEMENT_SECONDS = seconds
-    for _ in range(hot_rows.STREAK):
+    for _ in range(3):
         sell()
 
 

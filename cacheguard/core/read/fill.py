@@ -67,7 +67,7 @@ class Fill:
 
     def _load(self, load: Loader) -> Mapping[str, Value | Verdict]:
         began = monotonic()
-        loaded = load(self.keys, self._answer.stamp(self.source))
+        loaded = load(self.keys, {name: value for name, (value, _) in self._answer.generations.items()})
         self._runtime.link.latency.note_database(monotonic() - began)
         return loaded
 
@@ -104,13 +104,13 @@ class Fill:
     def _offers(self) -> list[Offer]:
         answer, offers = self._answer, []
         for source, (values, is_checked) in self.offered.items():
-            is_stamped = set(self.source.generations).issuperset(source.generations)
+            is_stamped = answer.generations.keys() >= set(source.generations)
             if is_stamped and (is_checked or answer.reply.position):
                 encoded = {key: self._payload(source, value) for key, value in values.items()}
                 payloads = {key: each for key, each in encoded.items() if each not in (b"", UNCACHEABLE)}
                 position = None if is_checked else answer.reply.position
                 hold = answer.request.hold if source.policy.local else 0
-                offers.append(Offer(source, payloads, "".join(answer.stamp(source)), position, hold))
+                offers.append(Offer(source, payloads, answer.stamp(source), position, hold))
         return offers
 
     def end(self) -> None:
@@ -120,7 +120,7 @@ class Fill:
         self._is_open = False
         answer, source, offers, asked = self._answer, self.source, self._offers(), monotonic()
         with suppress(RedisAway):
-            stamp, hold = "".join(answer.stamp(source)), answer.request.hold
+            stamp, hold = answer.stamp(source), answer.request.hold
             *offered, own = self._runtime.slots.store(
                 source, self._payloads, answer.token, stamp, hold, offers
             )

@@ -7,7 +7,7 @@ from time import monotonic
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.local.sizes import size_of
+from cacheguard.core.local.sizes import is_immutable, size_of, unshared
 from cacheguard.core.local.tier import LocalEntry
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import REFRESH_DUE, Reply, Request, State
@@ -30,8 +30,8 @@ class Answer(Struct):
     # The value of each generation, and until when this process holds it.
     generations: dict[str, tuple[str, float]]
 
-    def stamp(self, source: Source) -> list[str]:
-        return [self.generations[name][0] for name in source.generations]
+    def stamp(self, source: Source) -> str:
+        return "".join([self.generations[name][0] for name in source.generations])
 
     def sentinel(self) -> bytes:
         """Return what said, as of this read, that a key does not exist. It is empty if that was not known."""
@@ -55,6 +55,19 @@ class Answer(Struct):
         ]
 
 
+class Kept(Struct):
+    """An answer in the local tier. That of one slot is its value, or nothing for its sentinel."""
+
+    values: Sequence[Value]
+    # Whether no part of them can be changed, so that callers may share them.
+    is_immutable: bool = True
+    # What else the caller has to know to use them.
+    conditions: Value = ()
+
+    def unshared(self) -> Sequence[Value]:
+        return self.values if self.is_immutable else list(map(unshared, self.values))
+
+
 def hold_length(runtime: Runtime, source: Source, now: float) -> int:
     """Return for how many milliseconds to ask to hold a source's values."""
     return runtime.lease.hold_length(now) if source.policy.local and not runtime.listener.loop.stopped else 0
@@ -75,7 +88,7 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[Request]) -> list[Ans
     held: dict[str, tuple[str, float]] = {}
     for request in requests:
         if request.hold:
-            for name in request.source.generations + request.source.absence:
+            for name in request.generations:
                 entry = local.recall((None, name), asked)
                 if entry is not None and asked < entry.created + GENERATION_REUSE:
                     held[name] = (entry.value, entry.expires)
@@ -108,5 +121,6 @@ def keep(
     """Keep one slot's value in memory, or None for its sentinel."""
     part = (source, key)
     parts = (part,) if source.fleet_name or source.is_result else ()
-    entry = LocalEntry(value, size_of(value), frozenset(slots), expires, audit, parts, fill)
+    kept = Kept(()) if value is None else Kept((value,), is_immutable(value))
+    entry = LocalEntry(kept, size_of(value), frozenset(slots), expires, audit, parts, fill)
     runtime.local.keep(part, entry, version)

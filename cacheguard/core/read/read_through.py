@@ -7,10 +7,10 @@ from time import monotonic
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.errors import Bypass, CoreReason
-from cacheguard.core.local.sizes import unshared
+from cacheguard.core.local.sizes import size_of, unshared
 from cacheguard.core.local.tier import LocalEntry, Part
 from cacheguard.core.read.fill import Fill
-from cacheguard.core.read.read_slots import ask
+from cacheguard.core.read.read_slots import Kept, ask
 from cacheguard.core.read.redis_read import RedisRead, Want
 from cacheguard.core.read.replicas import read_replica
 from cacheguard.core.read.validation import ReadValidation, Step
@@ -49,11 +49,15 @@ class ReadThrough:
         self._audit = audit
         self._validation = ReadValidation()
 
-    def get(self, source: Source, keys: Sequence[str], load: Loader) -> dict[str, Value]:
-        """Return the values of those keys that exist."""
-        return self.get_many([(source, keys, load)])[0]
+    def get(
+        self, source: Source, keys: Sequence[str], load: Loader, offered: tuple[str, ...] = ()
+    ) -> dict[str, Value]:
+        """Return the values of those keys that exist. `offered` is the generations of what `load` offers."""
+        return self.get_many([(source, keys, load)], offered)[0]
 
-    def get_many(self, reads: Sequence[tuple[Source, Sequence[str], Loader]]) -> list[dict[str, Value]]:
+    def get_many(
+        self, reads: Sequence[tuple[Source, Sequence[str], Loader]], offered: tuple[str, ...] = ()
+    ) -> list[dict[str, Value]]:
         """As `get` for several sources, in one round trip that also confirms the earlier steps."""
         results, wants = [], []
         for source, keys, load in reads:
@@ -69,7 +73,7 @@ class ReadThrough:
                 if self.may_lag:
                     missed = self._from_replica(source, missed, found)
             if missed:
-                wants.append(Want(source, missed, load, found, list(self._rejected.get(source, ()))))
+                wants.append(Want(source, missed, load, found, list(self._rejected.get(source, ())), offered))
         if wants:
             self._from_redis(wants)
         return results
@@ -82,6 +86,11 @@ class ReadThrough:
         loading = self._loading
         if loading and loading[1] == threading.get_ident():
             loading[0].offer(source, values, checked)
+
+    def holds(self, source: Source, key: str) -> bool:
+        """Return whether a slot's value is in memory, so that there is no use in offering it."""
+        entry = self.runtime.local.entries.get((source, key))
+        return entry is not None and entry.expires > self.began
 
     def skip_validation(self) -> None:
         """The caller checks what was read so far by itself, so `confirm` need not."""
@@ -122,11 +131,12 @@ class ReadThrough:
         if self._validation.parts > 1:
             self._validation.confirm(self.runtime, self._audit)
 
-    def remember(self, key: Hashable, value: object, size: int, until: float = math.inf) -> None:
+    def remember(self, key: Hashable, kept: Kept) -> None:
         """After `confirm`, keep what was made of the values for `LocalTier.recall`, if all are held."""
         steps = self._validation.steps
         if not steps or self._has_lagged:
             return
+        until = math.inf
         slots: list[str] = []
         parts: list[Part] = []
         for step in steps:
@@ -135,7 +145,7 @@ class ReadThrough:
             if step.source.fleet_name or step.source.is_result:
                 parts += [(step.source, each) for each in step.fills]
         if until > self.began:
-            entry = LocalEntry(value, size, frozenset(slots), until, self._audit, parts)
+            entry = LocalEntry(kept, size_of(kept.values), frozenset(slots), until, self._audit, parts)
             self.runtime.local.keep(key, entry, min([step.version for step in steps]))
 
     def _refuse_written(self, names: Collection[str]) -> None:
@@ -155,6 +165,7 @@ class ReadThrough:
         step.current_at = loaded
         if not validation.steps:  # the step of the SELECT was skipped, and this one stands for it
             validation.add(step, True, self.began)
+            self._loaded = fill, step
         else:
             validation.steps.append(step)
         return [key for key in keys if key not in values]
@@ -170,10 +181,10 @@ class ReadThrough:
             ):
                 missed.append(key)
                 continue
-            if entry.value is None:
-                self._note_sentinel(source)
+            if values := entry.value.unshared():
+                found[key] = values[0]
             else:
-                found[key] = unshared(entry.value)
+                self._note_sentinel(source)
             if step is None:
                 validation.steps.append(step := Step(source, {}, [], math.inf, version))
             step.fills[key] = entry.fill

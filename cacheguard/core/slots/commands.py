@@ -59,6 +59,12 @@ class Request(Struct):
     known: dict[str, str] = {}
     # Who is to be listed, if not this process.
     holder: str = ""
+    # Further generations to read if a fill token is granted: those of the values that its loader may offer.
+    offered: tuple[str, ...] = ()
+
+    @property
+    def generations(self) -> tuple[str, ...]:
+        return self.source.generations + self.source.absence + self.offered
 
 
 class Reply(Struct):
@@ -121,15 +127,18 @@ class Slots:
         source, prefix = request.source, request.source.prefix
         names: list[str] = []
         parts: list[str | int] = []
-        for name in source.generations + source.absence:
+        for name in request.generations:
             if name in known:
                 parts.append(known[name])
             else:
                 names.append(name)
                 parts.append(len(names))
         first, stamped = len(names) + 1, len(source.generations)
+        own = stamped + len(source.absence)
         names += [prefix + key for key in keys]
-        options = self._options(request, token, parts[:stamped], parts[stamped:], first, len(names))
+        options = self._options(
+            request, token, parts[:stamped], parts[stamped:own], parts[own:], first, len(names)
+        )
         if with_log:
             names.append(LOG)
         return scripts.READ, names, (options,)
@@ -154,13 +163,10 @@ class Slots:
         """Read the generations that the caller lacks, and then the values in several scripts."""
         link = self._link
         lacking = {
-            name: request
-            for request in requests
-            for name in request.source.generations + request.source.absence
-            if name not in request.known
+            name: request for request in requests for name in request.generations if name not in request.known
         }
         calls: list[Call] = [
-            (scripts.READ, [name], (self._options(request, token, [1], [], 2, 1),))
+            (scripts.READ, [name], (self._options(request, token, [1], [], [], 2, 1),))
             for name, request in lacking.items()
         ]
         read = dict(zip(lacking, link.run_all(calls) if calls else (), strict=True))
@@ -175,7 +181,7 @@ class Slots:
             if stopped := [read[name][0] for name in source.generations if name not in known]:
                 reply.values = [stopped[0], 0, 0] * len(keys)
                 continue
-            known = dict.fromkeys(source.absence, "?") | known  # no sentinel matches a locked generation
+            known = dict.fromkeys(request.generations, "?") | known  # no sentinel matches a locked generation
             for at in range(0, len(keys), size):
                 calls.append(self._call(request, keys[at : at + size], known, token, not link.sharded))
                 owners.append(reply)

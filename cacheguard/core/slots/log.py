@@ -1,6 +1,5 @@
 """Write locks, the invalidation log and process leases as Python calls. lua/log.lua describes the log."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import NamedTuple
@@ -95,6 +94,12 @@ class InvalidationLog:
         """`has_waited` says that the caller has waited for every holder that its lock found."""
         return self._revoke(scripts.UNLOCK, names, token, has_waited, rows)
 
+    def is_intact(self, names: Sequence[str], token: str) -> bool:
+        """Return whether Redis still has this lock on every slot."""
+        size = 1 if self._link.sharded else scripts.BATCH
+        calls = [(scripts.INTACT, names[at : at + size], [token]) for at in range(0, len(names), size)]
+        return all(self._link.run_all(calls))
+
     def _revoke(
         self, script: Script, names: Iterable[str], token: str, has_waited: bool, rows: Rows
     ) -> Revoked:
@@ -107,7 +112,9 @@ class InvalidationLog:
             start, done = done, len(revoked.names)
             for at in range(start, done, size):
                 batch = batches[request := self._tokens.new()] = revoked.names[at : at + size]
-                calls.append((script, [*batch, *log], self._arguments(batch, token, request, has_waited, rows)))
+                calls.append(
+                    (script, [*batch, *log], self._arguments(batch, token, request, has_waited, rows))
+                )
             for (request, batch), packed in zip(batches.items(), link.run_all(calls), strict=True):
                 reply = _decode_reply(packed)
                 revoked.note(reply, request, batch)

@@ -24,8 +24,8 @@ class Verdict(Enum):
     UNCACHEABLE = "only the database can answer"
 
 
-# Takes keys, and the values of the source's generations. A key left out does not exist.
-Loader = Callable[[Sequence[str], Sequence[str]], Mapping[str, Value | Verdict]]
+# Takes keys, and the value of each generation that was read for them. A key left out does not exist.
+Loader = Callable[[Sequence[str], Mapping[str, str]], Mapping[str, Value | Verdict]]
 
 
 class CodecError(ValueError):

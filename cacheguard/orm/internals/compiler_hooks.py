@@ -15,7 +15,7 @@ from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGL
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.admission import Admission
-from cacheguard.orm.internals.deferred import DeferredQuery, deferred
+from cacheguard.orm.internals.deferred import DeferredQuery, deferred, query_for_get
 from cacheguard.orm.internals.freezing import RECIPE, VALUES, Unfreezable, freeze
 from cacheguard.orm.internals.patching import patch, wrap
 from cacheguard.orm.internals.select import Select
@@ -89,11 +89,17 @@ def mark_bypass(query: Query, bypass: Bypass) -> None:
 
 
 def begin(
-    query: Query, using: str | None, hints: Hints, elide_empty: bool = True, chunk_size: int | None = None
+    query: Query,
+    using: str | None,
+    hints: Hints,
+    elide_empty: bool = True,
+    chunk_size: int | None = None,
+    is_get: bool = False,
 ) -> tuple[Plan, str, Admission]:
     """Return the query's plan, the alias that Django would read from, and the caller's state.
 
-    `chunk_size` is given for an iterator, which can't hold any number of rows.
+    `chunk_size` is given for an iterator, which can't hold any number of rows. With `is_get`, the plan is
+    for `get()` of the query.
     """
     state = query.__dict__
     marks = vars(state["inner_query"]) if "inner_query" in state else state
@@ -117,10 +123,10 @@ def begin(
         _refuse_unsent(query, using)
         raise
     limit = chunk_size and cached.policy.max_rows + 1
-    if recipe is None:
-        return plan_for(cached, Select(query, cached.alias, elide_empty, limit)), alias, admission
-    key = (recipe, state[VALUES], cached, limit)
-    plan = plans.get(key) or new_plan(key, cached, Select(query, cached.alias, elide_empty, limit))
+    key = recipe and (recipe, state[VALUES], cached, limit, is_get)
+    if (plan := plans.get(key)) is None:
+        select = Select(query_for_get(query) if is_get else query, cached.alias, elide_empty, limit)
+        plan = new_plan(key, cached, select) if key else plan_for(cached, select)
     if isinstance(plan, tuple):
         raise Bypass(*plan)
     return plan, alias, admission

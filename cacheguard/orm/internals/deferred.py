@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, SupportsIndex
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.db.models.query import MAX_GET_RESULTS, ValuesIterable
 from django.db.models.sql import Query
 
@@ -35,6 +35,7 @@ _READERS = frozenset(
 )
 
 _set = object.__setattr__
+_SET = Method(_set)
 
 
 def recipe_of(query: Query) -> Recipe | None:
@@ -79,28 +80,16 @@ def _derive(query: Query, derive: Callable[[Query], Query]) -> Query:
     return deferred(found.state_with(state[VALUES])) if found else derive(_built(state))
 
 
-def _narrow(query: Query, condition: Q) -> None:
-    query.add_q(condition)
-    query.clear_ordering(force=True, clear_default=True)
-    query.set_limits(high=MAX_GET_RESULTS)
-
-
 def _narrowed(query: Query) -> Query:
     narrowed = query.chain()
-    _narrow(narrowed, Q())
+    narrowed.clear_ordering(force=True, clear_default=True)
+    narrowed.set_limits(high=MAX_GET_RESULTS)
     return narrowed
 
 
-_NARROW, _SET = Method(_narrow, resolves=True, filters=True), Method(_set)
-
-
-def query_for_get(query: Query, args: tuple[Q, ...], kwargs: dict[str, object]) -> Query:
+def query_for_get(query: Query) -> Query:
     """Return the query that `get()` makes of one that is not sliced, combined or distinct."""
-    if not args and not kwargs:
-        return _derive(query, _narrowed)
-    narrowed = query.chain()
-    _follow(narrowed, _NARROW, (Q(*args, **kwargs),), {})
-    return narrowed
+    return _derive(query, _narrowed)
 
 
 class DeferredQuery(Query):

@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from itertools import repeat
-from typing import Any, TypeGuard
+from typing import Any
 from uuid import UUID
 
 from django.db.models import F, Field, Model, Q, QuerySet, Subquery
@@ -29,6 +29,7 @@ MAX_TEXT = 1000
 _BY_VALUE = frozenset({bool, UUID, date, timedelta})
 # Equal values of these can still differ, as 1.0 does from 1.00.
 _BY_TEXT = frozenset({float, Decimal, time})
+_PARAMETERS = frozenset({int, str, UUID, datetime})
 _COLLECTIONS = frozenset({tuple, list, set, frozenset})
 _DERIVED = frozenset({"_constructor_args", "identity", "convert_value"})
 
@@ -61,34 +62,32 @@ def freeze_condition(condition: object, values: list[object]) -> Hashable:
         return freeze(condition, values)
     frozen: list[Hashable] = [Q, condition.connector, condition.negated]
     for child in condition.children:
-        if _is_lookup(child):
-            frozen.append((child[0], _freeze_operand(child[1], values)))
+        if type(child) is tuple:
+            name, operand = child
+            frozen.append((name, _freeze_operand(operand, values)))
         else:
             frozen.append(freeze_condition(child, values))
     return tuple(frozen)
-
-
-def _is_lookup(child: object) -> TypeGuard[tuple[str, object]]:
-    return type(child) is tuple and len(child) == 2 and type(child[0]) is str
 
 
 def _may_be_parameter(value: object) -> bool:
     """Django treats an empty text specially. In another zone, equal datetimes can be different moments."""
     if type(value) is str:
         return 0 < len(value) <= MAX_TEXT
-    return type(value) is int or type(value) is UUID or (type(value) is datetime and value.tzinfo is UTC)
+    return value.tzinfo is UTC if type(value) is datetime else type(value) in _PARAMETERS
 
 
 def _freeze_operand(value: object, values: list[object]) -> Hashable:
     kind: Any = type(value)
-    if _may_be_parameter(value):
+    if kind is int or (kind in _PARAMETERS and _may_be_parameter(value)):
         values.append(value)
         return kind  # type: ignore[no-any-return]
     if isinstance(value, Model) and _may_be_parameter(pk := value.pk):
         meta = value._meta
         if meta.pk.remote_field and any(getattr(value, name) != pk for name in _names_of_key(meta.pk)):
             raise Unfreezable
-        return meta, _freeze_operand(pk, values)
+        values.append(pk)
+        return meta, id(type(pk))
     if kind in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset) and len(value) <= MAX_ITEMS:
         return kind, *map(_freeze_operand, value, repeat(values))
     return freeze(value, values)
@@ -176,7 +175,7 @@ class Copier:
             return self.copy(condition)
         copied: Any = copy(condition)
         copied.children = [
-            (each[0], self._copy_operand(each[1])) if _is_lookup(each) else self.copy_condition(each)
+            (each[0], self._copy_operand(each[1])) if type(each) is tuple else self.copy_condition(each)
             for each in condition.children
         ]
         return copied

@@ -19,7 +19,7 @@ from django.db.models.sql import Query
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals.compiler_hooks import BYPASS, begin, evaluating, mark_bypass
-from cacheguard.orm.internals.deferred import DeferredQuery, deferred, query_for_get, recipe_of
+from cacheguard.orm.internals.deferred import DeferredQuery, deferred, recipe_of
 from cacheguard.orm.internals.patching import patch, wrap
 from cacheguard.orm.internals.recipes import Recipe
 from cacheguard.orm.internals.selection import adds_nothing
@@ -147,10 +147,12 @@ def _instances(plan: Plan, served: Served, alias: str, queryset: Rows) -> list[M
     return instances
 
 
-def _evaluate(queryset: Rows, query: Query, chunk_size: int | None = None) -> list[Model]:
+def _evaluate(
+    queryset: Rows, query: Query, chunk_size: int | None = None, is_get: bool = False
+) -> list[Model]:
     if queryset._for_write:
         raise Bypass(QueryReason.FOR_UPDATE if query.select_for_update else QueryReason.FOR_A_WRITE)
-    plan, alias, admission = begin(query, queryset._db, queryset._hints, True, chunk_size)
+    plan, alias, admission = begin(query, queryset._db, queryset._hints, True, chunk_size, is_get)
     return _instances(plan, answer(plan, admission), alias, queryset)
 
 
@@ -195,10 +197,14 @@ def _get(get: Callable[..., Model], queryset: Rows, /, *args: Q, **kwargs: objec
         return get(queryset, *args, **kwargs)
     model, found = queryset.model, None
     try:
-        if recipe_of(query) is _blanks.get(model) and adds_nothing(queryset):
-            found = _get_by_key(model, queryset._db, queryset._hints, args, kwargs)
-        if found is None and not _has_iterator(args, kwargs):
-            found = _evaluate(queryset, query_for_get(query, args, kwargs))
+        if not (args or kwargs):
+            found = _evaluate(queryset, query, None, True)
+        else:
+            if recipe_of(query) is _blanks.get(model) and adds_nothing(queryset):
+                found = _get_by_key(model, queryset._db, queryset._hints, args, kwargs)
+            if found is None and not _has_iterator(args, kwargs):
+                (narrowed := query.chain()).add_q(Q(*args, **kwargs))
+                found = _evaluate(queryset, narrowed, None, True)
     except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
         queryset = bypassing(queryset, bypass)
     return get(queryset, *args, **kwargs) if found is None else _only(model, found)
@@ -244,7 +250,7 @@ def _get_by_key(
     index = cached.named_indexes.get(name)
     if index is None or (key := index.key_for(value)) is None:
         return None
-    if not listeners.get() and (rows := recall(cached, (index, key), admission)) is not None:
+    if not listeners.get() and (rows := recall(cached, (index.plan_prefix, key), admission)) is not None:
         cached.runtime.stats.counts[cached.label, "memory"] += 1
         return cached.row_query.selection.instances(rows, alias)
     plan = RowLookup(index, [key])

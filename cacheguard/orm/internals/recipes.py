@@ -6,7 +6,7 @@ keeps the query that the calls built, and leads to the recipes of the calls that
 
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from operator import is_
@@ -55,6 +55,10 @@ class Method:
     # Whether it changes the query's expressions, and whether its first argument is a filter's condition.
     resolves: bool = False
     filters: bool = False
+    freeze: Callable[[object, Any], Hashable] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "freeze", freeze_condition if self.filters else freeze)
 
 
 class _Refusal:
@@ -107,20 +111,17 @@ class Recipe:
     ) -> State | None:
         """Return the state of the query after this call, or None if Django has to make the call."""
         new: list[object] = []
-        collected = new if method.resolves else None
+        collected = repeat(new if method.resolves else None)
         try:
-            frozen = (
-                map(freeze_condition, args, repeat(new))
-                if method.filters
-                else map(freeze, args, repeat(collected))
-            )
-            step = (self, method, *frozen, *map(freeze, kwargs.items(), repeat(collected)), len(kwargs))
-        except (Unfreezable, RecursionError):
+            step: tuple[Hashable, ...] = (self, method, *map(method.freeze, args, collected))
+            if kwargs:
+                step = (step, *map(freeze, kwargs.items(), collected))
+            known = _recipes.get(step)
+        except (Unfreezable, RecursionError, TypeError, ValueError):  # the last two for a malformed `Q`
             return None
-        known = _recipes.get(step)
         found = known or self._learn(step, method, args, kwargs, Probes(len(values), new))
         if new and type(found) is _Refusal:  # they are more than parameters, so each has a recipe of its own
-            step, new = (step, *new), []
+            step, new = (step, None, *new), []
             known = _recipes.get(step)
             found = known or self._learn(step, method, args, kwargs, None)
         if type(found) is not Recipe:

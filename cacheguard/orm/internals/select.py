@@ -105,22 +105,25 @@ class Select:
         """Return whether every table in the query holds a part of the queried row itself."""
         query = self._query
         return not vars(query)["_filtered_relations"] and all(
-            isinstance(join.join_field, OneToOneField) and join.join_field.remote_field.parent_link
+            _is_to_parent(join)
             for alias, join in query.alias_map.items()
             if isinstance(join, Join) and query.alias_refcount[alias]
         )
 
-    def selection(self) -> Selection:
-        """Return what a simple query selects, without compiling its filter."""
+    def unfiltered(self) -> Compiled:
+        """Return a simple query's SELECT of all rows, in no order, also of those whose relation dangles."""
         bare = Query(self.model)
         bare.select_related, bare.max_depth = self._query.select_related, self._query.max_depth
         bare.deferred_loading = self._query.deferred_loading
-        compiler = bare.get_compiler(self._alias)
-        try:
-            compiler.setup_query()
-        except Exception:
-            raise Bypass(QueryReason.INVALID) from None
-        return Selection(compiler)
+        bare.clear_ordering(force=True)
+        self._compile(bare)  # which adds the joins, and the next compile uses them again
+        own = {bare.base_table}
+        for alias, join in bare.alias_map.items():
+            if isinstance(join, Join) and join.parent_alias in own and _is_to_parent(join):
+                own.add(alias)
+            elif isinstance(join, Join):
+                bare.alias_map[alias] = join.promote()
+        return self._compile(bare)
 
     def compile(self) -> Compiled:
         if self._recipe and (known := self._recipe.memo.get(self._variant)):
@@ -192,6 +195,10 @@ class Select:
         if self.limit is not None:
             query.set_limits(high=self.limit)
         return query
+
+
+def _is_to_parent(join: Join) -> bool:
+    return isinstance(join.join_field, OneToOneField) and join.join_field.remote_field.parent_link
 
 
 def _ordering_of(query: Query) -> Sequence[object]:

@@ -1,6 +1,7 @@
 """Puts a query's rows together from its models' rows, which are kept in their own slots."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
 
@@ -52,11 +53,33 @@ class Assembly:
         """Return where the query's rows hold the primary key of one of the models."""
         return _positions(self.parts[number], self.models[number].model._meta.pk_fields)
 
-    def offer(self, reading: ReadThrough, rows: Sequence[Value]) -> None:
-        """Have the models' rows stored, which the query has just read."""
-        for part, cached in zip(self.parts, self.models, strict=True):
-            if len(positions := _positions(part, cached.fields)) == len(cached.fields):
-                cached.primary.offer(reading, map(picker(positions), rows))
+    @cached_property
+    def _pickers(self) -> list[Callable[[Value], Value] | None]:
+        """For each model, what takes its row out of the query's. None if the query lacks a part of it."""
+        found = [
+            _positions(part, cached.fields) for part, cached in zip(self.parts, self.models, strict=True)
+        ]
+        return [
+            picker(positions) if len(positions) == len(cached.fields) else None
+            for positions, cached in zip(found, self.models, strict=True)
+        ]
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return None not in self._pickers
+
+    def offer(self, reading: ReadThrough, rows: Sequence[Value], start: int = 0) -> None:
+        """Have the rows stored, which the query has just read, of the models from `start` on."""
+        for cached, pick in zip(self.models[start:], self._pickers[start:], strict=True):
+            if pick:
+                cached.primary.offer(reading, map(pick, rows), even_if_held=False)
+
+    def split(self, reading: ReadThrough, rows: Sequence[Value]) -> list[Value]:
+        """Offer the related models' rows, and return the queried model's."""
+        self.offer(reading, rows, start=1)
+        pick = self._pickers[0]
+        assert pick is not None
+        return list(map(pick, rows))
 
 
 def _positions(part: Part, fields: Iterable[Field]) -> list[int]:

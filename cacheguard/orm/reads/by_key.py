@@ -6,15 +6,14 @@ from typing import NamedTuple
 from cacheguard.core.errors import Bypass, Contended, CoreReason
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
-from cacheguard.orm.internals.select import Select, SimpleQuery
-from cacheguard.orm.internals.selection import Selection
+from cacheguard.orm.internals.select import Compiled, Select, SimpleQuery
 from cacheguard.orm.memo import Memo
 from cacheguard.orm.profile.shadow import Footprint
 from cacheguard.orm.reads.assembly import Assembly
 from cacheguard.orm.reads.by_query import Result
 from cacheguard.orm.reads.conditions import Order, Test, Undecided, fields_in, order_for, sort, test_for
 from cacheguard.orm.reads.plans import Answer, Plan
-from cacheguard.orm.reads.rows import CachedModel, Index
+from cacheguard.orm.reads.rows import CachedModel, Index, Joined
 from cacheguard.orm.reasons import QueryReason
 from cacheguard.orm.schema.conditions import Comparison, Condition, Junction
 from cacheguard.orm.types import Field
@@ -31,7 +30,8 @@ class RowLookup(Plan):
         self.cached = cached = index.cached
         self.selection = cached.row_query.selection
         self.tables = cached.tables
-        self.key = (index, *keys)
+        self.key = (index.plan_prefix, *keys)
+        self.is_one_slot = len(keys) == 1 and index is cached.primary
         self.bare_keys = keys if index is cached.primary else None
         self._index = index
         self._keys = keys
@@ -73,12 +73,18 @@ class _Join(NamedTuple):
 class _Shape:
     """The columns and relations that a lookup selects."""
 
-    def __init__(self, root: CachedModel, selection: Selection, also: Sequence[Field]) -> None:
+    def __init__(self, root: CachedModel, unfiltered: Compiled, also: Sequence[Field]) -> None:
+        sql, params, selection = unfiltered
         self.selection = selection
-        self.assembly = Assembly(root, selection, also)
+        self.assembly = assembly = Assembly(root, selection, also)
         joins = [self._join(number) for number in range(1, len(selection.parts))]
         self.joins = [join for join in joins if join]
         self.can_follow = len(self.joins) == len(joins)
+        self.joined = None
+        if joins and assembly.has_whole_rows:
+            names = {name: None for each in assembly.models[1:] for name in each.rows.generations}
+            others = tuple(name for name in names if name not in root.rows.generations)
+            self.joined = Joined(sql, params, assembly.tables, others, assembly.split)
 
     def _join(self, number: int) -> _Join | None:
         part, models = self.assembly.parts[number], self.assembly.models
@@ -146,6 +152,7 @@ class KeyLookup(RowLookup):
         self._slice = slice(query.start, query.stop)
         if tests or _is_cut(query, keys):
             self.bare_keys = None
+        self.is_one_slot = False
         self.key = (shape, _spelled(query.conditions), *order, query.start, query.stop)
         kinds = {each.get_internal_type() for each in fields_in(query.conditions)}
         self.comes_again = "DateTimeField" not in kinds or not any(map(_compares, query.conditions))
@@ -153,7 +160,7 @@ class KeyLookup(RowLookup):
 
     def assemble(self, reading: ReadThrough) -> Answer:
         try:
-            rows = list(self._index.find(reading, self._keys, first=True).values())
+            rows = list(self._index.find(reading, self._keys, True, self._shape.joined).values())
             rows = [row for row in rows if all(test(row) for test in self._tests)]
             if len(rows) > 1:
                 sort(self.cached, rows, self._order, self._index.positions)
@@ -195,7 +202,7 @@ def _shape_of(root: CachedModel, select: Select, query: SimpleQuery) -> _Shape:
         names = [name for name, _ in query.ordering or ()]
         also = [*fields_in(query.conditions), *(each for each in root.fields if each.attname in names)]
     key = (root, query.shape, *map(id, also))
-    return _shapes.get(key) or _shapes.put(key, _Shape(root, select.selection(), also))
+    return _shapes.get(key) or _shapes.put(key, _Shape(root, select.unfiltered(), also))
 
 
 def _named_keys(cached: CachedModel, query: SimpleQuery) -> tuple[Index, list[str], list[Condition]] | None:

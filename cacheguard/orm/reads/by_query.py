@@ -5,7 +5,7 @@ model's rows it holds only the primary keys, since the rows have slots of their 
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -199,9 +199,9 @@ class Result(Plan):
         source: Source,
         refused: list[list[Value]],
         _: Sequence[str],
-        stamp: Sequence[str],
+        read: Mapping[str, str],
     ) -> dict[str, Value | Verdict]:
-        template, generations = self._template, dict(zip(source.generations, stamp, strict=True))
+        template, generations = self._template, {name: read[name] for name in source.generations}
         rows = self._select(generations, "miss")
         if not self._can_keep(rows):
             refused.append(rows)

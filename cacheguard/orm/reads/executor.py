@@ -3,12 +3,13 @@
 from collections.abc import Hashable, Sequence
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple
 
 from django.db.models import Model
+from msgspec import Struct
 
 from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
-from cacheguard.core.local.sizes import is_immutable, size_of, unshared
+from cacheguard.core.local.sizes import is_immutable, unshared
+from cacheguard.core.read.read_slots import Kept
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
 from cacheguard.orm.admission import Admission
@@ -29,7 +30,7 @@ _OUTCOMES: list[tuple[str, Tier, str]] = [
 ]
 
 
-class Served(NamedTuple):
+class Served(Struct):
     rows: Sequence[Value]
     # Whether they may be older than the database's, as the model's policy allows.
     is_stale: bool = False
@@ -44,13 +45,16 @@ def recall(
     entry = cached.runtime.local.recall(key)
     if entry is None and not on_event_loop.get():
         entry = cached.runtime.lease.recall(key)
-    if entry is None or (admission.written is not None and not entry.slots.isdisjoint(admission.written)):
+    if (
+        entry is None
+        or not cached.is_recalled
+        or (admission.written is not None and not entry.slots.isdisjoint(admission.written))
+    ):
         return None
-    rows: Sequence[Value]
-    rows, intervals, is_plain = entry.value
-    if intervals and not instants.are_within(moments, intervals):
+    kept: Kept = entry.value
+    if kept.conditions and not instants.are_within(moments, kept.conditions):
         return None
-    return rows if is_plain else list(map(unshared, rows))
+    return kept.values if kept.is_immutable else kept.unshared()
 
 
 def answer(plan: Plan, admission: Admission, allows_stale: bool = True) -> Served:
@@ -96,12 +100,10 @@ def _fetch(plan: Plan, reading: ReadThrough) -> Sequence[Value]:
 
 def _remember(plan: Plan, reading: ReadThrough, assembled: Answer) -> Sequence[Value]:
     """Keep the rows ready for `recall`, and return rows that are the caller's own."""
-    rows = assembled.rows
-    is_plain = all(map(is_immutable, rows))
-    # An answer that is kept is recalled without the fallback's own copy being renewed.
-    if plan.comes_again and plan.cached.policy.fallback != "last_known":
-        reading.remember(plan.key, (rows, assembled.intervals, is_plain), size_of(rows))
-    return rows if is_plain else list(map(unshared, rows))
+    kept = Kept(assembled.rows, all(map(is_immutable, assembled.rows)), assembled.intervals)
+    if plan.comes_again and plan.cached.is_recalled and not plan.is_one_slot:
+        reading.remember(plan.key, kept)
+    return kept.unshared()
 
 
 def _share(plan: Plan, reading: ReadThrough, reason: str, shed: bool) -> Sequence[Value]:

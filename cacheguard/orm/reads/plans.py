@@ -42,6 +42,8 @@ class Plan(ABC):
     instants: Sequence[datetime] = ()
     # Whether another call is likely to have this key.
     comes_again = True
+    # Whether `key` names one slot's value in the local tier, so that the answer needs no entry of its own.
+    is_one_slot = False
     # Whether the same calls on a queryset always lead to this plan.
     is_static = True
     # Whether the model's max_stale covers all that is read.

@@ -1,11 +1,12 @@
 """One guarded model in one database, as one kind of connection sees it: its slots, and how to load them."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 from uuid import UUID
 
 from django.conf import settings
@@ -36,6 +37,19 @@ MAX_COMPOSITE_KEYS = 500
 MAX_PARTIAL_MODELS = 200
 
 
+class Joined(NamedTuple):
+    """A SELECT of a model's rows together with those that `select_related` reaches, for a lookup's miss."""
+
+    # It lacks only its WHERE clause.
+    sql: str
+    params: Sequence[object]
+    tables: list[Table]
+    # Those of the related rows, which are stored under them.
+    generations: tuple[str, ...]
+    # Offers the related rows among its own, and returns the queried model's.
+    split: Callable[[ReadThrough, Sequence[Value]], list[Value]]
+
+
 class Index:
     """A key by which rows are found: the primary key, or a unique one whose slots point to it."""
 
@@ -43,6 +57,8 @@ class Index:
         self.cached = cached
         self.key = Key(fields)
         self.source = source
+        # A lookup's `Plan.key` is this and its keys. For one primary key, that names the row's own entry.
+        self.plan_prefix: Hashable = source if source is cached.rows else self
         self.positions = [cached.positions[id(each)] for each in fields]
         self._columns = [cached.row_query.columns[position] for position in self.positions]
         max_rows = cached.policy.max_rows
@@ -70,10 +86,12 @@ class Index:
             value = int(value)
         return str(value) if value in self._range else None
 
-    def find(self, reading: ReadThrough, keys: Sequence[str], first: bool = False) -> dict[str, Value]:
+    def find(
+        self, reading: ReadThrough, keys: Sequence[str], first: bool = False, joined: Joined | None = None
+    ) -> dict[str, Value]:
         """Return the rows that these keys name. `first` says that the reading has read nothing else yet."""
-        load = self.loader(reading)
-        found = reading.get(self.source, keys, load)
+        load = partial(self._load_joined, reading, joined) if joined else self.loader(reading)
+        found = reading.get(self.source, keys, load, joined.generations if joined else ())
         if self is self.cached.primary or not found:
             return found
         reading.may_lag = False  # a replica's row could be older than its pointer
@@ -111,20 +129,23 @@ class Index:
         rows = self.cached.primary.find(reading, list(dict.fromkeys(keys.values()))) if keys else {}
         return {key: rows[pk] for key, pk in keys.items() if pk in rows and self.key_in(rows[pk]) == key}
 
-    def sql(self, count: int) -> str:
-        """Return the SELECT for the rows of this many keys."""
+    def sql(self, count: int, select: str = "") -> str:
+        """Return the SELECT for the rows of this many keys, or add their WHERE clause to `select`."""
         if len(self._columns) > 1:
             one = " AND ".join(f"{column} = %s" for column in self._columns)
             where = " OR ".join([f"({one})"] * count)
         else:
             where = f"{self._columns[0]} IN ({', '.join(['%s'] * count)})"
-        return f"{self.cached.row_query.sql} WHERE {where}"
+        return f"{select or self.cached.row_query.sql} WHERE {where}"
+
+    def _params(self, keys: Sequence[str]) -> list[object]:
+        return [part for key in keys for part in self.key.params(key)]
 
     def select(
         self, keys: Sequence[str], generations: Mapping[str, str], reason: str = "miss"
     ) -> list[Value]:
         cached = self.cached
-        params = [*cached.row_query.params, *(part for key in keys for part in self.key.params(key))]
+        params = [*cached.row_query.params, *self._params(keys)]
         return cached.execute(self.sql(len(keys)), params, cached.tables, generations, reason)
 
     def loader(self, reading: ReadThrough, with_pointers: bool = False) -> Loader:
@@ -133,9 +154,22 @@ class Index:
         return partial(self.load, reading=reading) if is_offering else self.load
 
     def load(
-        self, keys: Sequence[str], stamp: Sequence[str], reading: ReadThrough | None = None
+        self, keys: Sequence[str], generations: Mapping[str, str], reading: ReadThrough | None = None
     ) -> dict[str, Value | Verdict]:
-        rows = self.select(keys, dict(zip(self.source.generations, stamp, strict=True)))
+        return self._loaded(keys, self.select(keys, generations), reading)
+
+    def _load_joined(
+        self, reading: ReadThrough, joined: Joined, keys: Sequence[str], generations: Mapping[str, str]
+    ) -> Mapping[str, Value | Verdict]:
+        if not generations.keys() >= set(joined.generations):  # one of those tables is being written
+            return self.loader(reading)(keys, generations)
+        sql, params = self.sql(len(keys), joined.sql), [*joined.params, *self._params(keys)]
+        rows = joined.split(reading, self.cached.execute(sql, params, joined.tables, generations))
+        return self._loaded(keys, rows, None if self is self.cached.primary else reading)
+
+    def _loaded(
+        self, keys: Sequence[str], rows: list[Value], reading: ReadThrough | None
+    ) -> dict[str, Value | Verdict]:
         found = {self.key_in(row): self._value(row) for row in rows}
         spelled = {key: value for key, value in found.items() if key is not None}
         # Nothing is kept under a spelling that a write misses, such as "ABC" for the row "abc".
@@ -147,11 +181,16 @@ class Index:
                 index.offer(reading, rows)
         return spelled if self.key.exact or not spelled else dict.fromkeys(keys, Verdict.UNSURE) | spelled
 
-    def offer(self, reading: ReadThrough, rows: Iterable[Value]) -> None:
+    def offer(self, reading: ReadThrough, rows: Iterable[Value], even_if_held: bool = True) -> None:
         """Have these rows, which a loader has just read, stored under this key as well."""
-        pairs = ((self.key_in(row), self._value(row)) for row in rows)
-        values = {key: value for key, value in pairs if key is not None and not isinstance(value, Verdict)}
-        reading.offer(self.source, values, checked=self is not self.cached.primary)
+        values = {}
+        for key, row in {self.key_in(row): row for row in rows}.items():
+            if key is None or (not even_if_held and reading.holds(self.source, key)):
+                continue
+            if not isinstance(value := self._value(row), Verdict):
+                values[key] = value
+        if values:
+            reading.offer(self.source, values, checked=self is not self.cached.primary)
 
     def _value(self, row: Value) -> Value | Verdict:
         if self is self.cached.primary:
@@ -178,6 +217,8 @@ class CachedModel:
         self.alias = database.alias
         self.model = model
         self.policy = policy
+        # A recalled answer would not renew the fallback's own copy.
+        self.is_recalled = policy.fallback != "last_known"
         self.viewpoint = viewpoint
         self.label = model._meta.label
         self.tables = [registry().tables[table_of(member)] for member in family_of(model)]

@@ -26,7 +26,7 @@ from cacheguard.orm.writes.execution import PostgreSQLExecution
 from cacheguard.orm.writes.write import Verb, Write
 
 # A row is hot once this many writes in a row have met another process's lock, each within MEMORY seconds.
-STREAK, MEMORY = 3, 2.0
+STREAK, MEMORY = 2, 2.0
 MAX_ROWS_FOLLOWED = 1024
 MAX_KEPT = 16
 # How long a lock is kept before the row has to show that it is still hot.
@@ -121,10 +121,10 @@ class HotRows:
         return True
 
     def _confirm(self, row: HotRow, kept: _KeptLock, connection: Connection) -> None:
-        """Lock again: if Redis had lost the lock, a reader may have stored the old row."""
+        """If Redis has lost the lock, a reader may have stored the old row."""
         kept.writes += 1
         try:
-            kept.lock.acquire()
+            kept.lock.confirm()
         except RedisAway:
             self._forget(row, kept, is_cold=True)
             row.database.records.add_alone(connection, [row.change])
