@@ -30,7 +30,19 @@ _UNTRUSTED = Trust()
 
 
 class LocalEntry:
-    __slots__ = ("created", "credit", "expires", "fill", "hits", "parts", "size", "slots", "trust", "value")
+    __slots__ = (
+        "created",
+        "credit",
+        "expires",
+        "fill",
+        "hits",
+        "parts",
+        "reads",
+        "size",
+        "slots",
+        "trust",
+        "value",
+    )
 
     def __init__(
         self,
@@ -52,7 +64,8 @@ class LocalEntry:
         self.parts = parts
         self.fill = fill
         self.created = monotonic()
-        self.hits = self.credit = 0
+        # Its hits since they were last counted and before that, and how often eviction is to pass it over.
+        self.hits = self.reads = self.credit = 0
 
 
 class LocalTier:
@@ -68,6 +81,8 @@ class LocalTier:
         self._main: OrderedDict[Hashable, LocalEntry] = OrderedDict()
         # The hashes of the keys that were lately read once and not kept. They return to the main queue.
         self._ghosts: set[int] = set()
+        # By the hash of its key, the hits of an entry that a write has ended.
+        self._last_reads: dict[int, int] = {}
         self._by_slot: dict[str, set[Hashable]] = defaultdict(set)
         # Counts revocations. A reader notes it before it asks Redis, to learn whether one overtook the reply.
         self.version = 0
@@ -138,6 +153,10 @@ class LocalTier:
         self._add_ghosts(hashes)
         return False
 
+    def take_last_reads(self, key: Hashable) -> int:
+        """Return, once, how many hits a slot's last entry had before a write ended it."""
+        return self._last_reads.pop(hash(key), 0)
+
     def keep_stale(self, key: Hashable, value: object, size: int, until: float) -> None:
         """Keep a value that no write ends, for a policy that allows an old one. `recall` never gives it."""
         self.keep(key, LocalEntry(value, size, frozenset(), until, _UNTRUSTED), self.version)
@@ -164,11 +183,15 @@ class LocalTier:
             if len(self._revoked_in) > MAX_REVOKED:
                 self._forgotten = (self._forgotten + version) // 2
                 self._revoked_in = {slot: at for slot, at in self._revoked_in.items() if at > self._forgotten}
+            if len(self._last_reads) > MAX_REVOKED:
+                self._last_reads = {}
             for slot in slots:
                 self._revoked_in[slot] = version
                 if slot in self._by_slot:
                     for key in tuple(self._by_slot[slot]):
-                        self._remove(key)
+                        entry = self._remove(key)
+                        if entry.fill:
+                            self._last_reads[hash(key)] = entry.reads + entry.hits
             # Last, since until here a reader could pick up a generation, and read other slots under it.
             self.version = version
 
@@ -207,6 +230,7 @@ class LocalTier:
     def _count(self, entry: LocalEntry) -> None:
         hits, entry.hits = entry.hits, 0
         if hits:
+            entry.reads += hits
             entry.credit = min(entry.credit + hits, MAX_CREDIT)
             for part in entry.parts:
                 self._hits[part] += hits
@@ -236,7 +260,7 @@ class LocalTier:
             self._ghosts = set()
         self._ghosts.update(hashes)
 
-    def _remove(self, key: Hashable) -> None:
+    def _remove(self, key: Hashable) -> LocalEntry:
         entry = self.entries.pop(key)
         entry.expires = 0.0
         self.bytes -= entry.size
@@ -248,3 +272,4 @@ class LocalTier:
             keys.discard(key)
             if not keys:
                 del self._by_slot[slot]
+        return entry

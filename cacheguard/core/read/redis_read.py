@@ -117,6 +117,7 @@ class RedisRead:
                 0 if want.is_measured else cap,
                 want.ignored,
                 offered=want.offered,
+                earned=runtime.local.take_last_reads((want.source, want.keys[0])) if count == 1 else 0,
             )
             for want in wants
         ]

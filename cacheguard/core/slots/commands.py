@@ -61,6 +61,8 @@ class Request(Struct):
     holder: str = ""
     # Further generations to read if a fill token is granted: those of the values that its loader may offer.
     offered: tuple[str, ...] = ()
+    # Reads that count towards `local_after`, beside those that Redis has seen since the last write.
+    earned: int = 0
 
     @property
     def generations(self) -> tuple[str, ...]:
@@ -150,6 +152,7 @@ class Slots:
                 token,
                 holder,
                 request.hold,
+                request.earned,
                 request.mode,
                 *layout,
                 request.cap,

@@ -7,9 +7,10 @@
 -- or 0, and 0. Then, if a fill token was granted, the log's position.
 -- `cap` is the size of the largest value to send: 0 for any, -1 for none. commands.py describes the modes.
 local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL, LARGE = 1, 2, 3, 4, 5, 6, 7
-local token, holder, longest, mode, generations, absence, offered, first, last, cap, ignored, draw, policy =
+local token, holder, longest, earned, mode, generations, absence, offered, first, last, cap, ignored, draw, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
 local variant, wait = policy[VARIANT], policy[WAIT]
+policy[HOLD_AFTER] = policy[HOLD_AFTER] - earned
 local replies, has_claimed, is_ignored = {}, false, {}
 for _, fill in ipairs(ignored) do is_ignored[fill] = true end
 for i = 1, last do replies[3 * i - 2], replies[3 * i - 1], replies[3 * i] = ABSENT, 0, 0 end
