@@ -5,7 +5,7 @@ from bench.network import Network
 from bench.report import table
 from bench.run import Run
 
-SCANNED = 100_000
+SCANNED = 1_000_000
 
 
 def slow_redis(run: Run) -> None:

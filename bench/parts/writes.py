@@ -11,6 +11,7 @@ from time import monotonic, sleep
 from bench.arena import Site
 from bench.contenders import GUARD, PLAIN
 from bench.network import Network
+from bench.parts.calls import ROUNDS
 from bench.report import table
 from bench.run import Run
 from bench.workers import Worker
@@ -74,18 +75,21 @@ def holders(run: Run) -> None:
     run.verdicts.at_most("a writer's wait for a dead, exited or busy holder, ms", worst, 200)
 
 
+def _sell(workers: list[Worker]) -> tuple[float, float]:
+    """Return the sales and the reads in a second."""
+    start, roles = monotonic() + 0.2, ["sale:sell"] * SELLERS + ["sale:watch"] * READERS
+    runs = [each.start(role, start, SALE_SECONDS) for each, role in zip(workers, roles, strict=True)]
+    rates = [each.result() / SALE_SECONDS for each in runs]
+    return sum(rates[:SELLERS]), sum(rates[SELLERS:])
+
+
 def flash_sale(run: Run) -> None:
-    sales, reads = {}, {}
-    for name in (PLAIN, GUARD):
-        with run.arena.sites([name], Network(0.002, 0.002)) as sites:
-            workers = [sites[name].worker() for _ in range(SELLERS + READERS)]
-            for ready in [worker.start("sale:get_ready") for worker in workers]:
-                ready.result()
-            start = monotonic() + 0.2
-            roles = ["sale:sell"] * SELLERS + ["sale:watch"] * READERS
-            runs = [each.start(role, start, SALE_SECONDS) for each, role in zip(workers, roles, strict=True)]
-            rates = [each.result() / SALE_SECONDS for each in runs]
-            sales[name], reads[name] = sum(rates[:SELLERS]), sum(rates[SELLERS:])
+    with run.arena.sites([PLAIN, GUARD], Network(0.002, 0.002)) as sites:
+        crowds = {name: [site.worker() for _ in range(SELLERS + READERS)] for name, site in sites.items()}
+        for ready in [worker.start("sale:get_ready") for crowd in crowds.values() for worker in crowd]:
+            ready.result()
+        rounds = [{name: _sell(crowd) for name, crowd in crowds.items()} for _ in range(ROUNDS)]
+    sales, reads = ({name: median(each[name][at] for each in rounds) for name in crowds} for at in (0, 1))
     rows = [["sales a second", *sales.values()], ["reads a second", *reads.values()]]
     table(["one product, with 2 ms each way", *sales], rows)
     run.verdicts.at_least("flash sale: % of plain's sales", 100 * sales[GUARD] / sales[PLAIN], 50)
