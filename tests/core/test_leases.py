@@ -313,6 +313,19 @@ def test_a_constantly_written_row_earns_no_holders(peer, pk, client):
 
 
 @once
+def test_a_row_that_is_often_written_and_more_often_read_is_held_again_at_once(peer, pk, client):
+    reader, key = peer(), slot_key(Item, pk)
+    reader.call(hold, pk)
+    for value in range(4):
+        for _ in range(5):
+            reader.call(stock, pk)
+        set_stock(pk, value)
+        date_last_write(client, key)
+        Item.objects.filter(pk=pk).warm()
+        assert [reader.call(outcome, pk)[:2] for _ in range(2)] == [(value, "redis"), (value, "memory")]
+
+
+@once
 def test_nothing_is_held_where_the_listener_may_not_run(pk, client):
     runtime().listener.loop.stop()
     warm(pk)

@@ -1,11 +1,11 @@
 """Runs the row cache's scripts on the right server, behind the breaker."""
 
-from operator import attrgetter
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -94,9 +94,9 @@ class Link(Transport):
             raise self._failed(None, ConnectionError("Redis flushed its scripts in the middle of a call."))
         return replies
 
-    def pipeline(self, name: str, commands: Sequence[Command]) -> list[Any]:
+    def pipeline(self, name: str, commands: Sequence[Command], repeatable: bool = False) -> list[Any]:
         """Send plain commands to the server that holds `name`. A refusal is returned, not raised."""
-        requests = [Request(self.key(name), command) for command in commands]
+        requests = [Request(self.key(name), command, repeatable=repeatable) for command in commands]
         self.send(requests)
         if any(isinstance(request.reply, RedisAway) for request in requests):
             raise RedisAway

@@ -204,7 +204,7 @@ class InvalidationLog:
         commands = [
             ("PUBLISH", writer, f"dropped {request} {self._tokens.channel}") for writer, request in requests
         ]
-        self._link.pipeline(LOG, commands)
+        self._link.pipeline(LOG, commands, repeatable=True)
 
 
 def _deadlines(request: str, woken: Sequence[tuple[str, int]]) -> dict[Wakeup, float]:

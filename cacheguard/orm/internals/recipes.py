@@ -28,7 +28,7 @@ from cacheguard.orm.schema.selection import is_djangos
 from cacheguard.orm.types import ModelClass
 
 # The memory of all recipes together. One is estimated by its arguments and the nodes of its expressions.
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 32 * 2**20
 _RECIPE_BYTES, _NODE_BYTES = 1500, 300
 # Calls that were seen once. Most of them never come again.
 MAX_SEEN = 100_000
