@@ -1,13 +1,13 @@
 """What django-redis's client classes are given in place of a redis-py client."""
 
-from operator import attrgetter
-from msgspec import Struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, Self
 
 import redis
 from django_redis.util import CacheKey
+from msgspec import Struct
 from redis.commands.core import CoreCommands
 from redis.connection import Encoder  # type: ignore[attr-defined]
 from redis.exceptions import ResponseError

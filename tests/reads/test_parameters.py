@@ -1,5 +1,6 @@
 """Calls that differ only in their values share one recipe and one compile, and each gets its own answer."""
 
+import pickle
 import uuid
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -8,11 +9,12 @@ from unittest import mock
 from zoneinfo import ZoneInfo
 
 import pytest
-from django.db.models import Case, Count, Exists, F, OuterRef, Q, Subquery, Sum, When
+from django.db.models import Case, Count, Exists, F, OuterRef, Q, Subquery, Sum, When, Window
+from django.db.models.functions import Abs, Coalesce, RowNumber
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
-from tests.app.models import Book, Place, Restaurant, Shelf, Tag, Ticket
+from tests.app.models import Book, Place, Restaurant, Shelf, Stocking, Tag, Ticket
 from tests.reads.oracle import assert_right, outcome, truth
 from tests.reads.zoo.models import Car, Insured, Specimen
 
@@ -32,6 +34,15 @@ def books(serving):
 
 def of_shelf(**conditions):
     return BOOKS.filter(shelf=OuterRef("pk"), **conditions)
+
+
+def stock_of(pk):
+    return Subquery(BOOKS.filter(pk=pk).values("stock")[:1])
+
+
+def nearest(pk):
+    distance = Abs(F("stock") - stock_of(pk))
+    return BOOKS.annotate(place=Window(RowNumber(), order_by=[distance.asc(), "pk"])).filter(place=1)
 
 
 # Each takes two numbers.
@@ -55,6 +66,14 @@ SHARED = {
     "either queryset": lambda a, b: BOOKS.filter(shelf=a) | BOOKS.filter(stock=b),
 }
 OTHERS = {
+    "a list of subqueries": lambda a, b: BOOKS.filter(stock__in=[stock_of(a), stock_of(b)]),
+    "a range from a subquery": lambda a, b: BOOKS.filter(stock__range=(stock_of(a), b)),
+    "a subquery in a composite key": lambda a, b: Stocking.objects.filter(pk=(stock_of(a), F("count"))),
+    "a subquery as a default": lambda a, b: Shelf.objects.annotate(n=Sum("books__rank", default=stock_of(a))),
+    "a subquery in a function": lambda a, b: BOOKS.annotate(other=Coalesce(stock_of(a), 0)).filter(pk__gt=b),
+    "a subquery in a window": lambda a, b: nearest(a % 5 + 1) | nearest(b % 5 + 7),
+    "a tuple for text": lambda a, b: BOOKS.filter(title=(1.5,)),
+    "a set for JSON": lambda a, b: BOOKS.filter(extra={1.5}),
     "a pattern": lambda a, b: BOOKS.filter(slug__endswith=str(a), pk__gt=b),
     "JSON": lambda a, b: BOOKS.exclude(extra__size=a).filter(stock=b),
     "a list with None": lambda a, b: BOOKS.filter(rank__in=[a, None], stock__lt=b),
@@ -82,6 +101,16 @@ def test_each_value_gets_djangos_sql_and_answer(name):
     numbers = [(1, 1), (1, 1), (1, 2), (2, 1), (3, 3), (0, 7), (7, 0), (-1, 2**31), (2**70, 2), (2, -(2**70))]
     for (a, b), use in product(numbers, [*USES, lambda rows: rows.query.sql_with_params()]):
         assert outcome(lambda: use(make(a, b))) == truth(lambda: use(make(a, b)))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", [*SHARED, *OTHERS])
+def test_a_pickled_query_has_nothing_of_an_earlier_callers(name):
+    make, secret = (SHARED | OTHERS)[name], 0x41424344
+    for _ in range(4):
+        make(secret, secret)
+    pickled = pickle.dumps(make(1, 2).query)
+    assert not any(each in pickled for each in (b"cacheguard", b"DCBA", str(secret).encode()))
 
 
 @pytest.mark.once

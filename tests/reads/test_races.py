@@ -164,3 +164,18 @@ def test_a_row_created_while_a_reader_finds_none_is_found_next_time(writer):
         with after_select(lambda: writer.call(create, model, **fields)):
             list(model.objects.filter(**lookup))
         assert model.objects.get(**lookup)
+
+
+def rename_shelf(is_by_key):
+    Shelf.objects.filter(**{"pk": 1} if is_by_key else {}).update(name="new")
+
+
+@pytest.mark.parametrize("is_by_key", [True, False])
+@pytest.mark.parametrize("lookup", [{"pk": 1}, {"slug": "s1"}])
+def test_a_joined_row_that_changed_after_its_select_is_not_stored(writer, lookup, is_by_key):
+    start_over()
+    with after_select(lambda: writer.call(rename_shelf, is_by_key)):
+        Book.objects.select_related("shelf").get(**lookup)
+    for _ in range(3):
+        assert Book.objects.select_related("shelf").get(**lookup).shelf.name == "new"
+        assert Shelf.objects.get(pk=1).name == "new"

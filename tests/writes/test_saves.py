@@ -1,11 +1,12 @@
 """A `save()` is compiled once for its model and fields, and still sends what Django would."""
 
+from io import StringIO
 from itertools import product
 from unittest import mock
 
 import pytest
 from django.db import DatabaseError, connection
-from django.db.models import F
+from django.db.models import F, TextField
 from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
 
 from tests.app.models import Book, Item, Restaurant, Shelf, Ticket
@@ -66,15 +67,26 @@ def test_a_later_save_compiles_nothing_and_drops_its_own_row():
 
 
 @pytest.mark.once
-def test_a_package_that_patches_the_compiler_sees_every_save():
-    execute, seen = SQLUpdateCompiler.execute_sql, []
+@pytest.mark.parametrize("owner", [SQLUpdateCompiler, SQLCompiler])
+def test_a_package_that_patches_the_compiler_late_sees_every_save(owner):
+    execute, seen = owner.execute_sql, []
 
     def patched(compiler, *args):
         seen.append(compiler.query.model)
         return execute(compiler, *args)
 
     shelf = Shelf.objects.create()
-    with mock.patch.object(SQLUpdateCompiler, "execute_sql", patched):
+    for _ in range(4):
+        shelf.save()
+    with mock.patch.object(owner, "execute_sql", patched):
         for _ in range(5):
             shelf.save()
     assert seen == [Shelf] * 5
+
+
+@pytest.mark.once
+def test_a_projects_field_prepares_its_value_once_for_each_save(items):
+    with mock.patch.object(TextField, "get_prep_value", lambda field, stream: stream.read()):
+        for _ in range(5):
+            Item(pk=1, notes=StringIO("text"), shelf_id=F("shelf")).save(update_fields=["notes", "shelf"])
+            assert Item.objects.uncached().get(pk=1).notes == "text"

@@ -1,8 +1,8 @@
 """Sends commands and scripts to the servers that hold their keys, and follows redirections."""
 
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import attrgetter
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis

@@ -157,11 +157,7 @@ class Copier:
         if isinstance(value, Query):
             return self._copy_query(value)
         if isinstance(value, Q | BaseExpression | F):
-            copied = copy(value)
-            state = vars(copied)
-            state.pop("identity", None)
-            state.update({name: (Copier() if name in _DERIVED else self).copy(state[name]) for name in state})
-            return copied
+            return self._copy_expression(value)
         if isinstance(value, QuerySet):  # copy() would run it
             queryset = object.__new__(type(value))
             vars(queryset).update(vars(value), _query=self.copy(value.query))
@@ -180,6 +176,18 @@ class Copier:
         ]
         return copied
 
+    def _copy_expression(self, expression: object) -> object:
+        copied, left = copy(expression), self._count_left()
+        state = vars(copied)
+        state.pop("identity", None)
+        state.update({name: (Copier() if name in _DERIVED else self).copy(state[name]) for name in state})
+        if "_constructor_args" in state and self._count_left() != left:
+            raise ValueError("Django compares such expressions by their arguments, so the values matter.")
+        return copied
+
+    def _count_left(self) -> int:
+        return len(self._probes.unused) if self._probes else 0
+
     def _copy_operand(self, value: Any) -> object:
         if self._probes is None:
             return self.copy(value)
@@ -189,8 +197,12 @@ class Copier:
             copied, probe = copy(value), self._probes.probe(value.pk)
             vars(copied).update(dict.fromkeys(_names_of_key(value._meta.pk), probe))
             return copied
-        # A list keeps the order that a set's own values had.
-        return list(map(self._copy_operand, value)) if type(value) in _COLLECTIONS else self.copy(value)
+        if type(value) not in _COLLECTIONS:
+            return self.copy(value)
+        left = self._count_left()
+        items = list(map(self._copy_operand, value))
+        # Probes stay in a list, which keeps the order that a set's own values had.
+        return items if self._count_left() != left else type(value)(items)
 
     def _copy_query(self, query: Query) -> Query:
         copied = query.clone()

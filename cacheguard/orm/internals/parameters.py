@@ -36,14 +36,14 @@ class Probes:
 
     def __init__(self, known: int, new: Sequence[object]) -> None:
         """`known` is the number of parameters that the query has already, and `new` is the call's values."""
-        self._unused = deque(enumerate(new, known))
+        self.unused = deque(enumerate(new, known))
         self._indexes: dict[tuple[type, object], tuple[int, Conversion | None]] = {}
         self._missing: set[int] = set()
         self.conversions: dict[int, Conversion] = {}
 
     def parameter(self, value: object) -> Parameter:
         """Return the parameter of the next value. A subquery's needs no probe, since it has its place."""
-        index, expected = self._unused.popleft()
+        index, expected = self.unused.popleft()
         if value is not expected:
             raise ValueError("The values come in another order than they were collected in.")
         return Parameter(index)
@@ -75,7 +75,7 @@ class Probes:
                     node.rhs = parameters if type(node.rhs) is list else parameters[0]
                     self._missing.difference_update(index for index, _ in places)
                     self.conversions.update((index, convert) for index, convert in places if convert)
-        return not (self._missing or self._unused)
+        return not (self._missing or self.unused)
 
 
 def _type_compared_by(lookup: Lookup[object]) -> type | None:

@@ -4,27 +4,23 @@ There is a recipe for each sequence that has succeeded twice, whatever the value
 keeps the query that the calls built, and leads to the recipes of the calls that have followed.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from copy import copy
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
-from operator import is_
 from typing import Any
 
-from django.db.models import Lookup, Model, Transform, Value
-from django.db.models.expressions import Col, ResolvedOuterRef
-from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
+from django.db.models.expressions import ResolvedOuterRef
 from django.db.models.sql import Query
-from django.db.models.sql.subqueries import AggregateQuery
 from django.db.models.sql.where import WhereNode
 
 from cacheguard.core.local.sizes import size_of
+from cacheguard.orm.internals.copying import can_be_filled, copy_to_compile, unshared
 from cacheguard.orm.internals.freezing import RECIPE, VALUES, Copier, Unfreezable, freeze, freeze_condition
 from cacheguard.orm.internals.parameters import Conversion, Probes, with_placeholders, with_values
-from cacheguard.orm.internals.where import Values, children_of, has_parameters, walk
+from cacheguard.orm.internals.resolving import is_resolved_alike_again
+from cacheguard.orm.internals.where import Values, has_parameters, walk
 from cacheguard.orm.memo import Memo
-from cacheguard.orm.schema.selection import is_djangos
 from cacheguard.orm.types import ModelClass
 
 # The memory of all recipes together. One is estimated by its arguments and the nodes of its expressions.
@@ -39,7 +35,6 @@ MUTABLE = frozenset(
     _annotation_select_cache _extra_select_cache _filtered_relations _lookup_joins""".split()
 )
 _IMMUTABLE = (type(None), bool, int, str, tuple, frozenset, type)
-_ITERABLES = (list, tuple, set, frozenset, dict)
 # Django changes a subquery when it compiles it, and a lookup when it resolves the OuterRef in it.
 _CHANGED_IN_PLACE = (Query, ResolvedOuterRef)
 
@@ -102,7 +97,7 @@ class Recipe:
         return self._copy(with_placeholders)
 
     def _copy(self, fill: Callable[[Any], None] = lambda lookup: None) -> Query:
-        query: Query = copy_to_compile(self.query) if self.is_shallow else _unshared(self.query, fill)
+        query: Query = copy_to_compile(self.query) if self.is_shallow else unshared(self.query, fill)
         del vars(query)[RECIPE], vars(query)[VALUES]
         return query
 
@@ -211,7 +206,7 @@ def _can_be_kept(query: Query, nodes: list[object], resolves: bool) -> bool:
     return (
         all(isinstance(each, _IMMUTABLE) for each in parts)
         and (not resolves or all(map(is_resolved_alike_again, nodes)))
-        and not (any(map(has_parameters, nodes)) and any(map(_hides_a_subquery, nodes)))
+        and can_be_filled(query)
     )
 
 
@@ -223,89 +218,3 @@ def _is_same(new: object, old: object) -> bool:
     if type(new) is dict and type(old) is dict:
         return list(new) == list(old) and all(map(_is_same, new.values(), old.values()))
     return new is old or (type(new) in (set, int) and new == old)
-
-
-def copy_to_compile(query: Query) -> Query:
-    """`clone()` shares `selected`, to which compiling a union adds the columns that it is ordered by."""
-    clone = query.clone()
-    if clone.selected:
-        clone.selected = dict(clone.selected)
-    return clone
-
-
-def _unshared(node: Any, fill: Callable[[Any], None]) -> Any:
-    """Copy a query, and every expression on the way down to its subqueries, OuterRefs and parameters.
-
-    `fill` is given the copy of each lookup that has parameters.
-    """
-    if isinstance(node, Query):
-        query: Any = copy_to_compile(node)
-        query.where = _unshared(query.where, fill)
-        query.annotations = {name: _unshared(each, fill) for name, each in query.annotations.items()}
-        query.combined_queries = tuple([_unshared(each, fill) for each in query.combined_queries])
-        if isinstance(node, AggregateQuery):
-            query.inner_query = _unshared(node.inner_query, fill)
-        return query
-    if has_parameters(node):
-        lookup = object.__new__(type(node))  # much sooner than copy()
-        vars(lookup).update(vars(node))
-        fill(lookup)
-        return lookup
-    sources: list[object] = getattr(node, "get_source_expressions", list)()
-    copies = [_unshared(each, fill) for each in sources]
-    if all(map(is_, copies, sources)) and not any(isinstance(each, ResolvedOuterRef) for each in sources):
-        return node
-    copied = copy(node)
-    copied.set_source_expressions(copies)
-    return copied
-
-
-def _hides_a_subquery(node: object) -> bool:
-    """Return whether a query has a subquery where `_unshared` would not find its parameters."""
-    if not isinstance(node, Query):
-        return False
-    grouped = node.group_by if isinstance(node.group_by, tuple) else ()
-    terms = (*node.select, *grouped, *(node.selected or {}).values())
-    return any(isinstance(each, Query) for term in terms for each in walk(term))
-
-
-def is_resolved_alike_again(node: object) -> bool:
-    """Any code but Django's own may depend on the moment, or on who asks."""
-    if isinstance(node, Value):
-        return (field := vars(node).get("output_field")) is None or _prepares_plainly(field)
-    if isinstance(node, Query):
-        orders = (each for term in node.order_by for each in walk(term))
-        return (RECIPE in vars(node) or type(node) in (Query, AggregateQuery)) and not any(
-            isinstance(each, Query) for each in orders
-        )
-    if isinstance(node, Col):
-        return is_djangos(node.target, "get_transform")
-    if isinstance(node, Transform) and not type(node).__module__.startswith("django."):
-        return False  # a name such as `title__translated` may have made it, with the current language
-    if not isinstance(node, Lookup):
-        return not hasattr(node, "resolve_expression") or is_djangos(node, "resolve_expression")
-    field = getattr(node.lhs, "_output_field_or_none", None)
-    if not type(node).__module__.startswith("django.") or not (field is None or _prepares_plainly(field)):
-        return False
-    # The arguments would keep the caller's instances alive, and with them perhaps its whole request.
-    arguments, _ = vars(node).pop("_constructor_args", ((), {}))
-    given = [part for each in arguments for part in (each if isinstance(each, _ITERABLES) else [each])]
-    if any(isinstance(each, Model) for each in given):  # each was frozen as its primary key
-        is_related = isinstance(node, RelatedLookupMixin | RelatedIn)
-        return is_related and all(
-            getattr(each, "primary_key", False) for each in _targets_of(field) or [field]
-        )
-    return not any(isinstance(each, Query) for each in children_of(node)[2:])  # as in a list of subqueries
-
-
-def _targets_of(field: object) -> Sequence[object]:
-    """Return the fields that a relation, followed either way, is compared by. Any other field has none."""
-    paths = getattr(field, "path_infos", None)
-    return paths[-1].target_fields if paths else ()
-
-
-def _prepares_plainly(field: object) -> bool:
-    inner = (getattr(field, "output_field", None), getattr(field, "base_field", None))
-    parts = (*_targets_of(field), *getattr(field, "fields", ()), *filter(None, inner))
-    methods = (name for name in ("get_prep_value", "get_db_prep_value", "to_python") if hasattr(field, name))
-    return all(is_djangos(field, name) for name in methods) and all(map(_prepares_plainly, parts))

@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 from django.core.exceptions import EmptyResultSet
 from django.db import connections
 from django.db.models.sql import UpdateQuery
-from django.db.models.sql.compiler import SQLUpdateCompiler
+from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
 
 from cacheguard.orm.internals import analysis
 from cacheguard.orm.internals.dml import naming
 from cacheguard.orm.internals.freezing import RECIPE, VALUES
 from cacheguard.orm.internals.parameters import Template
 from cacheguard.orm.internals.recipes import Recipe
+from cacheguard.orm.internals.resolving import prepares_plainly
 from cacheguard.orm.internals.where import Values
 from cacheguard.orm.memo import Memo
+from cacheguard.orm.schema.selection import is_djangos
 from cacheguard.orm.schema.tables import registry
 from cacheguard.orm.types import Connection, Field
 from cacheguard.orm.writes.tracker import tracker_of
@@ -61,15 +63,22 @@ def update(
 
 def _write_for(recipe: Recipe, key: Values, assignments: Assignments, connection: Connection) -> Write | None:
     """Return None for a statement that Django has to compile."""
-    params, shape = [], [recipe, connection.alias, registry()]
+    methods = (SQLUpdateCompiler.as_sql, SQLUpdateCompiler.execute_sql, SQLCompiler.execute_sql)
+    kind = (recipe, connection.alias, registry(), methods, *[id(each[0]) for each in assignments])
+    if (is_plain := _statements.get(kind)) is None:
+        is_plain = _statements.put(
+            kind, all(map(_is_unpatched, methods)) and all(_is_plain(each[0]) for each in assignments)
+        )
+    if not is_plain:
+        return None
+    params = []
     for field, _, value in assignments:
         if hasattr(value, "resolve_expression") or hasattr(value, "prepare_database_save"):
             return None
         params.append(param := field.get_db_prep_save(value, connection=connection))
         if hasattr(param, "as_sql"):
             return None
-        shape += id(field), param is None
-    statement = _statements.get(name := tuple(shape))
+    statement = _statements.get(name := (kind, *[each is None for each in params]))
     if statement is None:
         statement = _statements.put(name, _compile(recipe, key, assignments, connection) or False)
     if isinstance(statement, bool) or (where := statement.where.params_for(key, connection)) is None:
@@ -82,14 +91,12 @@ def _write_for(recipe: Recipe, key: Values, assignments: Assignments, connection
 def _compile(
     recipe: Recipe, key: Values, assignments: Assignments, connection: Connection
 ) -> _Statement | None:
-    fields = [field for field, _, _ in assignments]
-    if any(each.generated or any("get_placeholder" in name for name in dir(each)) for each in fields):
-        return None
     query = recipe.build(key).chain(UpdateQuery)
     query.add_update_fields(assignments)  # type: ignore[attr-defined]
     query.annotations = {}
     compiler, tracker = query.get_compiler(connection=connection), tracker_of(connection)
-    if not _is_stock(type(compiler)) or query.count_active_tables() > 1:
+    is_stock = type(compiler) is naming("SQLUpdateCompiler", analysis.stock_class(type(compiler)))
+    if not is_stock or query.count_active_tables() > 1:
         return None
     tracker.named = None
     with suppress(EmptyResultSet):  # the key doesn't fit its column
@@ -100,13 +107,19 @@ def _compile(
     if write.keys is not None and list(write.keys) != [write.table.key.spell(write.where.params)]:
         return None
     where = Template(compiler.compile(recipe.build_template().where)[1], connection)
-    return _Statement(write, where, spells_null=len(write.params) <= len(fields))
+    return _Statement(write, where, spells_null=len(write.params) <= len(assignments))
 
 
-def _is_stock(compiler: type) -> bool:
-    """Return whether no other package has replaced the compiler or patched it, and so has to see it run."""
-    methods = (SQLUpdateCompiler.as_sql, SQLUpdateCompiler.execute_sql)
-    stock = analysis.stock_class(compiler)
-    return compiler is naming("SQLUpdateCompiler", stock) and all(
-        each.__code__.co_qualname.startswith("SQLUpdateCompiler.") for each in methods
-    )
+def _is_plain(field: Field) -> bool:
+    """Return whether its value is one parameter, and may be prepared again if Django has to take over."""
+    has_placeholder = any("get_placeholder" in name for name in dir(field))
+    is_pure = is_djangos(field, "get_db_prep_save") and prepares_plainly(field)
+    return is_pure and not (field.generated or has_placeholder)
+
+
+def _is_unpatched(method: Any) -> bool:
+    """A package that has patched the compiler has to see it run."""
+    module: str = getattr(method, "__globals__", {}).get("__name__", "")
+    if module.startswith("cacheguard."):
+        return _is_unpatched(method.__wrapped__)
+    return module.startswith("django.")

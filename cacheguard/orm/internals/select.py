@@ -15,9 +15,11 @@ from django.db.models.sql.datastructures import Join
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals import analysis
+from cacheguard.orm.internals.copying import copy_to_compile
 from cacheguard.orm.internals.freezing import RECIPE, VALUES
 from cacheguard.orm.internals.parameters import Template
-from cacheguard.orm.internals.recipes import Recipe, copy_to_compile, is_resolved_alike_again
+from cacheguard.orm.internals.recipes import Recipe
+from cacheguard.orm.internals.resolving import is_resolved_alike_again
 from cacheguard.orm.internals.selection import Selection
 from cacheguard.orm.internals.where import Values, conditions_of, walk
 from cacheguard.orm.reasons import QueryReason

@@ -1,6 +1,5 @@
 """What a database says about itself, its sessions and its tables, as plain values."""
 
-from functools import lru_cache
 import hashlib
 from collections.abc import Mapping
 from functools import lru_cache

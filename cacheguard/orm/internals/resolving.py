@@ -1,0 +1,59 @@
+"""Tells whether Django would resolve an expression in the same way for every caller."""
+
+from collections.abc import Sequence
+
+from django.db.models import Lookup, Model, Transform, Value
+from django.db.models.expressions import Col
+from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
+from django.db.models.sql import Query
+from django.db.models.sql.subqueries import AggregateQuery
+
+from cacheguard.orm.internals.freezing import RECIPE
+from cacheguard.orm.internals.where import children_of, walk
+from cacheguard.orm.schema.selection import is_djangos
+
+_ITERABLES = (list, tuple, set, frozenset, dict)
+_PREPARING = ("get_prep_value", "get_db_prep_value", "to_python")
+
+
+def is_resolved_alike_again(node: object) -> bool:
+    """Any code but Django's own may depend on the moment, or on who asks."""
+    if isinstance(node, Value):
+        return (field := vars(node).get("output_field")) is None or prepares_plainly(field)
+    if isinstance(node, Query):
+        orders = (each for term in node.order_by for each in walk(term))
+        return (RECIPE in vars(node) or type(node) in (Query, AggregateQuery)) and not any(
+            isinstance(each, Query) for each in orders
+        )
+    if isinstance(node, Col):
+        return is_djangos(node.target, "get_transform")
+    if isinstance(node, Transform) and not type(node).__module__.startswith("django."):
+        return False  # a name such as `title__translated` may have made it, with the current language
+    if not isinstance(node, Lookup):
+        return not hasattr(node, "resolve_expression") or is_djangos(node, "resolve_expression")
+    field = getattr(node.lhs, "_output_field_or_none", None)
+    if not type(node).__module__.startswith("django.") or not (field is None or prepares_plainly(field)):
+        return False
+    # The arguments would keep the caller's instances alive, and with them perhaps its whole request.
+    arguments, _ = vars(node).pop("_constructor_args", ((), {}))
+    given = [part for each in arguments for part in (each if isinstance(each, _ITERABLES) else [each])]
+    if any(isinstance(each, Model) for each in given):  # each was frozen as its primary key
+        is_related = isinstance(node, RelatedLookupMixin | RelatedIn)
+        return is_related and all(
+            getattr(each, "primary_key", False) for each in _targets_of(field) or [field]
+        )
+    return not any(isinstance(each, Query) for each in children_of(node)[2:])  # as in a list of subqueries
+
+
+def _targets_of(field: object) -> Sequence[object]:
+    """Return the fields that a relation, followed either way, is compared by. Any other field has none."""
+    paths = getattr(field, "path_infos", None)
+    return paths[-1].target_fields if paths else ()
+
+
+def prepares_plainly(field: object) -> bool:
+    """Return whether only Django's own code prepares the field's values for the database."""
+    inner = (getattr(field, "output_field", None), getattr(field, "base_field", None))
+    parts = (*_targets_of(field), *getattr(field, "fields", ()), *filter(None, inner))
+    methods = (name for name in _PREPARING if hasattr(field, name))
+    return all(is_djangos(field, name) for name in methods) and all(map(prepares_plainly, parts))
