@@ -1,6 +1,5 @@
 """Redis dead, frozen, full, flushed, restarted or evicting."""
 
-import itertools
 import signal
 import sys
 import threading
@@ -9,7 +8,6 @@ from time import monotonic
 from unittest import mock
 
 import pytest
-from redis.exceptions import ConnectionError as RedisConnectionError
 
 from cacheguard import signals
 from cacheguard.core.client.node import Wire
@@ -275,21 +273,3 @@ def test_a_read_that_timed_out_leaves_no_fill_token_behind(pk, redis, client):
     redis.thaw()
     wait_until(lambda: not runtime().breaker.is_open, "the breaker to close")
     wait_until(lambda: b"t" not in {field[:1] for field in client.hkeys(key)}, "the token to go", timeout=8)
-
-
-@pytest.mark.once
-def test_a_script_whose_reply_is_lost_with_its_connection_is_sent_again(pk):
-    warm(pk)
-    receive, thread, replies = Wire.receive, threading.get_ident(), itertools.count()
-
-    def lose_every_first(wire):
-        reply = receive(wire)
-        if threading.get_ident() == thread and wire.identity and next(replies) % 2 == 0:
-            raise RedisConnectionError
-        return reply
-
-    with mock.patch.object(Wire, "receive", lose_every_first):
-        set_stock(pk, 2)
-        assert outcome(pk) == (2, "database", "miss")
-    assert outcome(pk)[:2] in ((2, "redis"), (2, "memory"))
-    assert (runtime().breaker.is_open, backlog()) == (False, 0)

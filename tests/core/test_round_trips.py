@@ -130,7 +130,7 @@ def test_a_missing_row_costs_two_trips_and_is_in_memory_from_its_second_read(sho
 
 def test_a_listing_misses_in_one_select_and_is_remembered_from_its_second_read(shop):
     assert [shop.cost(shop.page) for _ in range(3)] == [(2, 1), (1, 0), (0, 0)]
-    assert runtime().local.recall("all").value == PAGE
+    assert runtime().local.recall("all").value.values == PAGE
     runtime().invalidate(["column:0"])
     assert [shop.cost(shop.page) for _ in range(2)] == [(2, 1), (0, 0)]
 

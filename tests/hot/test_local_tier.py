@@ -89,7 +89,7 @@ def test_a_read_that_began_during_a_revocation_leaves_no_copy():
     tier, versions = leased_tier(), []
     keep(tier, "generation")
     remove = tier._remove
-    with mock.patch.object(tier, "_remove", lambda key: (versions.append(tier.version), remove(key))):
+    with mock.patch.object(tier, "_remove", lambda key: versions.append(tier.version) or remove(key)):
         tier.revoke(["generation"])
     assert not keep(tier, "row", version=versions[0])
 

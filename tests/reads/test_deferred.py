@@ -7,7 +7,7 @@ import weakref
 from unittest import mock
 
 import pytest
-from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum
+from django.db.models import Count, Exists, F, Max, OuterRef, Q, QuerySet, Sum
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 from django.utils.functional import SimpleLazyObject
@@ -106,6 +106,25 @@ def test_an_instance_for_a_key_to_another_field_is_not_taken_for_its_primary_key
         Profile.objects.create(pk=pk, mentor=Account.objects.create(pk=pk, number=pk * 10))
     for number in (10, 10, 10, 20):
         assert Profile.objects.get(mentor=Account(pk=1, number=number), motto="").pk == number // 10
+
+
+def test_an_instance_whose_other_field_was_none_is_later_compared_by_its_value():
+    account = Account.objects.create(number=None)
+    Profile.objects.create(motto="nobody's")
+    reads = [
+        lambda: list(Profile.objects.filter(mentor=account)),
+        lambda: Profile.objects.aggregate(last=Max("motto", filter=Q(mentor=account))),
+        lambda: list(Profile.objects.annotate(is_ours=Q(mentor=account)).order_by("pk")),
+    ]
+    for read in reads * 2:
+        assert_right(read)
+    account.number = 7
+    account.save()
+    Profile.objects.create(motto="ours", mentor=account)
+    for read in reads:
+        assert_right(read)
+    Profile.objects.filter(mentor=account).delete()
+    assert [each.motto for each in Profile.objects.all()] == ["nobody's"]
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from django.db.models.functions import Abs, Coalesce, RowNumber
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
+from cacheguard.orm.reads import by_query
 from tests.app.models import Book, Place, Restaurant, Shelf, Stocking, Tag, Ticket
-from tests.reads.oracle import assert_right, outcome, truth
+from tests.reads.oracle import assert_cached, assert_right, outcome, truth
 from tests.reads.zoo.models import Car, Insured, Specimen
 
 BOOKS = Book.objects
@@ -142,6 +143,16 @@ def test_a_new_value_is_prefetched_without_a_compile():
         assert outcome(lambda: read(5)) == expected
 
 
+@pytest.mark.once
+def test_a_list_with_a_value_twice_leaves_other_lists_served():
+    read = lambda *stocks: list(BOOKS.filter(stock__in=stocks).order_by("pk"))
+    for _ in range(5):
+        read(1, 2)
+    by_query._templates.clear()  # as when that memo is full
+    assert_right(lambda: read(3, 3))
+    assert_cached(lambda: read(0, 3))
+
+
 def test_text_that_is_no_key_raises_djangos_error_after_text_that_was():
     ticket = Ticket.objects.create()
     for value in ("1", "2", " 3 ", "x", "1.5", "", str(ticket.pk), ticket.pk.hex, str(uuid.uuid4()), "x"):
@@ -170,7 +181,8 @@ def test_an_instance_is_compared_by_the_key_that_django_takes():
     cars = [Car.objects.create() for _ in range(3)]
     for car in cars:
         assert car.pk != car.insured_ptr_id
-        assert_right(lambda: list(Car.objects.filter(insured_ptr=car)))
+        for given in (Car(vehicle_ptr_id=car.pk, id=car.pk), car):
+            assert_right(lambda: list(Car.objects.filter(insured_ptr=given)))
     for pk in (1, 2, 3):
         Restaurant.objects.create(pk=pk)
         for place in (Restaurant(pk=pk), Restaurant(place_ptr_id=pk), Place(pk=pk)):

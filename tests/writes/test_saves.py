@@ -1,5 +1,7 @@
 """A `save()` is compiled once for its model and fields, and still sends what Django would."""
 
+import gc
+import weakref
 from io import StringIO
 from itertools import product
 from unittest import mock
@@ -90,3 +92,17 @@ def test_a_projects_field_prepares_its_value_once_for_each_save(items):
         for _ in range(5):
             Item(pk=1, notes=StringIO("text"), shelf_id=F("shelf")).save(update_fields=["notes", "shelf"])
             assert Item.objects.uncached().get(pk=1).notes == "text"
+
+
+@pytest.mark.once
+def test_a_compiled_save_keeps_no_value_alive(items):
+    class Text(str):
+        pass
+
+    notes = [Text("notes") for _ in range(4)]
+    alive = weakref.WeakValueDictionary(enumerate(notes))
+    while notes:
+        Item(pk=1, notes=notes.pop()).save(update_fields=["notes", "active"])
+    Item(pk=1).save()
+    gc.collect()
+    assert not alive

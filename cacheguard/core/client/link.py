@@ -77,7 +77,7 @@ class Link(Transport):
         with_prefix, requests = self.prefix.__add__, []
         for script, names, args in calls:
             keys = list(map(with_prefix, names))
-            requests.append(Request(keys[0].encode(), args, script, keys, None, script.repeatable))
+            requests.append(Request(keys[0].encode(), args, script, keys))
         # Fill tokens that the other shards granted would be left with no holder.
         serves = self._shard_breakers and any(script.serves for script, _, _ in calls)
         if serves and not all(self.is_up(names[0]) for _, names, _ in calls):

@@ -4,12 +4,8 @@ import hashlib
 
 
 class Script:
-    def __init__(self, source: bytes, serves: bool = False, repeatable: bool = False) -> None:
-        """`serves` marks a script that hands out values or fill tokens, which a new primary must not do.
-
-        A `repeatable` one may be sent again when its connection breaks, although it may have run.
-        """
-        self.repeatable = repeatable
+    def __init__(self, source: bytes, serves: bool = False) -> None:
+        """`serves` marks a script that hands out values or fill tokens, which a new primary must not do."""
         self.source = source
         self.sha = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
         self.serves = serves

@@ -8,20 +8,19 @@ from cacheguard.core.client.script import Script
 BATCH = 200
 
 
-def _script(*parts: str, serves: bool = False, repeatable: bool = False) -> Script:
+def _script(*parts: str, serves: bool = False) -> Script:
     folder = files("cacheguard.core.slots") / "lua"
-    source = b"".join((folder / f"{part}.lua").read_bytes() for part in ("shared", *parts))
-    return Script(source, serves, repeatable)
+    return Script(b"".join((folder / f"{part}.lua").read_bytes() for part in ("shared", *parts)), serves)
 
 
-READ = _script("values", "log", "read", serves=True, repeatable=True)
+READ = _script("values", "log", "read", serves=True)
 GLANCE = _script("glance")
-STORE = _script("values", "store", repeatable=True)
-LOCK = _script("log", "writes", "lock", repeatable=True)
-UNLOCK = _script("values", "log", "writes", "unlock", repeatable=True)
-INTACT = _script("intact", repeatable=True)
+STORE = _script("values", "store")
+LOCK = _script("log", "writes", "lock")
+UNLOCK = _script("values", "log", "writes", "unlock")
+INTACT = _script("intact")
 POST = _script("log", "post")
-LEASE = _script("log", "lease", serves=True, repeatable=True)
+LEASE = _script("log", "lease", serves=True)
 ENROL = _script("enrol")
 EVICT = _script("evict")
 VERSIONS = _script("versions")

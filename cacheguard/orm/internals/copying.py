@@ -5,6 +5,7 @@ from copy import copy
 from operator import is_
 from typing import Any
 
+from django.db.models import Model
 from django.db.models.expressions import ResolvedOuterRef
 from django.db.models.sql import Query
 from django.db.models.sql.subqueries import AggregateQuery
@@ -50,21 +51,21 @@ def unshared(node: Any, fill: Callable[[Any], None]) -> Any:
 
 def can_be_filled(query: Query) -> bool:
     """Return whether `unshared` reaches every parameter, which it doesn't in an aggregate's `default`."""
-    return not _holds_a_parameter(unshared(query, lambda lookup: setattr(lookup, "rhs", None)), set())
+    return not _holds_a_stand_in(unshared(query, lambda lookup: setattr(lookup, "rhs", None)), set())
 
 
-def _holds_a_parameter(value: object, seen: set[int]) -> bool:
-    """Search all attributes of all expressions, since each class has its own places for others."""
-    if type(value) is Parameter:
+def _holds_a_stand_in(value: object, seen: set[int]) -> bool:
+    """Search every attribute of every expression for a parameter, or an instance that has only its key."""
+    if isinstance(value, Parameter | Model):
         return True
     if isinstance(value, list | tuple | set | frozenset):
-        return any(_holds_a_parameter(each, seen) for each in value)
+        return any(_holds_a_stand_in(each, seen) for each in value)
     if isinstance(value, dict):
-        return any(_holds_a_parameter(each, seen) for each in value.values())
+        return any(_holds_a_stand_in(each, seen) for each in value.values())
     kind = type(value)
     if id(value) in seen or not (hasattr(kind, "resolve_expression") or hasattr(kind, "as_sql")):
         return False
     seen.add(id(value))
     state = vars(value)
     # A query that has not been built fills in its recipe's parameters itself, from its own values.
-    return _holds_a_parameter(state[VALUES] if RECIPE in state else state, seen)
+    return _holds_a_stand_in(state[VALUES] if RECIPE in state else state, seen)

@@ -13,6 +13,7 @@ from typing import Any
 from uuid import UUID
 
 from django.db.models import F, Field, Model, Q, QuerySet, Subquery
+from django.db.models.base import ModelState
 from django.db.models.expressions import BaseExpression
 from django.db.models.sql import Query
 
@@ -49,10 +50,6 @@ def freeze(value: object, values: list[object] | None = None) -> Hashable:
         return Q, value.connector, value.negated, *map(freeze, value.children, repeat(values))
     if kind in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset) and len(value) <= MAX_ITEMS:
         return kind, *map(freeze, value, repeat(values))
-    if isinstance(value, Model):  # also a lazy one, such as request.user
-        if (pk := value.pk) is None:
-            raise Unfreezable
-        return value._meta, freeze(pk)
     return _freeze_other(value, values)
 
 
@@ -82,7 +79,7 @@ def _freeze_operand(value: object, values: list[object]) -> Hashable:
     if kind is int or (kind in _PARAMETERS and _may_be_parameter(value)):
         values.append(value)
         return kind  # type: ignore[no-any-return]
-    if isinstance(value, Model) and _may_be_parameter(pk := value.pk):
+    if isinstance(value, Model) and _may_be_parameter(pk := value.pk):  # also a lazy one, as request.user is
         meta = value._meta
         if meta.pk.remote_field and any(getattr(value, name) != pk for name in _names_of_key(meta.pk)):
             raise Unfreezable
@@ -97,6 +94,18 @@ def _names_of_key(pk: Any) -> list[str]:
     """Return the attributes that hold an instance's primary key: its own, and those of its parents."""
     is_link = pk.remote_field and pk.remote_field.parent_link
     return [pk.attname, *(_names_of_key(pk.target_field) if is_link else ())]
+
+
+def _with_key_alone(instance: Model, key: object) -> Model:
+    """An instance is frozen as its key. So Django is given one that raises if any other field is read."""
+
+    def refuse(**_: object) -> None:
+        raise Unfreezable
+
+    bare = object.__new__(instance._meta.model)
+    vars(bare).update(dict.fromkeys(_names_of_key(instance._meta.pk), key))
+    vars(bare).update(_state=ModelState(), refresh_from_db=refuse)
+    return bare
 
 
 def _freeze_other(value: object, values: list[object] | None) -> Hashable:
@@ -147,7 +156,6 @@ class Copier:
     def __init__(self, probes: Probes | None = None) -> None:
         """With `probes`, those take the place of the values that freezing collects, in the same order."""
         self._probes = probes
-        self.has_instances = False
 
     def copy(self, value: Any) -> Any:
         if type(value) in _COLLECTIONS:
@@ -163,7 +171,6 @@ class Copier:
             vars(queryset).update(vars(value), _query=self.copy(value.query))
             vars(queryset).update(_result_cache=None, _hints={}, _known_related_objects={})
             return queryset
-        self.has_instances |= isinstance(value, Model)
         return value
 
     def copy_condition(self, condition: object) -> object:
@@ -189,14 +196,10 @@ class Copier:
         return len(self._probes.unused) if self._probes else 0
 
     def _copy_operand(self, value: Any) -> object:
-        if self._probes is None:
-            return self.copy(value)
         if _may_be_parameter(value):
-            return self._probes.probe(value)
-        if isinstance(value, Model) and _may_be_parameter(value.pk):
-            copied, probe = copy(value), self._probes.probe(value.pk)
-            vars(copied).update(dict.fromkeys(_names_of_key(value._meta.pk), probe))
-            return copied
+            return self._probes.probe(value) if self._probes else value
+        if isinstance(value, Model):
+            return _with_key_alone(value, self._copy_operand(value.pk))
         if type(value) not in _COLLECTIONS:
             return self.copy(value)
         left = self._count_left()

@@ -72,8 +72,8 @@ def _delete(delete: Callable[[Collector], Deleted], collector: Collector) -> Del
     """Send a lone DELETE without Django's transaction, whose BEGIN would take a round trip of its own."""
     querysets: list[Any] = collector.fast_deletes
     is_lone = len(querysets) == 1 and not (collector.data or collector.field_updates)
-    is_guarded = is_lone and querysets[0].model in registry().served
-    if not is_guarded or tracker_of(connections[collector.using]).is_open:
+    is_guarded, connection = is_lone and querysets[0].model in registry().served, connections[collector.using]
+    if not is_guarded or connection.vendor == "sqlite" or tracker_of(connection).is_open:
         return delete(collector)
     count = querysets[0]._raw_delete(using=collector.using)
     return count, {querysets[0].model._meta.label: count} if count else {}

@@ -97,6 +97,8 @@ class _Placeholder:
 
     index: int
     field: Field
+    # The parameters of the list that it is in, from which Django would drop a value that is there twice.
+    listed: tuple[int, ...]
 
 
 def with_placeholders(lookup: Lookup[object]) -> None:
@@ -105,9 +107,8 @@ def with_placeholders(lookup: Lookup[object]) -> None:
 
 
 def _placeholders(field: Field, given: Any, connection: Connection) -> tuple[str, list[_Placeholder]]:
-    return "%s", [
-        _Placeholder(each.index, field) for each in ([given] if type(given) is Parameter else given)
-    ]
+    indexes = (given.index,) if type(given) is Parameter else tuple(each.index for each in given)
+    return "%s", [_Placeholder(index, field, indexes) for index in indexes]
 
 
 class _Blank(NamedTuple):
@@ -128,9 +129,13 @@ class Template:
             for position, each in enumerate(params)
             if isinstance(each, _Placeholder)
         ]
+        self._lists = {each.listed for each in params if isinstance(each, _Placeholder) and each.listed[1:]}
 
     def params_for(self, values: Values, connection: Connection) -> tuple[object, ...] | None:
         """Return None for values that only Django's compiler can deal with."""
+        for listed in self._lists:
+            if len({values[index] for index in listed}) < len(listed):
+                return None
         params = list(self._params)
         for position, index, field, fitting in self._blanks:
             if fitting is not None and values[index] not in fitting:

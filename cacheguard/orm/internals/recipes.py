@@ -147,8 +147,7 @@ class Recipe:
             result = method.function(query, *given, **copier.copy(kwargs))
         except Exception:  # if the real values are at fault too, Django raises it again, in its own place
             return self._keep(step, None)
-        # An ordering is resolved later, so it would keep the instances themselves.
-        is_fit = (method.resolves or not copier.has_instances) and not any(map(has_parameters, walk(result)))
+        is_fit = not any(map(has_parameters, walk(result)))
         if is_fit and method.resolves and probes:
             is_fit = probes.replace_in(walk(query))
         conversions = probes.conversions if probes else {}

@@ -34,14 +34,11 @@ def is_resolved_alike_again(node: object) -> bool:
     field = getattr(node.lhs, "_output_field_or_none", None)
     if not type(node).__module__.startswith("django.") or not (field is None or prepares_plainly(field)):
         return False
-    # The arguments would keep the caller's instances alive, and with them perhaps its whole request.
+    # A recipe must not keep these: they are the first caller's, or the probes that stood for them.
     arguments, _ = vars(node).pop("_constructor_args", ((), {}))
     given = [part for each in arguments for part in (each if isinstance(each, _ITERABLES) else [each])]
-    if any(isinstance(each, Model) for each in given):  # each was frozen as its primary key
-        is_related = isinstance(node, RelatedLookupMixin | RelatedIn)
-        return is_related and all(
-            getattr(each, "primary_key", False) for each in _targets_of(field) or [field]
-        )
+    if any(isinstance(each, Model) for each in given):  # any other lookup would take its text
+        return isinstance(node, RelatedLookupMixin | RelatedIn)
     return not any(isinstance(each, Query) for each in children_of(node)[2:])  # as in a list of subqueries
 
 

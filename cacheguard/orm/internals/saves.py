@@ -35,7 +35,7 @@ Assignments = Sequence[tuple[Field, object, object]]
 
 
 class _Statement(NamedTuple):
-    # As it was described for one row, and the parameters of its WHERE clause for any.
+    # As it was described for one row, without its new values, and the parameters of its WHERE clause for any.
     write: Write
     where: Template
     # Whether NULL is in the SQL, rather than among the parameters.
@@ -107,7 +107,7 @@ def _compile(
     if write.keys is not None and list(write.keys) != [write.table.key.spell(write.where.params)]:
         return None
     where = Template(compiler.compile(recipe.build_template().where)[1], connection)
-    return _Statement(write, where, spells_null=len(write.params) <= len(assignments))
+    return _Statement(write.for_row((), write.where.params), where, len(write.params) <= len(assignments))
 
 
 def _is_plain(field: Field) -> bool:

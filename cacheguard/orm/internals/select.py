@@ -142,7 +142,6 @@ class Select:
         with suppress(Bypass):
             sql, params, _ = self._compile(recipe.build_template())
             template = Template(params, connection)
-            # They differ, for one, where Django has dropped a value that a list had twice.
             if (sql, template.params_for(self._values, connection)) == (compiled.sql, tuple(compiled.params)):
                 recipe.memo[self._variant] = sql, template, compiled.selection
 

@@ -89,7 +89,6 @@ def names_schema(table: Table) -> bool:
 
 
 @lru_cache(maxsize=4096)
-@lru_cache(4096)
 def layout_of(table: Table) -> str:
     """Return a digest of what a write to the table has to lock. It is part of the triggers' names.
 

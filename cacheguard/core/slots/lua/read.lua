@@ -23,15 +23,20 @@ local function slide(key, least, spread)
   redis.call('PEXPIRE', key, least + math.floor(spread * draw))
 end
 
+-- HSET, which returns false if Redis is full. Any other refusal, such as a demoted primary's, ends the script.
+local function set_unless_full(key, ...)
+  local reply = redis.pcall('HSET', key, ...)
+  if type(reply) == 'table' and not string.find(reply.err, 'OOM') then error(reply) end
+  return type(reply) == 'number'
+end
+
 local function claim(key)
   local other, granted, place = string.match(redis.call('HGET', key, 't' .. variant) or '', '^(%S+) (%d+) (.*)$')
-  if granted and place == identity and other ~= token then  -- the caller's own, if this call was sent again
+  if granted and place == identity then
     if now - granted < wait then return FILLING, other end
     if now - granted < LOCK + wait then return OVERRUN end
   end
-  if type(redis.pcall('HSET', key, 't' .. variant, token .. ' ' .. now .. ' ' .. identity)) == 'table' then
-    return FULL
-  end
+  if not set_unless_full(key, 't' .. variant, token .. ' ' .. now .. ' ' .. identity) then return FULL end
   cover(key, LOCK + wait)
   has_claimed = true
   return FILL
@@ -44,7 +49,7 @@ local function generation(key, is_wanted)
     local _, live, doubtful = locks_of(key)
     if live then return LOCKED, 0, 0 end
     fill, value, deadline = token, token, doubtful and now + BRIEF or 0
-    if type(redis.pcall('HSET', key, 'v', value, 'm', fill .. ' 0 ' .. deadline .. ' ' .. identity)) == 'table' then
+    if not set_unless_full(key, 'v', value, 'm', fill .. ' 0 ' .. deadline .. ' ' .. identity) then
       return FULL, 0, 0
     end
     cover(key, BRIEF)
