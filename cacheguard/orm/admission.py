@@ -19,7 +19,7 @@ from cacheguard.orm.process import Process, current
 from cacheguard.orm.refusals import Refusal
 from cacheguard.orm.session import Session, session_of, sessions_on
 from cacheguard.orm.types import Connection
-from cacheguard.orm.writes.tracker import tracker_of
+from cacheguard.orm.writes.tracker import Tracker, tracker_of
 from cacheguard.orm.writes.write_set import WriteSet
 
 
@@ -47,10 +47,12 @@ class Admission(NamedTuple):
     written: WriteSet | None
 
 
-class _Admitted(NamedTuple):
+@dataclass(slots=True)
+class _Admitted:
     """What a session has been found to be, with its two usual answers."""
 
     process: Process
+    tracker: Tracker
     database: Database
     outside: Admission
     inside: Admission
@@ -80,8 +82,7 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
         or monotonic() > known.database.confirmed_until
     ):
         known = _get_to_know(process, session)
-    admission = known.outside
-    tracker = tracker_of(connection)
+    admission, tracker = known.outside, known.tracker
     if tracker.is_open:
         if (written := tracker.admit()) is not None:
             admission = Admission(known.database, admission.viewpoint, tracker.in_transaction, written)
@@ -148,7 +149,7 @@ def _get_to_know(process: Process, session: Session) -> _Admitted:
     if not session.is_changed:
         process.new_sessions[connection.alias] = session.settings, database, viewpoint
     answers = (Admission(database, viewpoint, in_transaction, None) for in_transaction in (False, True))
-    session.admitted = known = _Admitted(process, database, *answers)
+    session.admitted = known = _Admitted(process, tracker_of(connection), database, *answers)
     return known
 
 

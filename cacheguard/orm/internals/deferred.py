@@ -35,7 +35,6 @@ _READERS = frozenset(
 )
 
 _set = object.__setattr__
-_SET = Method(_set)
 
 
 def recipe_of(query: Query) -> Recipe | None:
@@ -61,14 +60,22 @@ def _build(query: Query) -> None:
     _set(query, "__class__", Query)
 
 
-def _follow(query: Query, method: Method, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    """Have the effect of `method(query, *args, **kwargs)`, if possible without calling it."""
-    state = query.__dict__
-    if RECIPE in state and (found := state[RECIPE].follow(state[VALUES], method, args, kwargs)):
-        _set(query, "__dict__", found)
-        return found[RECIPE].result
-    _build(query)
-    return method.function(query, *args, **kwargs)
+def _followed(function: Callable[..., object], name: str = "") -> Callable[..., object]:
+    """Return a method that has the effect of `function`, if possible without calling it."""
+    method = Method(function, resolves=name in _RESOLVING, filters=name == "add_q")
+
+    def follow(query: Query, /, *args: object, **kwargs: object) -> object:
+        state = query.__dict__
+        if RECIPE in state and (found := state[RECIPE].follow(state[VALUES], method, args, kwargs)):
+            _set(query, "__dict__", found)
+            return found[RECIPE].result
+        _build(query)
+        return function(query, *args, **kwargs)
+
+    return follow
+
+
+_set_scalar = _followed(_set)
 
 
 def _derive(query: Query, derive: Callable[[Query], Query]) -> Query:
@@ -97,7 +104,7 @@ class DeferredQuery(Query):
 
     def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, _SCALARS):
-            _follow(self, _SET, (name, value), {})
+            _set_scalar(self, name, value)
         else:
             _build(self)
             _set(self, name, value)
@@ -132,11 +139,6 @@ class DeferredQuery(Query):
         return Query.is_empty(recipe.query if recipe else self)
 
 
-def _followed(name: str) -> Callable[..., object]:
-    method = Method(getattr(Query, name), resolves=name in _RESOLVING, filters=name == "add_q")
-    return lambda query, *args, **kwargs: _follow(query, method, args, kwargs)
-
-
 class _Mutable:
     """Builds the query before one of its mutable parts is handed out or replaced."""
 
@@ -158,6 +160,6 @@ class _Mutable:
 
 
 for _name in (*_RESOLVING, *_SIMPLE):
-    setattr(DeferredQuery, _name, _followed(_name))
+    setattr(DeferredQuery, _name, _followed(getattr(Query, _name), _name))
 for _name in MUTABLE:
     setattr(DeferredQuery, _name, _Mutable(_name))

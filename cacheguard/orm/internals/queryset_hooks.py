@@ -128,14 +128,14 @@ def _is_stock(kind: type) -> bool:
     return all(_READ_PATH.isdisjoint(vars(base)) for base in kind.__mro__ if base not in QuerySet.__mro__)
 
 
-def _is_plain(queryset: Rows) -> bool:
+def _is_plain(queryset: Rows, query: Query) -> bool:
     """Return whether evaluating the queryset runs no code but Django's, and its query is still deferred."""
     return (
-        type(queryset.query) is DeferredQuery
+        type(query) is DeferredQuery
         and _is_stock(queryset.__class__)
         and queryset._iterable_class.__module__ == ModelIterable.__module__
         and not queryset._for_write
-        and BYPASS not in vars(queryset._query)
+        and BYPASS not in query.__dict__
     )
 
 
@@ -188,9 +188,9 @@ def _iterate_served(
 def _get(get: Callable[..., Model], queryset: Rows, /, *args: Q, **kwargs: object) -> Model:
     query = queryset.query
     if (
-        not _is_plain(queryset)
+        not _is_plain(queryset, query)
         or queryset._iterable_class is not ModelIterable
-        or not PROHIBITED_FILTER_KWARGS.isdisjoint(kwargs)
+        or (kwargs and not PROHIBITED_FILTER_KWARGS.isdisjoint(kwargs))
     ):
         return get(queryset, *args, **kwargs)
     if query.is_sliced or query.combinator or query.distinct_fields or queryset._prefetch_related_lookups:
@@ -302,7 +302,8 @@ def _telling_its_route(method: Callable[..., T]) -> Callable[..., T]:
 def _from_memory(queryset: Rows, read: Callable[[Rows], T]) -> list[T]:
     """Return what `read` makes of a copy of the queryset if memory alone can answer it, or else nothing."""
     # A copy would lack a method that was replaced on the queryset itself, as django-money does.
-    if queryset._result_cache is None and _is_plain(queryset) and _READ_PATH.isdisjoint(vars(queryset)):
+    is_stock = _READ_PATH.isdisjoint(vars(queryset))
+    if is_stock and queryset._result_cache is None and _is_plain(queryset, queryset.query):
         copied = queryset._clone()
         copied._query = queryset.query.clone()  # unlike chain(), it keeps the recipe that has the plans
         token = on_event_loop.set(True)

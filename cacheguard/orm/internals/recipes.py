@@ -7,7 +7,6 @@ keeps the query that the calls built, and leads to the recipes of the calls that
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 from django.db.models.expressions import ResolvedOuterRef
@@ -106,11 +105,13 @@ class Recipe:
     ) -> State | None:
         """Return the state of the query after this call, or None if Django has to make the call."""
         new: list[object] = []
-        collected = repeat(new if method.resolves else None)
+        collected = new if method.resolves else None
+        step: tuple[Hashable, ...] = (self, method)
         try:
-            step: tuple[Hashable, ...] = (self, method, *map(method.freeze, args, collected))
+            for each in args:
+                step += (method.freeze(each, collected),)
             if kwargs:
-                step = (step, *map(freeze, kwargs.items(), collected))
+                step = (step, freeze(kwargs, collected))
             known = _recipes.get(step)
         except (Unfreezable, RecursionError, TypeError, ValueError):  # the last two for a malformed `Q`
             return None

@@ -94,8 +94,9 @@ class Selection:
         return list(compiler.get_converters(self._expressions).items())
 
     def _converted(self, rows: Sequence[Row], alias: str) -> Sequence[Row]:
-        connection, converted = thread_connection(alias), list(map(list, rows))
-        for values in converted:
+        connection, converted = thread_connection(alias), []
+        for row in rows:
+            converted.append(values := [*row])
             for position, (converters, expression) in self._converters:
                 for converter in converters:
                     values[position] = converter(values[position], expression, connection)
