@@ -4,6 +4,7 @@ Each is made as source text, so that a failure shows a line to paste, and so tha
 expressions anew. SQL leaves the order of ties open, so each query orders by all that it selects.
 """
 
+import re
 from datetime import UTC, datetime, timedelta
 from random import Random
 
@@ -330,6 +331,11 @@ class Reads(Choices):
                 f"[each.subject for each in Label.objects.filter(text={self.word()}).order_by('pk')]",
             ]
         )
+
+    def with_other_values(self, read):
+        """Return the same calls with other keys, a few of which fit no column."""
+        keys = [*KEYS, *KEYS, *KEYS, 0, 2**70]
+        return Call(re.sub(r"(?<=[=\[ ])[1-3](?=[,)\]])", lambda _: str(self.pick(keys)), read))
 
     def read(self):
         kinds = [self.instances] * 6 + [self.summary] * 4 + [self.values] * 3 + [self.combined] * 2

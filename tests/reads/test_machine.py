@@ -161,21 +161,31 @@ class NestedMachine(Machine):
     def clock(self):
         return self.now
 
-    def add_read(self):
-        """Most empty answers and errors stay so whatever is written. They are compared, and not kept."""
-        read = self.reads.read()
+    def finds_something(self, read):
+        """Return None if the database refuses it, as each does a few. Its message quotes the statement."""
         try:
             with plain_django(), self.savepoint():
                 found = read()
-        except DatabaseError:  # each database refuses a few, and its message quotes the statement
+        except DatabaseError:
             self.tiers["refused"] += 1
-            return
+            return None
         except Exception:
-            found = None
-        if any(found.values()) if isinstance(found, dict) else found:
+            return False
+        return any(found.values()) if isinstance(found, dict) else bool(found)
+
+    def add_read(self):
+        """Most empty answers and errors stay so whatever is written. They are compared, and not kept."""
+        if is_found := self.finds_something(read := self.reads.read()):
             self.read(read)
-        else:
+        elif is_found is not None:
             self.compare([read], times=3)
+
+    def vary(self, first):
+        """Give the calls a recipe, and then make them with other values."""
+        for read in [first, first, *(self.reads.with_other_values(first) for _ in range(4))]:
+            with timezone.override(self.reads.pick(["UTC", "Asia/Kolkata"])):
+                if self.finds_something(read) is not None:
+                    self.compare([read], times=2)
 
     def add_write(self):
         self.steps[-1] = write = self.writes.write()
@@ -239,6 +249,18 @@ def test_every_nested_read_is_what_the_database_says():
     print(dict(tiers))
     assert min(tiers["memory"], tiers["redis"]) > tiers.total() / 50, tiers
     assert tiers["memory"] + tiers["redis"] > tiers.total() / 2, tiers
+
+
+@pytest.mark.timeout(120 + RUNS * 2)
+def test_no_read_gets_the_values_or_the_time_zone_of_an_earlier_one():
+    machine = NestedMachine(tiers := Counter(), SEED)
+    empty(*tables_of("nested"), Label)
+    machine.writes.populate()
+    with mock.patch.object(timezone, "now", machine.clock):
+        for _ in range(RUNS * 5):
+            machine.vary(machine.reads.read())
+    print(dict(tiers))
+    assert tiers["memory"] + tiers["redis"] > tiers.total() / 5, tiers
 
 
 def reads_without(spoil):

@@ -111,8 +111,9 @@ def begin(
     assert model is not None
     if recipe is None:  # only a model that is served has recipes
         require_serving(model)
-    if chunk_size is not None and chunk_size < _USUAL_CHUNK_SIZE:
-        raise Bypass(QueryReason.TOO_LARGE, "iterator(chunk_size=)")
+    # An iterator's rows are limited, and Django compiles a union differently once it has a limit.
+    if chunk_size is not None and (chunk_size < _USUAL_CHUNK_SIZE or query.combinator):
+        raise Bypass(QueryReason.TOO_LARGE, "iterator()")
     try:
         cached, alias, admission = enter(model, using, hints)
     except fallbacks.DATABASE_DOWN as error:
