@@ -4,7 +4,7 @@ from io import StringIO
 
 import pytest
 from django.core.management import call_command
-from django.db import connection, models
+from django.db import connection, models, transaction
 
 from cacheguard.orm import ledger, process
 from cacheguard.orm.schema.catalogue import layout_of
@@ -152,3 +152,16 @@ def test_the_catalogue_is_left_alone_until_the_server_counts_some_ddl(ddl, state
     drop_a_trigger()
     audit()
     assert outcome() == (10, "no triggers")
+
+
+@pytest.mark.databases("postgresql")
+def test_a_tables_version_does_not_depend_on_how_the_catalogue_is_scanned():
+    """The plan changes when autovacuum analyses the catalogue. A new version would drop every cached row."""
+
+    def relations(*disabled):
+        with transaction.atomic(), connection.cursor() as cursor:
+            for scan in disabled:
+                cursor.execute(f"SET LOCAL enable_{scan} = off")
+            return database().vendor.ask_relations(connection, ["app_item"])
+
+    assert relations("seqscan", "bitmapscan") == relations("indexscan", "indexonlyscan")

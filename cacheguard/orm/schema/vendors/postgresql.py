@@ -36,13 +36,13 @@ coalesce(json_agg(json_build_array(
     WHEN relrowsecurity THEN 'under row-level security'
     WHEN c.oid IN (SELECT srrelid FROM pg_subscription_rel) THEN 'written by logical replication'
     ELSE '' END,
-  ARRAY(SELECT inhparent::bigint FROM pg_inherits WHERE inhrelid = c.oid),
+  ARRAY(SELECT inhparent::bigint FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
   triggers.ours, triggers.users OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid),
   md5(concat_ws(' ', relowner, relacl, nspacl, triggers.version,
     (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)))
 ) ORDER BY c.oid), '[]'))::text
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
-  SELECT coalesce(array_agg(tgname) FILTER (WHERE tgenabled = 'A'), '{{{{}}}}') AS ours,
+  SELECT coalesce(array_agg(tgname ORDER BY tgname) FILTER (WHERE tgenabled = 'A'), '{{{{}}}}') AS ours,
     coalesce(bool_or({_USERS_TRIGGER}), false) AS users, sum(xmin::text::bigint) AS version
   FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal
 ) triggers
