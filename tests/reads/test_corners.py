@@ -224,6 +224,6 @@ def test_a_many_to_many_manager_is_the_same_when_it_is_made_from_an_earlier_one(
 
 
 def test_an_iterator_over_a_union_with_an_empty_part_repeats_rows_as_django_does():
-    Book.objects.bulk_create([Book(stock=1), Book(stock=1)])
-    stocks = Book.objects.values_list("stock")
-    assert_right(lambda: list(stocks.union(stocks.filter(pk__in=[])).iterator()))
+    flags = Book.objects.filter(active=True).values_list("active")
+    assert len(flags) > 1
+    assert_right(lambda: list(flags.union(flags.filter(pk__in=[])).iterator()))

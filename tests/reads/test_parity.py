@@ -80,6 +80,7 @@ def unreachable(error):
         lambda: Book.objects.filter(pk__in=[]).count(),
         lambda: list(Book.objects.only("nonsense")),
         lambda: list(Book.objects.select_related("title")),
+        lambda: list(Book.objects.filter(pk__in=[]).select_related("title")),
     ],
 )
 def test_a_first_read_that_django_would_not_send_needs_no_database(read, error):

@@ -20,8 +20,10 @@ from django.db.models.functions.datetime import TimezoneMixin
 from django.db.models.sql import Query
 from django.db.models.sql.constants import INNER
 from django.db.models.sql.datastructures import BaseTable, Join
+from django.utils import timezone
 
 from cacheguard.core.errors import Bypass
+from cacheguard.orm.internals.context import Getter, content_types, is_generic, is_restricted
 from cacheguard.orm.internals.determinism import refusal_of
 from cacheguard.orm.internals.where import children_of, conjuncts, operator_of
 from cacheguard.orm.reasons import QueryReason
@@ -85,6 +87,7 @@ class _Recorder:
         self.whole_tables: list[str] = []
         self.instants: list[tuple[_Place, Lookup[object]]] = []
         self.is_static = True
+        self.getters: set[Getter] = set()
 
     @contextmanager
     def entering(self, query: Query) -> Iterator[None]:
@@ -120,8 +123,9 @@ class _Recorder:
             return
         if (refusal := refusal_of(node)) and not isinstance(node, Subquery):  # see check_template()
             raise refusal
-        is_foreign = isinstance(node, Transform) and not type(node).__module__.startswith("django.")
-        self.is_static &= not (is_foreign or isinstance(node, TimezoneMixin))
+        self.is_static &= not isinstance(node, Transform) or type(node).__module__.startswith("django.")
+        if isinstance(node, TimezoneMixin):
+            self.getters.add(timezone.get_current_timezone)
         if isinstance(node, Col):
             self._visit_column(level, node, is_ref)
         elif isinstance(node, BaseTable | Join):
@@ -142,7 +146,10 @@ class _Recorder:
     def _visit_table(self, level: _Level, table: BaseTable | Join) -> None:
         own = level.fields[str(table.table_alias)]
         if isinstance(table, Join):
-            self.is_static &= _is_plain_key(table)
+            if is_generic(_key_of(table)):
+                self.getters.add(content_types)
+            else:
+                self.is_static &= _is_plain_key(table)
             for parent_field, own_field in vars(table)["join_fields"]:
                 level.fields[table.parent_alias].add(parent_field)
                 own.add(own_field)
@@ -200,7 +207,7 @@ def _key_of(join: Join) -> object:
 
 def _is_plain_key(join: Join) -> bool:
     key = _key_of(join)
-    return isinstance(key, ForeignKey) and type(key).get_extra_restriction is ForeignKey.get_extra_restriction
+    return isinstance(key, ForeignKey) and not is_restricted(key)
 
 
 @cache
@@ -302,6 +309,7 @@ def _conclude(recorder: _Recorder, params: Sequence[object], select: Sequence[tu
             if type(col) is Col and col.target in top.get(col.alias, ())
         ],
         is_static=recorder.is_static,
+        getters=recorder.getters,
     )
 
 

@@ -15,6 +15,7 @@ from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGL
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.admission import Admission
+from cacheguard.orm.internals.context import is_current
 from cacheguard.orm.internals.deferred import DeferredQuery, deferred, query_for_get
 from cacheguard.orm.internals.freezing import RECIPE, VALUES, Unfreezable, freeze
 from cacheguard.orm.internals.patching import patch, wrap
@@ -125,7 +126,8 @@ def begin(
         raise
     limit = chunk_size and cached.policy.max_rows + 1
     key = recipe and (recipe, state[VALUES], cached, limit, is_get)
-    if (plan := plans.get(key)) is None:
+    plan = plans.get(key)
+    if plan is None or (not isinstance(plan, tuple) and plan.context and not is_current(plan.context)):
         select = Select(query_for_get(query) if is_get else query, cached.alias, elide_empty, limit)
         plan = new_plan(key, cached, select) if key else plan_for(cached, select)
     if isinstance(plan, tuple):
@@ -167,9 +169,10 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
     if on_event_loop.get():
         raise NeedsThread
     try:
-        sql, params = compiled = compiler.as_sql()
+        sql, params = compiler.as_sql()
     except EmptyResultSet:
-        sql = ""
+        sql, params = "", ()
+    run = partial(_run_compiled, compiler, run, (sql, params))
     if not sql:
         return run()
     model, known = compiler.query.model, registry()
@@ -177,11 +180,7 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
     if model in known.served or (listeners.get() and known.mentioned_in(sql.lower())):
         report_bypass(model._meta.label, sql, refusal, is_counted=model in known.served)
     began = perf_counter()
-    vars(compiler)["as_sql"] = lambda: compiled  # so that Django doesn't compile it again
-    try:
-        result = run()
-    finally:
-        del vars(compiler)["as_sql"]
+    result = run()
     alias, footprint = compiler.connection.alias, None
     if refusal.reason == QueryReason.NOT_SERVING:
         footprint = partial(forecast, Select(compiler.query, alias, vars(compiler)["elide_empty"]), alias)
@@ -189,6 +188,15 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
         model._meta.label, sql, params, perf_counter() - began, refusal.reason, refusal.culprit, footprint
     )
     return result
+
+
+def _run_compiled(compiler: SQLCompiler, run: Callable[[], object], compiled: object) -> object:
+    """Keep Django from compiling the query again."""
+    vars(compiler)["as_sql"] = lambda: compiled
+    try:
+        return run()
+    finally:
+        del vars(compiler)["as_sql"]
 
 
 def _execute_raw(execute: Callable[[RawQuery], None], query: RawQuery) -> None:

@@ -181,6 +181,8 @@ def _iterate_served(
             iterable.queryset, query, chunk_size if chunked else None
         )
     except Bypass as bypass:
+        if bypass.reason == QueryReason.EMPTY:
+            return
         instances = iterate(ModelIterable(bypassing(iterable.queryset, bypass), chunked, chunk_size))
     yield from instances
 

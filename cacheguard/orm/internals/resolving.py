@@ -1,13 +1,16 @@
 """Tells whether Django would resolve an expression in the same way for every caller."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from django.db.models import Lookup, Model, Transform, Value
 from django.db.models.expressions import Col
 from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
 from django.db.models.sql import Query
+from django.db.models.sql.datastructures import Join
 from django.db.models.sql.subqueries import AggregateQuery
 
+from cacheguard.orm.internals.context import is_restricted
 from cacheguard.orm.internals.freezing import RECIPE
 from cacheguard.orm.internals.where import children_of, walk
 from cacheguard.orm.schema.selection import is_djangos
@@ -22,8 +25,9 @@ def is_resolved_alike_again(node: object) -> bool:
         return (field := vars(node).get("output_field")) is None or prepares_plainly(field)
     if isinstance(node, Query):
         orders = (each for term in node.order_by for each in walk(term))
-        return (RECIPE in vars(node) or type(node) in (Query, AggregateQuery)) and not any(
-            isinstance(each, Query) for each in orders
+        is_stock = RECIPE in vars(node) or type(node) in (Query, AggregateQuery)
+        return is_stock and not (
+            any(isinstance(each, Query) for each in orders) or _may_hold_restriction(node)
         )
     if isinstance(node, Col):
         return is_djangos(node.target, "get_transform")
@@ -40,6 +44,16 @@ def is_resolved_alike_again(node: object) -> bool:
     if any(isinstance(each, Model) for each in given):  # any other lookup would take its text
         return isinstance(node, RelatedLookupMixin | RelatedIn)
     return not any(isinstance(each, Query) for each in children_of(node)[2:])  # as in a list of subqueries
+
+
+def _may_hold_restriction(query: Query) -> bool:
+    """`exclude()` across a relation makes a subquery from the far table, with the join's own condition."""
+    joins = [each for each in vars(query)["alias_map"].values() if isinstance(each, Join)]
+    if len(vars(query)["alias_map"]) - len(joins) < 2:
+        return False
+    models: list[Any] = [query.model, *(each.join_field.related_model for each in joins)]  # type: ignore[attr-defined]
+    fields = (each for model in models for each in model._meta.get_fields(include_hidden=True))
+    return any(is_restricted(getattr(each, "field", each)) for each in fields)
 
 
 def _targets_of(field: object) -> Sequence[object]:

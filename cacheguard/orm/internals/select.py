@@ -7,7 +7,6 @@ from typing import NamedTuple
 from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connections
 from django.db.models import OneToOneField, OrderBy, Subquery
-from django.db.models.lookups import YearLookup
 from django.db.models.query import MAX_GET_RESULTS
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
@@ -15,6 +14,7 @@ from django.db.models.sql.datastructures import Join
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals import analysis
+from cacheguard.orm.internals.context import Context, is_current
 from cacheguard.orm.internals.copying import copy_to_compile
 from cacheguard.orm.internals.freezing import RECIPE, VALUES
 from cacheguard.orm.internals.parameters import Template
@@ -129,12 +129,13 @@ class Select:
 
     def compile(self) -> Compiled:
         if self._recipe and (known := self._recipe.memo.get(self._variant)):
-            sql, template, selection = known
-            if (params := template.params_for(self._values, connections[self._alias])) is not None:
+            sql, template, selection, context = known
+            params = template.params_for(self._values, connections[self._alias])
+            if params is not None and is_current(context):
                 return Compiled(sql, params, selection)
         return self._compile(self._built())
 
-    def reuse(self, compiled: Compiled) -> None:
+    def reuse(self, compiled: Compiled, context: Context) -> None:
         """Have `compile` give this SQL for the same calls with other values, if Django would."""
         recipe, connection = self._recipe, connections[self._alias]
         if recipe is None or not self._values or self._variant in recipe.memo or not self.is_repeatable():
@@ -143,7 +144,7 @@ class Select:
             sql, params, _ = self._compile(recipe.build_template())
             template = Template(params, connection)
             if (sql, template.params_for(self._values, connection)) == (compiled.sql, tuple(compiled.params)):
-                recipe.memo[self._variant] = sql, template, compiled.selection
+                recipe.memo[self._variant] = sql, template, compiled.selection, context
 
     @property
     def _variant(self) -> Hashable:
@@ -177,7 +178,6 @@ class Select:
         terms = [self._query, *_ordering_of(self._query)]
         return self.is_stock and all(
             is_resolved_alike_again(node)
-            and not isinstance(node, YearLookup)  # its parameters follow the current time zone
             and not (
                 isinstance(node, Subquery)
                 and (hasattr(node, vendor_method) or not is_djangos(node, "as_sql"))

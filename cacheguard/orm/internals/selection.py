@@ -13,6 +13,7 @@ from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
 from cacheguard.orm.internals.connections import thread_connection
+from cacheguard.orm.internals.context import is_restricted
 from cacheguard.orm.internals.instances import Maker
 from cacheguard.orm.types import Field, ModelClass
 
@@ -40,7 +41,7 @@ class Part(NamedTuple):
         key = self.key
         return (
             isinstance(key, ForeignKey)
-            and type(key).get_extra_restriction is ForeignKey.get_extra_restriction
+            and not is_restricted(key)
             and (key.null or (key.db_constraint and key.model._meta.managed))  # type: ignore[attr-defined]
         )
 

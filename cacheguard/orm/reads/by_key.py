@@ -216,8 +216,8 @@ def _named_keys(cached: CachedModel, query: SimpleQuery) -> tuple[Index, list[st
         )
         if named is not None:
             keys, used = named
-            if not keys or query.start == query.stop:
-                raise Bypass(QueryReason.EMPTY)
+            if not keys or query.start == query.stop:  # only compiling it tells whether it is valid
+                return None
             return index, keys, [each for each in query.conditions if not any(each is one for one in used)]
     return None
 

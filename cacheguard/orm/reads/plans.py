@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cacheguard.core.errors import Bypass
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
+from cacheguard.orm.internals.context import Context
 from cacheguard.orm.internals.selection import Selection
 from cacheguard.orm.profile.shadow import Footprint
 from cacheguard.orm.reads.rows import CachedModel
@@ -44,8 +45,9 @@ class Plan(ABC):
     comes_again = True
     # Whether `key` names one slot's value in the local tier, so that the answer needs no entry of its own.
     is_one_slot = False
-    # Whether the same calls on a queryset always lead to this plan.
+    # Whether the same calls on a queryset always lead to this plan, while its context is current.
     is_static = True
+    context: Context = ()
     # Whether the model's max_stale covers all that is read.
     may_be_stale = False
     # The primary keys asked for, if nothing else is asked. A fallback callable can then stand in.

@@ -1,6 +1,6 @@
 """How a SELECT uses its tables, as plain values. `internals.analysis` finds them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -29,5 +29,6 @@ class Analysis(NamedTuple):
     instants: Sequence[Instant]
     # The positions of the selected columns that the query also filters, joins or orders by.
     tested: Sequence[int]
-    # Whether the SQL is the same for every caller. It is not if it names the current time zone.
+    # Whether the SQL is the same for all callers to whom `getters` give the same, such as their time zone.
     is_static: bool
+    getters: Collection[Callable[[], object]]
