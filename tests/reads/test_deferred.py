@@ -10,10 +10,11 @@ from unittest import mock
 import pytest
 from django.contrib.contenttypes.models import ContentType
 from django.db.models import Count, Exists, F, Max, OuterRef, Q, QuerySet, Sum
+from django.db.models.lookups import GreaterThan
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
-from django.utils import timezone
-from django.utils.functional import SimpleLazyObject
+from django.utils import timezone, translation
+from django.utils.functional import SimpleLazyObject, lazy
 
 from cacheguard.orm import queryset
 from cacheguard.orm.internals.deferred import DeferredQuery
@@ -199,7 +200,6 @@ def test_a_queryset_that_format_version_1_pickled_opens():
     assert list(opened) == list(opened.all()) == list(rows)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("method", ["filter", "exclude"])
 def test_a_generic_relation_follows_its_content_type_to_another_id(method):
     """As it has in another tenant's schema."""
@@ -212,7 +212,6 @@ def test_a_generic_relation_follows_its_content_type_to_another_id(method):
             assert_right(lambda: read(text))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     "read",
     [
@@ -232,3 +231,19 @@ def test_a_query_is_compiled_again_only_in_another_time_zone(read):
         assert_right(lambda: read(1))
         assert_right(lambda: read(2))
     assert read(1) == read(2) == expected
+
+
+@pytest.mark.parametrize("rows", [Shelf.objects.all, lambda: Book.objects.order_by("shelf", "pk")])
+def test_a_models_ordering_may_follow_the_language(rows, monkeypatch):
+    Shelf.objects.filter(pk=1).update(name="z")
+    name = lazy(lambda: "name" if translation.get_language() == "de" else "id", str)()
+    monkeypatch.setattr(Shelf._meta, "ordering", [name])
+    for language in ("de", "de", "en"):
+        with translation.override(language):
+            assert_right(lambda: list(rows()))
+
+
+def test_a_lookup_in_a_models_ordering_can_still_be_written_to_a_migration(monkeypatch):
+    monkeypatch.setattr(Book._meta, "ordering", [term := GreaterThan(F("stock"), 1), "pk"])
+    assert_served(lambda: list(Book.objects.all()))
+    assert term.deconstruct()[1] == (F("stock"), 1)

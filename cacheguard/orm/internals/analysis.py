@@ -25,6 +25,7 @@ from django.utils import timezone
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals.context import Getter, content_types, is_generic, is_restricted
 from cacheguard.orm.internals.determinism import refusal_of
+from cacheguard.orm.internals.resolving import is_ordered_alike_again
 from cacheguard.orm.internals.where import children_of, conjuncts, operator_of
 from cacheguard.orm.reasons import QueryReason
 from cacheguard.orm.schema import fragments
@@ -100,6 +101,7 @@ class _Recorder:
         outer, was_muted = self.level, self.is_muted
         self.level, self.is_muted = _Level(query, outer), False
         self.levels.append(self.level)
+        self._note_ordering_of(query.model)
         try:
             yield
         finally:
@@ -146,6 +148,7 @@ class _Recorder:
     def _visit_table(self, level: _Level, table: BaseTable | Join) -> None:
         own = level.fields[str(table.table_alias)]
         if isinstance(table, Join):
+            self._note_ordering_of(_joined_model(table))
             if is_generic(_key_of(table)):
                 self.getters.add(content_types)
             else:
@@ -153,6 +156,10 @@ class _Recorder:
             for parent_field, own_field in vars(table)["join_fields"]:
                 level.fields[table.parent_alias].add(parent_field)
                 own.add(own_field)
+
+    def _note_ordering_of(self, model: ModelClass | None) -> None:
+        """Django uses a model's own ordering by default, and for an ordering by a relation to it."""
+        self.is_static &= model is None or is_ordered_alike_again(model._meta.ordering or ())
 
     def _visit_link_column(self, level: _Level, raw: RawSQL) -> bool:
         """Recognise the `extra(select=)` by which a many-to-many prefetch selects its link table's key."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from django.db.models import Lookup
 from django.db.models.expressions import ResolvedOuterRef
 from django.db.models.sql import Query
 from django.db.models.sql.where import WhereNode
@@ -203,11 +204,13 @@ def _comes_again(call: int) -> bool:
 
 def _can_be_kept(query: Query, nodes: list[object], resolves: bool) -> bool:
     parts = (value for name, value in vars(query).items() if name not in MUTABLE and name != "inner_query")
-    return (
-        all(isinstance(each, _IMMUTABLE) for each in parts)
-        and (not resolves or all(map(is_resolved_alike_again, nodes)))
-        and can_be_filled(query)
-    )
+    if not all(isinstance(each, _IMMUTABLE) for each in parts):
+        return False
+    if resolves and not all(map(is_resolved_alike_again, nodes)):
+        return False
+    for lookup in (each for each in nodes if isinstance(each, Lookup)):
+        vars(lookup).pop("_constructor_args", None)  # they are the first caller's values, or their probes
+    return can_be_filled(query)
 
 
 def _is_same(new: object, old: object) -> bool:

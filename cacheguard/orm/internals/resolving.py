@@ -1,6 +1,6 @@
 """Tells whether Django would resolve an expression in the same way for every caller."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.db.models import Lookup, Model, Transform, Value
@@ -9,6 +9,7 @@ from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixi
 from django.db.models.sql import Query
 from django.db.models.sql.datastructures import Join
 from django.db.models.sql.subqueries import AggregateQuery
+from django.utils.functional import Promise
 
 from cacheguard.orm.internals.context import is_restricted
 from cacheguard.orm.internals.freezing import RECIPE
@@ -38,12 +39,17 @@ def is_resolved_alike_again(node: object) -> bool:
     field = getattr(node.lhs, "_output_field_or_none", None)
     if not type(node).__module__.startswith("django.") or not (field is None or prepares_plainly(field)):
         return False
-    # A recipe must not keep these: they are the first caller's, or the probes that stood for them.
-    arguments, _ = vars(node).pop("_constructor_args", ((), {}))
+    arguments, _ = vars(node).get("_constructor_args", ((), {}))
     given = [part for each in arguments for part in (each if isinstance(each, _ITERABLES) else [each])]
     if any(isinstance(each, Model) for each in given):  # any other lookup would take its text
         return isinstance(node, RelatedLookupMixin | RelatedIn)
     return not any(isinstance(each, Query) for each in children_of(node)[2:])  # as in a list of subqueries
+
+
+def is_ordered_alike_again(terms: Iterable[object]) -> bool:
+    """An ordering is resolved at each compile. A lazy name in it may follow the language, for one."""
+    nodes = (node for term in terms for node in walk(term))
+    return all(is_resolved_alike_again(node) and not isinstance(node, Promise) for node in nodes)
 
 
 def _may_hold_restriction(query: Query) -> bool:
