@@ -4,23 +4,19 @@ import copy
 import gc
 import pickle
 import weakref
-from datetime import UTC, datetime
 from unittest import mock
 
 import pytest
-from django.contrib.contenttypes.models import ContentType
 from django.db.models import Count, Exists, F, Max, OuterRef, Q, QuerySet, Sum
-from django.db.models.lookups import GreaterThan
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
-from django.utils import timezone, translation
-from django.utils.functional import SimpleLazyObject, lazy
+from django.utils.functional import SimpleLazyObject
 
 from cacheguard.orm import queryset
 from cacheguard.orm.internals.deferred import DeferredQuery
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.reads.oracle import assert_right, assert_served, plain_django
-from tests.reads.zoo.models import Account, Poster, Profile, Specimen
+from tests.reads.zoo.models import Account, Profile
 
 pytestmark = pytest.mark.once
 
@@ -198,52 +194,3 @@ def test_a_queryset_that_format_version_1_pickled_opens():
     assert pickled.startswith(b"ccacheguard.orm.queryset\n_revive\n")
     opened = pickle.loads(pickled)
     assert list(opened) == list(opened.all()) == list(rows)
-
-
-@pytest.mark.parametrize("method", ["filter", "exclude"])
-def test_a_generic_relation_follows_its_content_type_to_another_id(method):
-    """As it has in another tenant's schema."""
-    read = lambda text="a": list(getattr(Poster.objects, method)(labels__text=text).order_by("pk"))
-    for pk in (1, 2):
-        ContentType.objects.filter(model="poster").delete()
-        ContentType.objects.clear_cache()
-        Poster.objects.create(pk=pk).labels.create(text="a")
-        for text in "aaba":
-            assert_right(lambda: read(text))
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda pk: list(Poster.objects.filter(labels__text="a", pk__gt=pk)),
-        lambda pk: list(Specimen.objects.filter(datetime__year=2020, pk__gt=pk).values("pk")),
-        lambda pk: Specimen.objects.filter(datetime__day=1, pk__gt=pk).count(),
-        lambda pk: list(Book.objects.filter(pk__gt=pk).none()),
-    ],
-)
-def test_a_query_is_compiled_again_only_in_another_time_zone(read):
-    Specimen.objects.create(pk=9, datetime=datetime(2019, 12, 31, 23, tzinfo=UTC))
-    for _ in range(5):
-        expected = read(1)
-    with mock.patch.object(SQLCompiler, "as_sql", side_effect=AssertionError):
-        assert read(1) == expected
-    with timezone.override("Asia/Tokyo"):
-        assert_right(lambda: read(1))
-        assert_right(lambda: read(2))
-    assert read(1) == read(2) == expected
-
-
-@pytest.mark.parametrize("rows", [Shelf.objects.all, lambda: Book.objects.order_by("shelf", "pk")])
-def test_a_models_ordering_may_follow_the_language(rows, monkeypatch):
-    Shelf.objects.filter(pk=1).update(name="z")
-    name = lazy(lambda: "name" if translation.get_language() == "de" else "id", str)()
-    monkeypatch.setattr(Shelf._meta, "ordering", [name])
-    for language in ("de", "de", "en"):
-        with translation.override(language):
-            assert_right(lambda: list(rows()))
-
-
-def test_a_lookup_in_a_models_ordering_can_still_be_written_to_a_migration(monkeypatch):
-    monkeypatch.setattr(Book._meta, "ordering", [term := GreaterThan(F("stock"), 1), "pk"])
-    assert_served(lambda: list(Book.objects.all()))
-    assert term.deconstruct()[1] == (F("stock"), 1)

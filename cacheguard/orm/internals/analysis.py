@@ -2,7 +2,7 @@
 
 Every expression and join that ends up in the SQL passes through `SQLCompiler.compile`: those of subqueries,
 of orderings, and those that another package's `Query` adds at the last moment. The outcome holds for the SQL
-whatever its parameters are, so it is worked out once for each text.
+whatever its parameters are, so it is worked out once for each text. Only its `getters` belong to the query.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from django.db.models.sql.datastructures import BaseTable, Join
 from django.utils import timezone
 
 from cacheguard.core.errors import Bypass
-from cacheguard.orm.internals.context import Getter, content_types, is_generic, is_restricted
+from cacheguard.orm.internals.context import Getter, is_generic, is_restricted
 from cacheguard.orm.internals.determinism import refusal_of
 from cacheguard.orm.internals.resolving import is_ordered_alike_again
 from cacheguard.orm.internals.where import children_of, conjuncts, operator_of
@@ -149,8 +149,8 @@ class _Recorder:
         own = level.fields[str(table.table_alias)]
         if isinstance(table, Join):
             self._note_ordering_of(_joined_model(table))
-            if is_generic(_key_of(table)):
-                self.getters.add(content_types)
+            if is_generic(key := _key_of(table)):
+                self.getters.add(key.get_content_type)
             else:
                 self.is_static &= _is_plain_key(table)
             for parent_field, own_field in vars(table)["join_fields"]:
@@ -207,7 +207,7 @@ def _joined_model(join: Join) -> ModelClass:
     return join.join_field.related_model  # type: ignore[attr-defined,no-any-return]
 
 
-def _key_of(join: Join) -> object:
+def _key_of(join: Join) -> Any:
     """Return the relation's field, whichever way the join follows it."""
     return getattr(join.join_field, "field", join.join_field)
 
@@ -315,8 +315,7 @@ def _conclude(recorder: _Recorder, params: Sequence[object], select: Sequence[tu
             for at, (col, *_) in enumerate(select)
             if type(col) is Col and col.target in top.get(col.alias, ())
         ],
-        is_static=recorder.is_static,
-        getters=recorder.getters,
+        getters=recorder.getters if recorder.is_static else None,
     )
 
 
@@ -343,7 +342,7 @@ def _is_reached_by_enforced_key(level: _Level, alias: str) -> bool:
     """Return whether the table's rows count only where a foreign key refers to them, as no new row's does."""
     for other, join in level.query.alias_map.items():
         if isinstance(join, Join) and other in level.fields and _is_plain_key(join):
-            key: Any = _key_of(join)
+            key = _key_of(join)
             is_forward = key is join.join_field
             refers = other == alias if is_forward else join.parent_alias == alias and join.join_type == INNER
             if refers and key.db_constraint and key.model._meta.managed and key.target_field.primary_key:

@@ -4,9 +4,7 @@ A compiled query is used again only while those that it has looked up are the sa
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from django.apps import apps
 from django.db.models import ForeignObject
 
 from cacheguard.orm.schema.selection import is_djangos
@@ -22,12 +20,6 @@ def capture(getters: Iterable[Getter]) -> Context:
 
 def is_current(context: Context) -> bool:
     return all(get() is value for get, value in context)
-
-
-def content_types() -> object:
-    """Return Django's own cache of them, which is another object once their ids may be others."""
-    manager: Any = apps.get_model("contenttypes", "ContentType").objects
-    return manager._cache.get(manager.db, object())
 
 
 def is_restricted(relation: object) -> bool:

@@ -181,7 +181,7 @@ def _iterate_served(
             iterable.queryset, query, chunk_size if chunked else None
         )
     except Bypass as bypass:
-        if bypass.reason == QueryReason.EMPTY:
+        if bypass.reason == QueryReason.EMPTY and query.is_empty():  # any other may be empty for some callers
             return
         instances = iterate(ModelIterable(bypassing(iterable.queryset, bypass), chunked, chunk_size))
     yield from instances

@@ -14,7 +14,7 @@ from django.db.models.sql.datastructures import Join
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.internals import analysis
-from cacheguard.orm.internals.context import Context, is_current
+from cacheguard.orm.internals.context import Context, capture, is_current
 from cacheguard.orm.internals.copying import copy_to_compile
 from cacheguard.orm.internals.freezing import RECIPE, VALUES
 from cacheguard.orm.internals.parameters import Template
@@ -163,8 +163,20 @@ class Select:
         return Compiled(sql, params, Selection(compiler))
 
     def analyse(self, sql: str, from_slots: bool) -> Analysis:
-        connection = connections[self._alias]
-        return analysis.analyse(self._finished(self._built()), connection, self._elide_empty, sql, from_slots)
+        query, connection = self._finished(self._built()), connections[self._alias]
+        found = analysis.analyse(query, connection, self._elide_empty, sql, from_slots)
+        if self._recipe:
+            self._recipe.memo[Analysis, self._variant] = sql, found.getters
+        return found
+
+    def context(self, sql: str, from_slots: bool) -> Context | None:
+        """Return what must stay the same for these calls to compile alike, or None if that is unknown."""
+        if self._recipe is None:
+            return None
+        analysed, getters = self._recipe.memo.get((Analysis, self._variant), ("", None))
+        if analysed != sql:
+            getters = self.analyse(sql, from_slots).getters
+        return None if getters is None else capture(getters)
 
     def is_repeatable(self) -> bool:
         """Return whether the same calls would give the same SQL and parameters to any other caller."""

@@ -15,7 +15,6 @@ from cacheguard.core.errors import Bypass, Contended, CoreReason
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Source, Value, Verdict
 from cacheguard.orm.dependencies import ReadSet, Scope, TableRead
-from cacheguard.orm.internals.context import capture
 from cacheguard.orm.internals.select import Compiled, Select
 from cacheguard.orm.memo import Memo
 from cacheguard.orm.profile.shadow import Footprint
@@ -123,8 +122,8 @@ class Result(Plan):
         if self.selection is not template.selection and template.selection.is_like(self.selection):
             self.selection = template.selection
         self.tables = template.tables
-        self.is_static, self.context = template.analysis.is_static, capture(template.analysis.getters)
-        if self.is_static:
+        self.context = select.context(compiled.sql, template.assembly is not None)
+        if self.context is not None:
             select.reuse(Compiled(compiled.sql, params, self.selection), self.context)
         keyed, self._instants = list(params), []
         for instant in template.analysis.instants:

@@ -48,7 +48,7 @@ def new_plan(key: Hashable, cached: CachedModel, select: Select) -> Plan:
         if is_lasting and select.is_repeatable():
             plans.put(key, (bypass.reason, bypass.culprit), size)
         raise
-    if plan.is_static and plan.comes_again and not plan.instants and select.is_repeatable():
+    if plan.context is not None and plan.comes_again and not plan.instants and select.is_repeatable():
         plans.put(key, plan, size)
     return plan
 

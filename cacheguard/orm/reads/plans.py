@@ -45,9 +45,8 @@ class Plan(ABC):
     comes_again = True
     # Whether `key` names one slot's value in the local tier, so that the answer needs no entry of its own.
     is_one_slot = False
-    # Whether the same calls on a queryset always lead to this plan, while its context is current.
-    is_static = True
-    context: Context = ()
+    # The same calls on a queryset lead to this plan while this is current. None if they may not.
+    context: Context | None = ()
     # Whether the model's max_stale covers all that is read.
     may_be_stale = False
     # The primary keys asked for, if nothing else is asked. A fallback callable can then stand in.

@@ -29,6 +29,6 @@ class Analysis(NamedTuple):
     instants: Sequence[Instant]
     # The positions of the selected columns that the query also filters, joins or orders by.
     tested: Sequence[int]
-    # Whether the SQL is the same for all callers to whom `getters` give the same, such as their time zone.
-    is_static: bool
-    getters: Collection[Callable[[], object]]
+    # The query compiles alike for all callers to whom these give the same, such as their time zone. None if
+    # that is not known. Another query with the same SQL may have others, as `__year` has beside `__range`.
+    getters: Collection[Callable[[], object]] | None
