@@ -8,9 +8,9 @@ from asyncio import _get_running_loop
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import NamedTuple
 
 from django.db import Error, connections
+from msgspec import Struct, structs
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm.database import Database
@@ -38,7 +38,7 @@ request: ContextVar[Request | None] = ContextVar("cacheguard_request", default=N
 bypassing: ContextVar[str] = ContextVar("cacheguard_bypassing", default="")
 
 
-class Admission(NamedTuple):
+class Admission(Struct, frozen=True):
     database: Database
     # Tells this caller's rows from those of any other server, role, schema, time zone or tenant.
     viewpoint: str
@@ -91,7 +91,7 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
     if alias != primary:
         admission = _through_replica(admission, session, thread_connection(alias))
     if process.has_tenants:
-        admission = admission._replace(viewpoint=admission.viewpoint + process.tenants.current())
+        admission = structs.replace(admission, viewpoint=admission.viewpoint + process.tenants.current())
     if asking is not None and asking.may_write:
         if known.database not in asking.looked_at:
             asking.looked_at[known.database] = _is_up_to_date(known.database, session)
@@ -162,7 +162,8 @@ def _through_replica(admission: Admission, primary: Session, replica: Connection
     if not tracker.is_open:
         return admission
     written = tracker.admit()
-    return admission._replace(
+    return structs.replace(
+        admission,
         in_transaction=admission.in_transaction or tracker.in_transaction,
         written=written if admission.written is None else admission.written,
     )

@@ -20,8 +20,9 @@ from cacheguard.core.threads import Loop
 LENGTH = LEASE_LENGTH
 # A lease is counted from before it was asked for, and only this share is used: clocks drift.
 USED = 0.95
-# A hit after this share of the lease has it renewed in the background.
-RENEW_AT = 0.5
+# A hit after this share of the lease has it renewed in the background. In a busy process that takes about
+# 50 ms, since the thread waits 5 ms for the GIL after each system call.
+RENEW_AT = 0.3
 # How long a slot lists a holder. A young process gets less, since a job that exits leaves its name behind.
 FIRST_HOLD, LONGEST_HOLD = 120.0, 1800.0
 

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from inspect import getattr_static
 
-from django.db.models import Model, signals
+from django.db.models import Model
 from django.db.models.base import ModelBase, ModelState
 from django.db.models.fields.related_descriptors import ForeignKeyDeferredAttribute
+from django.db.models.signals import post_init, pre_init
 
 from cacheguard.orm.types import ModelClass
 
 _FROM_DB = Model.from_db.__func__  # type: ignore[attr-defined]
 _INIT = Model.__init__
+_new = object.__new__
 
 
 class Maker:
@@ -36,13 +38,13 @@ class Maker:
 
     def can_stand_in(self) -> bool:
         """Ask before each use, since receivers and patches can come at any time."""
-        model, before, after = self._model, signals.pre_init, signals.post_init
+        model = self._model
         return (
             self.is_plain
             and model.__init__ is _INIT
             and getattr(model.from_db, "__func__", None) is _FROM_DB
-            and not (before.receivers and before.has_listeners(model))
-            and not (after.receivers and after.has_listeners(model))
+            and not (pre_init.receivers and pre_init.has_listeners(model))
+            and not (post_init.receivers and post_init.has_listeners(model))
         )
 
     def from_db(
@@ -50,8 +52,9 @@ class Maker:
     ) -> Model:
         """Only for the default `fetch_mode`, which an instance need not be told."""
         state = ModelState()
-        state.adding, state.db = False, alias
-        instance = object.__new__(self._model)
+        state.adding = False
+        state.db = alias
+        instance = _new(self._model)
         held = instance.__dict__
         held["_state"] = state
         held.update(zip(attnames, row))  # noqa: B905

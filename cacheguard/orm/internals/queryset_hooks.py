@@ -254,7 +254,7 @@ def _get_by_key(
         return None
     if not listeners.get() and (rows := recall(cached, (index.plan_prefix, key), admission)) is not None:
         cached.runtime.stats.counts[cached.label, "memory"] += 1
-        return cached.row_query.selection.instances(rows, alias)
+        return cached.selection.instances(rows, alias)
     plan = RowLookup(index, [key])
     return _instances(plan, answer(plan, admission), alias, None)
 

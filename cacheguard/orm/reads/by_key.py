@@ -28,7 +28,7 @@ class RowLookup(Plan):
 
     def __init__(self, index: Index, keys: list[str]) -> None:
         self.cached = cached = index.cached
-        self.selection = cached.row_query.selection
+        self.selection = cached.selection
         self.tables = cached.tables
         self.key = (index.plan_prefix, *keys)
         self.is_one_slot = len(keys) == 1 and index is cached.primary

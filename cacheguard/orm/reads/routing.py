@@ -54,8 +54,10 @@ def _policy(model: ModelClass, known: Registry) -> conf.Policy:
 
 def route(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, str]:
     """Return the alias that Django would read from, and that of its primary."""
+    if not (router.routers or using or hints):
+        return DEFAULT_DB_ALIAS, DEFAULT_DB_ALIAS
     if not router.routers:
-        instance = hints.get("instance") if hints else None
+        instance = hints.get("instance")
         alias = primary = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
         usual = DEFAULT_DB_ALIAS
     elif on_event_loop.get() and len(settings.DATABASES) > 1:  # a router may go by its thread's state

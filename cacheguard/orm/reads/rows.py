@@ -223,7 +223,7 @@ class CachedModel:
         self.label = model._meta.label
         self.tables = [registry().tables[table_of(member)] for member in family_of(model)]
         self.row_query = row_query(model, self.alias, only)
-        self.fields = self.row_query.fields
+        self.fields, self.selection = self.row_query.fields, self.row_query.selection
         # By id(), since a field's own hash is slow. A parent's primary key counts as the child's.
         self.positions = {id(field): position for position, field in enumerate(self.fields)}
         pk = model._meta.pk
