@@ -26,6 +26,8 @@ from chaos.timeline import Timeline, keys_of, matches, rank
 
 # The promise under a fault, in seconds.
 BOUND = 2.0
+# That for a write to a row whose list of holders Redis has evicted, however long ago: one process lease.
+BOUND_AFTER_EVICTION = 0.1
 EXAMPLES = 3
 
 STALE = "stale with no fault to excuse it"
@@ -122,6 +124,7 @@ class Checker:
         for fault in (*faults, *_writers_outages(events)):
             met = [at for write, at in ended.items() if began[write] <= fault.ended]
             self._windows.append(Fault(fault.began, max([fault.ended, *met]) + BOUND, fault.cause))
+        self._evicted = min((each.began for each in faults if each.cause == "eviction"), default=math.inf)
         outside = {event.write for event in events if isinstance(event, Began) and event.is_outside}
         self._outside = {number for number, commit in enumerate(commits) if commit.write in outside}
         slowest = max((at - began[write] for write, at in ended.items()), default=0.0)
@@ -170,6 +173,8 @@ class Checker:
             findings.mixed_near_fault += whole > age
             if age > BOUND:
                 findings.violate(TOO_STALE, example)
+        elif read.ended > self._evicted and age <= BOUND_AFTER_EVICTION and not read.may_write:
+            findings.worst_near_fault = max(findings.worst_near_fault, age)
         else:
             findings.worst = max(findings.worst, age)
             findings.violate(STALE if age else TORN, example)

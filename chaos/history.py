@@ -83,7 +83,7 @@ class Commit(Struct):
     shelves: dict[int, ShelfRow] = {}
 
 
-Cause = Literal["redis", "outside writes", "database failover"]
+Cause = Literal["redis", "eviction", "outside writes", "database failover"]
 
 
 class Fault(Struct):

@@ -88,6 +88,22 @@ def test_a_redis_fault_at_another_time_excuses_nothing(fault):
     assert check(read(11.95, (GIVER,)), faults=[fault]).violations == {checker.STALE: 1}
 
 
+@pytest.mark.parametrize(
+    ("at", "may_write", "cause", "is_allowed"),
+    [
+        (11.09, False, "eviction", True),
+        (11.11, False, "eviction", False),
+        (11.09, True, "eviction", False),
+        (11.09, False, "redis", False),
+    ],
+)
+def test_an_eviction_long_ago_allows_one_lease_outside_requests_that_may_write(
+    at, may_write, cause, is_allowed
+):
+    findings = check(replace(read(at, (GIVER,)), may_write=may_write), faults=[Fault(5, 6, cause)])
+    assert findings.violations == ({} if is_allowed else {checker.STALE: 1})
+
+
 def test_a_redis_fault_lasts_as_long_as_a_write_that_met_it():
     assert not check(read(12.5, (GIVER,)), faults=[Fault(10.1, 10.2)]).violations
 

@@ -9,6 +9,7 @@ from redis import OutOfMemoryError, RedisError
 
 from chaos.catalogue import BESTSELLER, FEATURED, POPULAR
 from chaos.fleet import TIMEOUT, Fleet
+from chaos.history import Cause
 from chaos.scenarios.base import ALWAYS_HOT, OUTAGE, RECOVERY, Scenario, Stage
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
 
@@ -56,9 +57,10 @@ class Flushed(Scenario):
 class Full(Scenario):
     eviction = "noeviction"
     evidence = "errorstat_OOM"
+    cause: Cause = "redis"
 
     def play(self, fleet: Fleet) -> None:
-        with fleet.fault(), self.redis.client() as client:
+        with fleet.fault(self.cause), self.redis.client() as client:
             client.config_resetstat()
             client.config_set("maxmemory-policy", self.eviction)
             client.config_set("maxmemory", self.redis.info()["used_memory"] + 100 * len(JUNK))
@@ -74,6 +76,7 @@ class Full(Scenario):
 
 class Evicting(Full):
     evidence = "evicted_keys"
+    cause = "eviction"
 
     def play(self, fleet: Fleet) -> None:
         # The second takes the keys that expire soonest, and so the write locks, first.
@@ -85,7 +88,7 @@ class SlotsEvicted(Scenario):
     """Redis loses only the slots of rows, and with them who holds those. The rows are then written."""
 
     def play(self, fleet: Fleet) -> None:
-        with fleet.fault(), self.redis.client() as client:
+        with fleet.fault("eviction"), self.redis.client() as client:
             client.delete(*client.keys("*chaos_item:row:*"))
             fleet.writers[0].change(POPULAR)
         fleet.work(OUTAGE)
