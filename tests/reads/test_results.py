@@ -70,6 +70,8 @@ def test_a_list_view_is_served(rf):
 
 
 def test_a_queryset_with_no_ordering_has_its_rows_in_the_usual_order():
+    if connection.vendor == "postgresql":  # it puts new rows wherever earlier tests' rows have left room
+        sql("CLUSTER app_book USING app_book_pkey")
     assert_cached(lambda: list(Book.objects.all()))
     assert_cached(lambda: list(Book.objects.all()[:2]))
 
