@@ -2,8 +2,8 @@
 
 from cacheguard.exceptions import StaleInstanceError, Unavailable
 from cacheguard.orm.queryset import GuardedManager, GuardedQuerySet
-from cacheguard.orm.reads.explain import Read, explain
-from cacheguard.orm.reads.staleness import is_stale
+from cacheguard.reads.explain import Read, explain
+from cacheguard.writes.staleness import is_stale
 
 __all__ = [
     "GuardedManager",

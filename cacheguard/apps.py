@@ -8,7 +8,7 @@ class CacheguardConfig(AppConfig):
     def ready(self) -> None:
         import cacheguard.backend.checks
         import cacheguard.checks
-        import cacheguard.orm.database_checks  # noqa: F401
-        from cacheguard.orm.install import install
+        import cacheguard.databases.checks  # noqa: F401
+        from cacheguard.patches.install import install
 
         install(self)

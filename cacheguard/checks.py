@@ -8,10 +8,9 @@ from django.core.checks import CheckMessage, Error, Tags, Warning, register  # n
 from django.core.exceptions import ImproperlyConfigured
 
 from cacheguard import conf
-from cacheguard.orm import process
-from cacheguard.orm.internals import test_runner
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.types import ModelClass
+from cacheguard.databases import process, test_runner
+from cacheguard.schema.tables import registry
+from cacheguard.schema.types import ModelClass
 
 
 @register(Tags.caches, Tags.models)

@@ -3,8 +3,7 @@
 from django.core.exceptions import ImproperlyConfigured
 from django.test.utils import TestContextDecorator
 
-from cacheguard.orm import process
-from cacheguard.orm.internals import test_runner
+from cacheguard.databases import process, test_runner
 
 
 class serving(TestContextDecorator):  # noqa: N801

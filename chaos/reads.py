@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync
 from django.db import transaction
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum
 
-from cacheguard.orm import admission
+from cacheguard.reads import admission
 from chaos import tiers
 from chaos.catalogue import BY_KEY, LISTINGS, LOOKUPS, OFTEN, QUERIES, Query
 from chaos.history import Answer, ItemRow, Read, Row, ShelfRow

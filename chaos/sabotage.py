@@ -27,17 +27,17 @@ def _ignore_the_log() -> None:
 
 
 def _let_statements_wait() -> None:
-    patch("cacheguard.orm.writes.hot_rows.STATEMENT_SECONDS", 3600).start()
+    patch("cacheguard.writes.hot_rows.STATEMENT_SECONDS", 3600).start()
 
 
 def _replay_no_record() -> None:
-    patch("cacheguard.orm.ledger.DatabaseLedger._replay_records", lambda *_: None).start()
+    patch("cacheguard.databases.ledger.DatabaseLedger._replay_records", lambda *_: None).start()
 
 
 def _do_without_triggers() -> None:
-    from cacheguard.orm.writes import triggers
+    from cacheguard.databases import installation as triggers
 
-    patch("cacheguard.orm.database.wants_triggers", lambda _: False).start()
+    patch("cacheguard.databases.database.wants_triggers", lambda _: False).start()
     triggers.uninstall(connection)
 
 

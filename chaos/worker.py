@@ -137,7 +137,7 @@ class Worker:
 
     def _watch_breaker(self) -> None:
         from cacheguard import signals
-        from cacheguard.orm.process import current
+        from cacheguard.databases.process import current
 
         def note(is_open: bool, cause: str = "", **_: object) -> None:
             # Not the time now: on a busy machine, other threads have acted on the change long since.

@@ -6,7 +6,7 @@ from cacheguard import testing
 from cacheguard.core import audit
 from cacheguard.core.local import lease
 from cacheguard.core.read import validation
-from cacheguard.orm import process
+from cacheguard.databases import process
 from tests import plugin
 from tests.processes import Child
 

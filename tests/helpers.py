@@ -9,8 +9,8 @@ from django.test import override_settings
 
 from cacheguard import explain
 from cacheguard.core.client.node import IDENTIFY, Wire, pack_command
-from cacheguard.orm import process
-from cacheguard.orm.reads.routing import locate
+from cacheguard.databases import process
+from cacheguard.reads.routing import locate
 from tools.servers import wait_until
 
 # For a test that freezes Redis or loads the machine, and must not have that taken for an outage.

@@ -9,9 +9,8 @@ from django.db.models.base import ModelBase
 from django.test.utils import isolate_apps
 
 from cacheguard import conf
-from cacheguard.core.errors import Reason
-from cacheguard.orm.maintenance import MaintenanceReason
-from cacheguard.orm.schema.selection import policy_options
+from cacheguard.reasons import Reason
+from cacheguard.schema.policies import policy_options
 
 pytestmark = pytest.mark.once
 
@@ -64,6 +63,4 @@ def test_every_option_is_documented():
 
 def test_every_reason_of_a_read_is_documented():
     text = (ROOT / "docs/queries.md").read_text()
-    reasons = [reason for kind in Reason.__subclasses__() if kind is not MaintenanceReason for reason in kind]
-    assert "uncached" in reasons
-    assert [reason for reason in reasons if f"`{reason}`" not in text] == []
+    assert [reason for reason in Reason if f"`{reason}`" not in text] == []

@@ -1,28 +1,6 @@
 """Why the cache gave no answer. None of these reaches a user."""
 
-from enum import StrEnum
-
-
-class Reason(StrEnum):
-    """Why a read went to the database. Each layer lists its own reasons in a subclass.
-
-    A value is a few fixed words, so it can be a metric's label.
-    """
-
-
-class CoreReason(Reason):
-    REDIS_AWAY = "redis away"
-    REDIS_FULL = "redis full"
-    NOT_AUDITED = "not audited"
-    WRITE_LOCK = "write lock"
-    SLOW_REBUILD = "slow rebuild"
-    CONCURRENT_WRITE = "concurrent write"
-    REBUILD_LIMIT = "rebuild limit"
-    REBUILD_RATE = "rebuild rate"
-    UNCACHEABLE_VALUE = "uncacheable value"
-    TOO_MANY_BYTES = "too many bytes"
-    WRITTEN = "written in this transaction"
-    HAS_WRITTEN = "transaction has written"
+from cacheguard.reasons import Reason
 
 
 class Unserved(Exception):
@@ -41,7 +19,7 @@ class Contended(Unserved):
 
 
 class RedisAway(Contended):
-    def __init__(self, reason: str = CoreReason.REDIS_AWAY) -> None:
+    def __init__(self, reason: str = Reason.REDIS_AWAY) -> None:
         super().__init__(reason)
 
 

@@ -10,11 +10,12 @@ from django.core.exceptions import SynchronousOnlyOperation
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.auditor import Auditor
-from cacheguard.core.client.link import Link, LinkReason
-from cacheguard.core.errors import Contended, CoreReason, RedisAway
+from cacheguard.core.client.link import Link
+from cacheguard.core.errors import Contended, RedisAway
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.pulse import Pulse
 from cacheguard.core.threads import Loop
+from cacheguard.reasons import Reason
 
 INTERVAL = 0.3
 REPORT_INTERVAL = 0.55
@@ -59,7 +60,7 @@ class Heartbeat:
             elif not (self.loop.stopped or audit.is_stalled):
                 self._await_beat(audit, now)
         if monotonic() >= audit.trusted_until:
-            raise RedisAway if self._link.breaker.is_open else Contended(CoreReason.NOT_AUDITED)
+            raise RedisAway if self._link.breaker.is_open else Contended(Reason.NOT_AUDITED)
 
     def _await_beat(self, audit: Audit, now: float) -> None:
         with self._beaten:
@@ -158,7 +159,7 @@ class Heartbeat:
         try:
             audit.run(self._invalidate)
         except RedisAway as away:
-            if not self._link.breaker.is_open and away.reason != LinkReason.NEW_PRIMARY:
+            if not self._link.breaker.is_open and away.reason != Reason.NEW_PRIMARY:
                 audit.fail("a write is recorded for a Redis shard that does not answer")
         except SynchronousOnlyOperation:
             # Under gevent, one greenlet's asyncio loop keeps the whole process from its databases.

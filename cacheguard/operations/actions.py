@@ -8,8 +8,8 @@ from django.db.models import Model, QuerySet
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations.targets import Refused, runtime
 from cacheguard.orm import maintenance
-from cacheguard.orm.profile.unobserved import unobserved
 from cacheguard.orm.queryset import uncached
+from cacheguard.profiling.unobserved import unobserved
 
 ACTIONS = {
     "warm": "Put rows into Redis.",

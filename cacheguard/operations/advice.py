@@ -9,8 +9,8 @@ from cacheguard.core.runtime import Runtime
 from cacheguard.operations import fleet
 from cacheguard.operations.fixes import MISS, fix_for
 from cacheguard.operations.units import duration, percent
-from cacheguard.orm.profile import samples
-from cacheguard.orm.profile.samples import (
+from cacheguard.profiling import samples
+from cacheguard.profiling.samples import (
     CALLER,
     CALLS,
     DROPPED,
@@ -21,7 +21,7 @@ from cacheguard.orm.profile.samples import (
     Select,
     Write,
 )
-from cacheguard.orm.reasons import QueryReason
+from cacheguard.reasons import Reason
 
 LIMIT = 10
 CALLERS_SHOWN = 3
@@ -88,7 +88,7 @@ def advise(runtime: Runtime, limit: int = LIMIT) -> Advice:
     labels = {
         *writes,
         *filter(hits.get, hits),
-        *(s.model for s in selects if s.reason in (MISS, QueryReason.NOT_SERVING)),
+        *(s.model for s in selects if s.reason in (MISS, Reason.NOT_SERVING)),
     }
     models = [_worth(label, hits.get(label, 0), selects, writes.get(label, Counter())) for label in labels]
     models.sort(key=lambda each: ((each.saved_seconds or 0) - each.added_seconds, each.model))
@@ -140,7 +140,7 @@ def _lines(callers: Counter[str]) -> list[str]:
 
 def _forecast(select: Select, counts: Counter[str]) -> float | None:
     sampled = counts[FOLLOWED] + _named(counts, REFUSED).total()
-    return counts[UNCHANGED] / sampled if select.reason == QueryReason.NOT_SERVING and sampled else None
+    return counts[UNCHANGED] / sampled if select.reason == Reason.NOT_SERVING and sampled else None
 
 
 def _costly_query(select: Select, counts: Counter[str]) -> CostlyQuery:
@@ -149,9 +149,9 @@ def _costly_query(select: Select, counts: Counter[str]) -> CostlyQuery:
     if refusals.total() > counts[FOLLOWED]:  # switching serving on would not be enough
         reason, _, culprit = refusals.most_common(1)[0][0].partition("\n")
     fix = fix_for(reason, select.model, culprit)
-    if reason == QueryReason.NOT_SERVING and forecast is not None:
+    if reason == Reason.NOT_SERVING and forecast is not None:
         fix += f" About {forecast:.0%} of these would be hits."
-    if reason in (MISS, QueryReason.NOT_SERVING) and drops:
+    if reason in (MISS, Reason.NOT_SERVING) and drops:
         part, count = drops.most_common(1)[0]
         fix += f" {_describe_write(part)} cause a miss in {count / counts[FOLLOWED]:.0%} of these calls."
     callers, seconds = _lines(_named(counts, CALLER)), counts[MICROSECONDS] / 1e6
@@ -163,7 +163,7 @@ def _costly_query(select: Select, counts: Counter[str]) -> CostlyQuery:
 def _worth(label: str, hits: int, selects: Selects, writes: Counter[str]) -> ModelWorth:
     """A hit is taken to save what the model's misses took on average, or else what any query did."""
     own = {select: counts for select, counts in selects.items() if select.model == label}
-    is_forecast = not hits and any(select.reason == QueryReason.NOT_SERVING for select in own)
+    is_forecast = not hits and any(select.reason == Reason.NOT_SERVING for select in own)
     saved: float | None
     if is_forecast:
         hits, saved = _sum_of_forecasts(own)

@@ -1,8 +1,6 @@
 """What to do about each reason for which a query went to the database."""
 
-from cacheguard.core.errors import CoreReason
-from cacheguard.orm.reasons import QueryReason
-from cacheguard.orm.refusals import Refusal
+from cacheguard.reasons import Reason
 
 MISS = "miss"
 
@@ -11,42 +9,42 @@ _MEANT = "Nothing to do: this read has to see the database."
 
 _FIXES: dict[str, str] = {
     MISS: "It is cached, and these calls were its misses.",
-    QueryReason.NOT_SERVING: "Turn serving on for {culprit}.",
-    QueryReason.UNGUARDED_TABLE: 'Guard {culprit} in CACHEGUARD["MODELS"].',
-    QueryReason.NOT_A_KEY_LOOKUP: "Turn on `queries` for {model}.",
-    QueryReason.NOT_LISTED: 'If {culprit} is no replica, list it in CACHEGUARD["DATABASES"].',
-    QueryReason.NOT_DETERMINISTIC: "{culprit} is not deterministic. Pass its value from Python instead.",
-    QueryReason.UNKNOWN: "{culprit} is not known to be deterministic. Use Django's own expressions instead.",
-    QueryReason.RAW_SQL: "Write the raw SQL with Django's expressions.",
-    QueryReason.UNSUPPORTED_QUERY: "The cache can't tell what this query depends on ({culprit}).",
-    QueryReason.UNCACHED: "Take out uncached(), unless this read needs it.",
-    QueryReason.TOO_MANY_VALUES: "Ask for fewer values at once.",
-    QueryReason.TOO_LARGE: "Ask for fewer rows at once, or raise `max_rows` for {model}.",
-    CoreReason.TOO_MANY_BYTES: "Ask for fewer rows at once, or leave large columns out with defer().",
-    QueryReason.UNCACHEABLE_MODEL: "{culprit} can't be cached. `manage.py check` or the log says why.",
-    QueryReason.NO_WRITE_DATABASE: "Let the router's db_for_write() answer, so that the primary is known.",
-    Refusal.NO_TRIGGERS: "Run `manage.py migrate`, which gives {culprit} its triggers.",
-    Refusal.SNAPSHOT: "Read outside the transaction, or use READ COMMITTED where the database has it.",
-    Refusal.UNCOMMITTED_READS: "Use READ COMMITTED for this connection.",
-    Refusal.SESSION_CHANGED: "The connection's role, schema or time zone had just been changed.",
-    Refusal.REWRITTEN: "An execute wrapper rewrites this SQL, so its rows can't be shared.",
-    CoreReason.REDIS_FULL: "Give Redis more memory, or an eviction policy.",
-    CoreReason.REBUILD_LIMIT: 'Warm the cache, or raise CACHEGUARD["MAX_REBUILDS"].',
-    CoreReason.REBUILD_RATE: 'Warm the cache, or raise CACHEGUARD["REBUILD_RATE"].',
-    CoreReason.SLOW_REBUILD: "Make the query faster, or raise `wait` for {model}.",
-    QueryReason.UNSUPPORTED_VALUE: "A parameter or a column has a type that the cache can't store.",
-    CoreReason.UNCACHEABLE_VALUE: (
+    Reason.NOT_SERVING: "Turn serving on for {culprit}.",
+    Reason.UNGUARDED_TABLE: 'Guard {culprit} in CACHEGUARD["MODELS"].',
+    Reason.NOT_A_KEY_LOOKUP: "Turn on `queries` for {model}.",
+    Reason.NOT_LISTED: 'If {culprit} is no replica, list it in CACHEGUARD["DATABASES"].',
+    Reason.NOT_DETERMINISTIC: "{culprit} is not deterministic. Pass its value from Python instead.",
+    Reason.UNKNOWN: "{culprit} is not known to be deterministic. Use Django's own expressions instead.",
+    Reason.RAW_SQL: "Write the raw SQL with Django's expressions.",
+    Reason.UNSUPPORTED_QUERY: "The cache can't tell what this query depends on ({culprit}).",
+    Reason.UNCACHED: "Take out uncached(), unless this read needs it.",
+    Reason.TOO_MANY_VALUES: "Ask for fewer values at once.",
+    Reason.TOO_LARGE: "Ask for fewer rows at once, or raise `max_rows` for {model}.",
+    Reason.TOO_MANY_BYTES: "Ask for fewer rows at once, or leave large columns out with defer().",
+    Reason.UNCACHEABLE_MODEL: "{culprit} can't be cached. `manage.py check` or the log says why.",
+    Reason.NO_WRITE_DATABASE: "Let the router's db_for_write() answer, so that the primary is known.",
+    Reason.NO_TRIGGERS: "Run `manage.py migrate`, which gives {culprit} its triggers.",
+    Reason.SNAPSHOT: "Read outside the transaction, or use READ COMMITTED where the database has it.",
+    Reason.UNCOMMITTED_READS: "Use READ COMMITTED for this connection.",
+    Reason.SESSION_CHANGED: "The connection's role, schema or time zone had just been changed.",
+    Reason.REWRITTEN: "An execute wrapper rewrites this SQL, so its rows can't be shared.",
+    Reason.REDIS_FULL: "Give Redis more memory, or an eviction policy.",
+    Reason.REBUILD_LIMIT: 'Warm the cache, or raise CACHEGUARD["MAX_REBUILDS"].',
+    Reason.REBUILD_RATE: 'Warm the cache, or raise CACHEGUARD["REBUILD_RATE"].',
+    Reason.SLOW_REBUILD: "Make the query faster, or raise `wait` for {model}.",
+    Reason.UNSUPPORTED_VALUE: "A parameter or a column has a type that the cache can't store.",
+    Reason.UNCACHEABLE_VALUE: (
         "The answer is over `max_rows` or `max_bytes` for {model}, or has a type that the cache can't store. "
         "Ask for less at once, or raise those limits."
     ),
     **dict.fromkeys(
-        (CoreReason.WRITE_LOCK, CoreReason.CONCURRENT_WRITE),
+        (Reason.WRITE_LOCK, Reason.CONCURRENT_WRITE),
         "Its rows were being written just then. If that is usual, {model} may not be worth guarding.",
     ),
     **dict.fromkeys(
         (
-            *(CoreReason.REDIS_AWAY, CoreReason.NOT_AUDITED, Refusal.PENDING_RECORDS),
-            *(Refusal.DATABASE, Refusal.DATABASE_CHANGED, Refusal.TABLE, Refusal.SCHEMAS),
+            *(Reason.REDIS_AWAY, Reason.NOT_AUDITED, Reason.PENDING_RECORDS),
+            *(Reason.DATABASE, Reason.DATABASE_CHANGED, Reason.TABLE, Reason.SCHEMAS),
         ),
         _SEE_STATUS,
     ),
@@ -55,6 +53,6 @@ _FIXES: dict[str, str] = {
 
 def fix_for(reason: str, model: str, culprit: str) -> str:
     """A reason that has no fix is the caller's own: the admin, a lock, or a transaction that has written."""
-    if (reason, culprit) == (QueryReason.UNGUARDED_TABLE, "sessions.Session"):  # which "*" passes over
+    if (reason, culprit) == (Reason.UNGUARDED_TABLE, "sessions.Session"):  # which "*" passes over
         return 'Set SESSION_ENGINE to "django.contrib.sessions.backends.cached_db".'
     return _FIXES.get(reason, _MEANT).format(model=model, culprit=culprit or model)

@@ -8,13 +8,13 @@ from django.db import Error, connections, router, transaction
 
 from cacheguard.core.client.diagnosis import diagnose
 from cacheguard.core.errors import RedisAway, Unserved
+from cacheguard.databases.ledger import unusable_tables
+from cacheguard.databases.process import current
 from cacheguard.operations import server
 from cacheguard.operations.fleet import Fleet, Row
 from cacheguard.operations.targets import guarded_models, runtime
-from cacheguard.orm.ledger import unusable_tables
-from cacheguard.orm.process import current
-from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.types import ModelClass
+from cacheguard.reads.routing import locate
+from cacheguard.schema.types import ModelClass
 
 # A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
 FAILURE_SHOWN = 5.0

@@ -6,8 +6,8 @@ from cacheguard.core.slots.inspection import Stored, describe, served
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE
 from cacheguard.operations.targets import Refused, parse_pk, select
 from cacheguard.orm.maintenance import keys_of, reaching
-from cacheguard.orm.reads.rows import CachedModel
-from cacheguard.orm.types import ModelClass
+from cacheguard.reads.rows import CachedModel
+from cacheguard.schema.types import ModelClass
 
 
 @dataclass(frozen=True)

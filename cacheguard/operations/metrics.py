@@ -18,9 +18,9 @@ from django.views import View
 from django.views.decorators.cache import never_cache
 
 from cacheguard import signals
+from cacheguard.databases.process import current
 from cacheguard.operations.health import health
 from cacheguard.operations.targets import VIEW, guarded_models
-from cacheguard.orm.process import current
 
 try:
     from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest

@@ -15,7 +15,7 @@ from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.quotas import QUOTA_PREFIX
 from cacheguard.operations.targets import guarded_models
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 
 SHOWN = 5
 SAMPLE = 5000

@@ -9,10 +9,10 @@ from django.db import connections
 from django.db.models import Model, QuerySet
 
 from cacheguard.core.runtime import Runtime
-from cacheguard.orm.process import current
+from cacheguard.databases.process import current
 from cacheguard.orm.queryset import uncached
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.types import ModelClass
+from cacheguard.schema.tables import registry
+from cacheguard.schema.types import ModelClass
 
 VIEW = "cacheguard.view_dashboard"
 OPERATE = "cacheguard.operate_cache"

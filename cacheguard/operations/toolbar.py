@@ -9,7 +9,7 @@ from debug_toolbar.panels import Panel
 from debug_toolbar.toolbar import DebugToolbar
 from django.http import HttpRequest, HttpResponse
 
-from cacheguard.orm.reads.explain import MAX_READS, Read, explain
+from cacheguard.reads.explain import MAX_READS, Read, explain
 
 if TYPE_CHECKING:
     from debug_toolbar._stubs import GetResponse

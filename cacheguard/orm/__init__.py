@@ -1,1 +1,1 @@
-"""Models, querysets and connections, in terms of the core's slots."""
+"""The manager and the queryset that projects use. Cached pickles name `cacheguard.orm.queryset`."""

@@ -11,31 +11,28 @@ from django.apps import apps
 from django.db import Error, connections, router
 from django.db.models import Field, Model, QuerySet
 
-from cacheguard.core.errors import Reason, Unserved
+from cacheguard.adapters.filters import can_be_filtered, keys_named_by, routing_of
+from cacheguard.core.errors import Unserved
 from cacheguard.core.hotkeys.pins import MAX_PINS, Pin, Pinnable
 from cacheguard.core.read.read_through import ReadThrough
+from cacheguard.databases.base.metadata import SessionState
+from cacheguard.databases.base.statement import Save
+from cacheguard.databases.database import Database
+from cacheguard.databases.process import current
+from cacheguard.databases.session import session_of
+from cacheguard.dependencies import Change
 from cacheguard.exceptions import Unavailable
-from cacheguard.orm.admission import admit
-from cacheguard.orm.database import Database
-from cacheguard.orm.dependencies import Change
-from cacheguard.orm.internals.filters import can_be_filtered, keys_named_by, routing_of
-from cacheguard.orm.process import current
-from cacheguard.orm.profile.unobserved import unobserved
-from cacheguard.orm.reads.routing import locate, model_in, policy_of
-from cacheguard.orm.reads.rows import CachedModel
-from cacheguard.orm.schema.catalogue import SessionState
-from cacheguard.orm.schema.tables import family_of, registry, table_of
-from cacheguard.orm.session import session_of
-from cacheguard.orm.types import Connection, ModelClass
-from cacheguard.orm.writes.tracker import tracker_of
-from cacheguard.orm.writes.write_set import ReadBack, Save
+from cacheguard.profiling.unobserved import unobserved
+from cacheguard.reads.admission import admit
+from cacheguard.reads.routing import locate, model_in, policy_of
+from cacheguard.reads.rows import CachedModel
+from cacheguard.reasons import Reason
+from cacheguard.schema.tables import family_of, registry, table_of
+from cacheguard.schema.types import Connection, ModelClass
+from cacheguard.writes.tracker import tracker_of
+from cacheguard.writes.write_set import ReadBack
 
 BATCH = 500
-
-
-class MaintenanceReason(Reason):
-    WRITTEN = "this transaction has written"
-    TENANTS = "pinned rows are refreshed in the background, where there is no tenant"
 
 
 @contextmanager
@@ -44,7 +41,7 @@ def reaching(queryset: QuerySet[Model]) -> Iterator[CachedModel]:
     try:
         cached, alias = locate(queryset.model, *routing_of(queryset))
         if admit(alias, cached.alias, for_request=False).written is not None:
-            raise Unserved(MaintenanceReason.WRITTEN)
+            raise Unserved(Reason.HAS_WRITTEN)
         with unobserved():
             yield cached
     except Unserved as unserved:
@@ -113,7 +110,7 @@ def invalidate(queryset: QuerySet[Model]) -> bool:
 
 def _pins(cached: CachedModel, queryset: QuerySet[Model]) -> list[Pin]:
     if cached.process.has_tenants:
-        raise Unserved(MaintenanceReason.TENANTS)
+        raise Unserved("pinned rows are refreshed in the background, where there is no tenant")
     keys = next(primary_keys(queryset, MAX_PINS + 1), [])
     return [Pin("hand", cached.alias, cached.label, key) for key in keys_of(cached, keys)]
 

@@ -9,9 +9,9 @@ from django.db.models import Manager, Model, QuerySet
 
 from cacheguard.core.errors import Bypass
 from cacheguard.orm import maintenance
-from cacheguard.orm.internals import queryset_methods
-from cacheguard.orm.internals.queryset_hooks import bypassing
-from cacheguard.orm.reasons import QueryReason
+from cacheguard.patches import queryset_methods
+from cacheguard.patches.querysets import bypassing
+from cacheguard.reasons import Reason
 
 M = TypeVar("M", bound=Model)
 
@@ -20,7 +20,7 @@ _METHODS = ("uncached", "warm", "invalidate", "pin", "unpin")
 
 def uncached(queryset: QuerySet[M]) -> QuerySet[M]:
     """Return a queryset like this one that always asks the database."""
-    return bypassing(queryset, Bypass(QueryReason.UNCACHED))
+    return bypassing(queryset, Bypass(Reason.UNCACHED))
 
 
 class GuardedQuerySet(QuerySet[M]):

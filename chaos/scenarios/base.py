@@ -24,7 +24,7 @@ def _is_bestseller(_: object, row: Any) -> bool:
 
 
 # A writer then keeps the bestseller's lock between sales, as it does by itself only among many rivals.
-ALWAYS_HOT: dict[str, object] = {"cacheguard.orm.writes.hot_rows.HotRows.is_hot": _is_bestseller}
+ALWAYS_HOT: dict[str, object] = {"cacheguard.writes.hot_rows.HotRows.is_hot": _is_bestseller}
 
 
 class Stage(NamedTuple):

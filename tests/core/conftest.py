@@ -4,8 +4,8 @@ import pytest
 
 from cacheguard import testing
 from cacheguard.core import audit as auditing
+from cacheguard.databases import process
 from cacheguard.models import Record
-from cacheguard.orm import process
 from tests.app.models import Item
 from tests.core.support import adopt, audit, cache_at, settle
 from tools.servers import Redis

@@ -17,8 +17,8 @@ from cacheguard.core import heartbeat
 from cacheguard.core.errors import Contended
 from cacheguard.core.local import lease
 from cacheguard.core.write_lock import WriteLock
-from cacheguard.orm import process
-from cacheguard.orm.reads.routing import locate
+from cacheguard.databases import process
+from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.helpers import keep_in_memory, runtime, tier_of
 from tests.processes import pause

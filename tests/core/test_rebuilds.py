@@ -12,7 +12,7 @@ from redis import Redis
 from cacheguard.core import threads as threading_parts
 from cacheguard.core.read import redis_read
 from cacheguard.core.slots.commands import Slots
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import (
     SlowReader,

@@ -7,8 +7,8 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard.core.errors import RedisAway
+from cacheguard.databases import records
 from cacheguard.models import Record
-from cacheguard.orm.writes import records
 from tests.app.models import Item
 from tests.core.support import (
     DEFAULT_TIMEOUT,

@@ -10,7 +10,7 @@ from cacheguard.core.client import latency
 from cacheguard.core.client.breaker import Breaker
 from cacheguard.core.client.diagnosis import diagnose
 from cacheguard.core.client.latency import Latency, SlowRedis
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import (
     DEFAULT_TIMEOUT,

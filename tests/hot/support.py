@@ -1,7 +1,7 @@
 from django.db import connection, transaction
 
-from cacheguard.orm.internals.connections import execute_untracked
-from cacheguard.orm.schema.catalogue import RECORDS
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.databases.base.metadata import RECORDS
 from tests.core.support import stock
 from tests.helpers import runtime
 from tools.servers import wait_until

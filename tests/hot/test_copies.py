@@ -1,7 +1,7 @@
 import pytest
 
 from cacheguard.core.slots.log import copy_prefix
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import cache_at, outcome, set_stock, settle, stock
 from tests.helpers import PATIENT, runtime

@@ -9,7 +9,7 @@ import pytest
 from cacheguard import signals
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.hotkeys import heat
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import outcome, received, stock, warm
 from tests.helpers import keep_in_memory, runtime

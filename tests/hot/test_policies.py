@@ -9,9 +9,9 @@ from django.db.models import F
 from cacheguard import StaleInstanceError, Unavailable, is_stale
 from cacheguard.core.hotkeys import pins
 from cacheguard.core.threads import Workers
-from cacheguard.orm.internals.connections import execute_untracked
-from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.reads.rows import Index
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.reads.routing import locate
+from cacheguard.reads.rows import Index
 from tests.app.models import Book, Item, Stocking, Tag
 from tests.core.support import after_each_select, holders, in_thread, outcome, set_stock, stock, warm
 from tests.helpers import cached, keep_in_memory, runtime, slot_key

@@ -7,7 +7,7 @@ from django.db import connection, transaction
 
 from cacheguard import is_stale
 from cacheguard.core.read import replicas
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import cache_at, outcome, set_stock, stock
 from tests.helpers import cached, runtime, slot_key

@@ -7,7 +7,8 @@ from django.contrib.auth.models import Permission
 from django.core.management import CommandError, call_command
 from django.test import Client
 
-from cacheguard.operations import overview, verification
+from cacheguard.operations.command import verification
+from cacheguard.operations.dashboard import overview
 from tests.helpers import PATIENT, runtime
 from tests.test_demo import demo, python  # noqa: F401
 from tools.servers import wait_until

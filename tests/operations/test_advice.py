@@ -10,9 +10,9 @@ from django.db.models.functions import Now
 from django.template import Context, Engine
 from pytest_django.asserts import assertContains, assertNotContains
 
-from cacheguard.orm.profile import profiler as profiling
-from cacheguard.orm.profile import samples
-from cacheguard.orm.profile.samples import Select
+from cacheguard.profiling import profiler as profiling
+from cacheguard.profiling import samples
+from cacheguard.profiling.samples import Select
 from shop.models import Category, Offer, Order, Product
 from tests.app.models import Item
 from tests.helpers import PATIENT, keep_in_memory, queries, runtime

@@ -3,7 +3,7 @@ from django.core.management import CommandError, call_command
 
 from cacheguard.core import audit as audit_module
 from cacheguard.operations import fleet, health
-from cacheguard.orm.reads.routing import locate
+from cacheguard.reads.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, runtime
 from tests.operations.unseen import behind_djangos_back, from_outside

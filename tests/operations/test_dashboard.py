@@ -9,7 +9,8 @@ from django.db import connection
 from django.test import Client
 from pytest_django.asserts import assertContains, assertNotContains
 
-from cacheguard.operations import admin_actions, charts, fleet, overview
+from cacheguard.operations import fleet
+from cacheguard.operations.dashboard import admin_actions, charts, overview
 from cacheguard.orm import maintenance
 from shop.admin import ProductAdmin
 from shop.models import Category, Product

@@ -27,7 +27,7 @@ from debug_toolbar.toolbar import debug_toolbar_urls
 from django.contrib import admin
 from django.http import HttpResponse
 from django.urls import path
-from cacheguard.operations.dashboard import install
+from cacheguard.operations.dashboard.views import install
 from tests.app.models import Item
 
 def page(request):

@@ -4,8 +4,8 @@ import pytest
 from django.db import connection
 from django.db.models import Sum
 
-from cacheguard.operations import verification
-from cacheguard.orm.reads.routing import locate
+from cacheguard.operations.command import verification
+from cacheguard.reads.routing import locate
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, slot_key
 from tests.operations.unseen import behind_djangos_back, from_outside

@@ -1,8 +1,8 @@
 from django.db import connection
 
-from cacheguard.orm.internals.connections import execute_untracked
-from cacheguard.orm.process import current
-from cacheguard.orm.schema.tables import registry
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.databases.process import current
+from cacheguard.schema.tables import registry
 
 
 def from_outside(sql, *params):

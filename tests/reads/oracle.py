@@ -12,7 +12,7 @@ from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
 from cacheguard import explain
-from cacheguard.orm.internals.deferred import DeferredQuery
+from cacheguard.recipes.deferred import DeferredQuery
 from tests.helpers import queries, runtime
 from tools.servers import wait_until
 
@@ -21,7 +21,7 @@ STATE = ("db", "adding", "fields_cache", "fetch_mode")
 
 def patches_on(owner):
     """Return what we replaced on the class, by name."""
-    ours = lambda method: isfunction(method) and "cacheguard.orm" in method.__globals__["__name__"]
+    ours = lambda method: isfunction(method) and "cacheguard." in method.__globals__["__name__"]
     return {name: method.__wrapped__ for name, method in vars(owner).items() if ours(method)}
 
 

@@ -19,7 +19,7 @@ from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
 from cacheguard import explain
-from cacheguard.orm.schema.fragments import tables_in
+from cacheguard.schema.fragments import tables_in
 from tests.app.models import Book, Item, Sale
 from tests.helpers import queries
 from tests.reads.oracle import assert_cached, assert_not_served, assert_served

@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test import override_settings
 
 from cacheguard import conf
-from cacheguard.orm.schema.tables import registry
+from cacheguard.schema.tables import registry
 from tests.app.models import Item, Sale
 from tests.processes import ROOT
 

@@ -10,7 +10,7 @@ import pytest
 from psycopg.types.range import Range
 
 from cacheguard.core.slots.source import CodecError
-from cacheguard.orm.schema import codec
+from cacheguard.schema import codec
 from tests.app.models import Item, Restaurant, Stocking
 from tests.helpers import slot_key
 

@@ -25,8 +25,8 @@ from django.db.models.functions import Random
 from django.test.utils import register_lookup
 from django.utils import translation
 
-from cacheguard.orm.admission import bypassing
-from cacheguard.orm.internals import recipes
+from cacheguard.reads.admission import bypassing
+from cacheguard.recipes import recipe as recipes
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import queries
 from tests.reads.oracle import assert_right, assert_served, sql

@@ -13,7 +13,7 @@ from django.db.models.sql.compiler import SQLCompiler
 from django.utils.functional import SimpleLazyObject
 
 from cacheguard.orm import queryset
-from cacheguard.orm.internals.deferred import DeferredQuery
+from cacheguard.recipes.deferred import DeferredQuery
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.reads.oracle import assert_right, assert_served, plain_django
 from tests.reads.zoo.models import Account, Profile

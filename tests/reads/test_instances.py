@@ -8,7 +8,7 @@ from django.db.models import F, Model
 from django.db.models.signals import post_init, pre_init
 from django.db.models.sql import Query
 
-from cacheguard.orm.internals.instances import Maker
+from cacheguard.adapters.instances import Maker
 from tests.app.models import Book, Item, Restaurant, Shelf
 from tests.helpers import cached
 

@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from cacheguard import explain
-from cacheguard.orm.dependencies import ReadSet, SlotNames
-from cacheguard.orm.reads import instants
+from cacheguard.dependencies import ReadSet, SlotNames
+from cacheguard.reads import instants
 from tests.app.models import Book, Item, Place, Restaurant, Shelf, Tag
 from tests.helpers import runtime
 from tests.reads import choices, nested

@@ -14,7 +14,7 @@ from django.db.models.functions import Abs, Coalesce, RowNumber
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
-from cacheguard.orm.reads import by_query
+from cacheguard.reads import by_query
 from tests.app.models import Book, Place, Restaurant, Shelf, Stocking, Tag, Ticket
 from tests.reads.oracle import assert_cached, assert_right, outcome, truth
 from tests.reads.zoo.models import Car, Insured, Specimen

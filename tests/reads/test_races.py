@@ -8,9 +8,9 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard.core.read.read_through import ReadThrough
-from cacheguard.orm.internals import queryset_hooks
-from cacheguard.orm.reads import executor
-from cacheguard.orm.reads.rows import Index
+from cacheguard.patches import querysets as queryset_hooks
+from cacheguard.reads import executor
+from cacheguard.reads.rows import Index
 from tests.app.models import Book, Item, Shelf
 from tests.helpers import be_patient, keep_in_memory, runtime
 from tests.processes import Child

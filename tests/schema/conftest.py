@@ -3,9 +3,9 @@ from contextlib import contextmanager
 import pytest
 from django.db import connection
 
-from cacheguard.orm import process
-from cacheguard.orm.internals import connections as internals
-from cacheguard.orm.writes import triggers
+from cacheguard.databases import installation as triggers
+from cacheguard.databases import process
+from cacheguard.databases.base import connections as internals
 from tests.app.models import Item
 from tests.helpers import PATIENT
 from tests.schema.support import database, outside, stock, warm

@@ -6,8 +6,8 @@ import pytest
 from django.db import connection, connections
 
 from cacheguard import explain
-from cacheguard.orm import process
-from cacheguard.orm.writes import triggers
+from cacheguard.databases import installation as triggers
+from cacheguard.databases import process
 from tests.app.models import Item
 from tests.helpers import cached
 

@@ -13,8 +13,8 @@ import psycopg
 import pytest
 from django.db import connection
 
-from cacheguard.orm.internals.connections import execute_untracked
-from cacheguard.orm.process import current
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.databases.process import current
 from tests.hosts.programs import PgBouncer
 from tests.processes import Child
 from tests.schema.steps import assert_shows, configure, sql, until_bypassed

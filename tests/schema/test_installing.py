@@ -6,10 +6,10 @@ import pytest
 from django.core.management import call_command
 from django.db import connection, models, transaction
 
-from cacheguard.orm import ledger, process
-from cacheguard.orm.schema.catalogue import layout_of
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.writes import triggers
+from cacheguard.databases import installation as triggers
+from cacheguard.databases import ledger, process
+from cacheguard.databases.base.metadata import layout_of
+from cacheguard.schema.tables import registry
 from tests.app.models import Item
 from tests.schema.support import audit, database, drop_a_trigger, outcome, outside, outsider, stock, warm
 
@@ -119,7 +119,7 @@ def test_installing_gives_up_on_a_table_that_a_long_transaction_holds(ddl, caplo
 def test_flush_and_a_projects_own_test_database_get_no_triggers(ddl, monkeypatch):
     drop_a_trigger()
     call_command("flush", interactive=False, verbosity=0)
-    monkeypatch.setattr("cacheguard.orm.migrating.tests.own", lambda _: True)
+    monkeypatch.setattr("cacheguard.databases.migrating.tests.own", lambda _: True)
     migrate()
     assert list(database().problems(connection)) == ["app.Item"]
 

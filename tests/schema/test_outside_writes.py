@@ -5,11 +5,11 @@ from uuid import uuid4
 import pytest
 from django.db import OperationalError, connection, transaction
 
-from cacheguard.orm.dependencies import Change
-from cacheguard.orm.internals.connections import execute_untracked
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.writes import triggers
-from cacheguard.orm.writes.triggers.base import MAX_KEYS
+from cacheguard.databases import installation as triggers
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.databases.base.triggers import MAX_KEYS
+from cacheguard.dependencies import Change
+from cacheguard.schema.tables import registry
 from tests.app.models import Book, Item, Restaurant, Shelf, Stocking, Tag, Ticket
 from tests.helpers import cached, runtime
 from tests.schema.support import (

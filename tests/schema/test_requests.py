@@ -4,7 +4,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 
-from cacheguard.orm.admission import admit_in_loop
+from cacheguard.reads.admission import admit_in_loop
 from tests.app.models import Item
 from tests.helpers import cached, runtime
 from tests.schema.support import audit, database, outside, stock, warm

@@ -10,12 +10,12 @@ from django.db.backends.signals import connection_created
 from django.db.models import Count
 
 from cacheguard.core.audit import LedgerError
-from cacheguard.orm import database as databases
-from cacheguard.orm.admission import admit
-from cacheguard.orm.internals.connections import execute_untracked
-from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.writes import triggers
+from cacheguard.databases import database as databases
+from cacheguard.databases import installation as triggers
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.reads.admission import admit
+from cacheguard.reads.routing import locate
+from cacheguard.schema.tables import registry
 from tests.app.models import Item
 from tests.helpers import cached
 from tests.schema.support import SERVING, audit, database, insert_item, outcome, outside, stock, warm

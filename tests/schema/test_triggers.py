@@ -3,9 +3,9 @@
 import pytest
 from django.db import connection
 
-from cacheguard.orm import ledger
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.writes.triggers.base import MAX_RECORDS
+from cacheguard.databases import ledger
+from cacheguard.databases.base.triggers import MAX_RECORDS
+from cacheguard.schema.tables import registry
 from tests.app.models import Book
 from tests.schema.support import (
     SERVING,

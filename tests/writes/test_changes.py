@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
-from cacheguard.orm.writes.write_set import WriteSet
+from cacheguard.writes.write_set import WriteSet
 from tests.app.models import Book, Shelf, Tag
 from tests.writes.models import Lot
 from tests.writes.support import SERVING, elsewhere, run

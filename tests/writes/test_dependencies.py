@@ -7,11 +7,11 @@ import random
 
 import pytest
 
-from cacheguard.orm import dependencies
-from cacheguard.orm.dependencies import Change, ReadSet, Scope, SlotNames, TableRead
-from cacheguard.orm.schema.tables import registry
-from cacheguard.orm.writes import write_set
-from cacheguard.orm.writes.differences import Watched
+from cacheguard import dependencies
+from cacheguard.databases.base.differences import Watched
+from cacheguard.dependencies import Change, ReadSet, Scope, SlotNames, TableRead
+from cacheguard.schema.tables import registry
+from cacheguard.writes import write_set
 
 pytestmark = pytest.mark.once
 

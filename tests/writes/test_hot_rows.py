@@ -9,8 +9,8 @@ from django.db.models import F
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.write_lock import WriteLock
 from cacheguard.models import Record
-from cacheguard.orm.reads.routing import locate
-from cacheguard.orm.writes import hot_rows
+from cacheguard.reads.routing import locate
+from cacheguard.writes import hot_rows
 from tests.app.models import Item
 from tests.helpers import be_patient, runtime, slot_key
 from tests.writes.support import SERVING, elsewhere, is_cached, round_trips, run, stock, warm_stock

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from cacheguard.orm.dependencies import Change, ReadSet, SlotNames, TableRead, part_of
-from cacheguard.orm.schema.tables import registry
+from cacheguard.dependencies import Change, ReadSet, SlotNames, TableRead, part_of
+from cacheguard.schema.tables import registry
 
 pytestmark = pytest.mark.once
 

@@ -9,13 +9,13 @@ from django.db import connection, transaction
 from django.db.models import F, Func, IntegerField, Subquery
 from django.test.utils import CaptureQueriesContext
 
+from cacheguard.adapters.filters import Filter
 from cacheguard.core.write_lock import WriteLock
-from cacheguard.orm.database import Database
-from cacheguard.orm.internals.cursors import Call
-from cacheguard.orm.internals.filters import Filter
-from cacheguard.orm.writes import execution
-from cacheguard.orm.writes.triggers.base import MAX_KEYS
-from cacheguard.orm.writes.write_set import MAX_ROWS
+from cacheguard.databases.base import writes as execution
+from cacheguard.databases.base.cursors import Call
+from cacheguard.databases.base.triggers import MAX_KEYS
+from cacheguard.databases.database import Database
+from cacheguard.dependencies import MAX_ROWS
 from tests.app.models import Item, Sale, Shelf
 from tests.helpers import queries
 from tests.writes.models import Owner, Pet
@@ -118,8 +118,8 @@ def test_the_oracle_has_djangos_own_compilers():
 
 
 def test_a_write_to_an_unguarded_table_costs_no_redis_call_and_no_statement(items, monkeypatch, locks):
-    for module in ("transactions", "tracker", "execution"):
-        monkeypatch.setattr(f"cacheguard.orm.writes.{module}.execute_untracked", None)
+    for module in ("writes.transactions", "writes.tracker", "databases.base.writes"):
+        monkeypatch.setattr(f"cacheguard.{module}.execute_untracked", None)
     with CaptureQueriesContext(connection) as seen:
         sale = Sale.objects.create(item_id=1)
         Sale.objects.filter(quantity=1).update(quantity=2)

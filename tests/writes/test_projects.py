@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 
 from cacheguard import testing
-from cacheguard.orm.internals import test_runner
+from cacheguard.databases import test_runner
 from tests.processes import ROOT
 from tests.writes.project.steps import migrate, read, save, warm
 from tests.writes.support import plain_django

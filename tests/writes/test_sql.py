@@ -9,7 +9,7 @@ from django.db import IntegrityError, connection, migrations, models, transactio
 from django.db.migrations.state import ProjectState
 
 from cacheguard.models import Record
-from cacheguard.orm.writes.statements import Kind, Reach, classify
+from cacheguard.writes.statements import Kind, Reach, classify
 from tests.app.models import Item, Shelf
 from tests.writes.support import (
     MODES,

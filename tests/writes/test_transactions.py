@@ -9,7 +9,7 @@ from django.urls import path
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.write_lock import WriteLock
 from cacheguard.models import Record
-from cacheguard.orm.writes.tracker import tracker_of
+from cacheguard.writes.tracker import tracker_of
 from tests.app.models import Item, Restaurant, Sale
 from tests.helpers import cached, runtime
 from tests.writes.support import (

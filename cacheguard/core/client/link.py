@@ -18,7 +18,8 @@ from cacheguard.core.client.node import FAULTS, IDENTIFY, Command, Node, is_outa
 from cacheguard.core.client.script import Script
 from cacheguard.core.client.topology import Topology
 from cacheguard.core.client.transport import Transport, glob_escape
-from cacheguard.core.errors import Reason, RedisAway
+from cacheguard.core.errors import RedisAway
+from cacheguard.reasons import Reason
 
 __all__ = ["FAULTS", "Call", "Link"]
 
@@ -33,10 +34,6 @@ RECOVERY_MARGIN = 0.7
 # Answering a PING is not enough: a primary must run a script that writes.
 _WRITE = Script(b"return redis.call('DEL', KEYS[1])")
 _reply_of = attrgetter("reply")
-
-
-class LinkReason(Reason):
-    NEW_PRIMARY = "new primary"
 
 
 class ScriptRefused(ResponseError):
@@ -183,7 +180,7 @@ class Link(Transport):
         super()._admit(node, requests)
         is_settling = node.serves_from and monotonic() < node.serves_from
         if is_settling and any(each.script and each.script.serves for each in requests):
-            raise RedisAway(LinkReason.NEW_PRIMARY)
+            raise RedisAway(Reason.NEW_PRIMARY)
 
     def _judge(self, request: Request) -> None:
         if request.script and request.node:

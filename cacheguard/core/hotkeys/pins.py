@@ -9,9 +9,10 @@ from redis.exceptions import ResponseError
 from cacheguard.conf import Policy
 from cacheguard.core.client.link import Link
 from cacheguard.core.client.node import Command
-from cacheguard.core.errors import CoreReason, RedisAway
+from cacheguard.core.errors import RedisAway
 from cacheguard.core.hotkeys.heat import Heat
 from cacheguard.core.threads import Workers
+from cacheguard.reasons import Reason
 
 MAX_PINS = 1000
 ABSTAIN = 10.0
@@ -53,7 +54,7 @@ class Pins:
     def _call(self, *commands: Command) -> list[object]:
         replies = self._link.pipeline(self.name, commands)
         if any(isinstance(reply, ResponseError) for reply in replies):
-            raise RedisAway(CoreReason.REDIS_FULL)
+            raise RedisAway(Reason.REDIS_FULL)
         return replies
 
     def all(self) -> dict[Pin, float]:

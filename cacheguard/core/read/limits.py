@@ -5,7 +5,8 @@ from collections.abc import Callable
 from time import monotonic, sleep
 from typing import TypeVar
 
-from cacheguard.core.errors import CoreReason, Overloaded
+from cacheguard.core.errors import Overloaded
+from cacheguard.reasons import Reason
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Limits:
             self._pace(shed)
         placed = self._places.acquire(blocking=False) if shed else self._places.acquire(timeout=timeout)
         if shed and not placed:
-            raise Overloaded(CoreReason.REBUILD_LIMIT)
+            raise Overloaded(Reason.REBUILD_LIMIT)
         try:
             self._thread.is_inside = True
             return query()
@@ -44,7 +45,7 @@ class Limits:
             now = monotonic()
             start = max(self._next_start, now - self._burst)
             if shed and start > now:
-                raise Overloaded(CoreReason.REBUILD_RATE)
+                raise Overloaded(Reason.REBUILD_RATE)
             self._next_start = start + self._interval
         if start > now:
             sleep(start - now)

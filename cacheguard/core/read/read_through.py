@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from time import monotonic
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.errors import Bypass, CoreReason
+from cacheguard.core.errors import Bypass
 from cacheguard.core.local.sizes import size_of, unshared
 from cacheguard.core.local.tier import LocalEntry, Part
 from cacheguard.core.read.fill import Fill
@@ -17,6 +17,7 @@ from cacheguard.core.read.validation import ReadValidation, Step
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import NO_VALUES, REFRESH_DUE, Mode, Request
 from cacheguard.core.slots.source import Loader, Source, Value
+from cacheguard.reasons import Reason
 
 MEMORY, REDIS, DATABASE = range(3)
 
@@ -150,7 +151,7 @@ class ReadThrough:
 
     def _refuse_written(self, names: Collection[str]) -> None:
         if self.written and any(name in self.written for name in names):
-            raise Bypass(CoreReason.WRITTEN)
+            raise Bypass(Reason.WRITTEN)
 
     def _from_offer(self, source: Source, keys: Sequence[str], found: dict[str, Value]) -> Sequence[str]:
         assert self._loaded is not None
@@ -231,7 +232,7 @@ class ReadThrough:
         self._run(fill, want.load)
         self.tier = DATABASE
         if fill.refused:
-            raise Bypass(CoreReason.UNCACHEABLE_VALUE)
+            raise Bypass(Reason.UNCACHEABLE_VALUE)
         want.found.update(fill.values)
         step = fill.step(fill.source, fill.keys)
         self._validation.add(step, True, began)

@@ -9,7 +9,7 @@ from time import monotonic
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.errors import Bypass, Contended, CoreReason
+from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.hotkeys import copies
 from cacheguard.core.local.sizes import unshared
 from cacheguard.core.read.fill import MAX_READ_BYTES, Fill
@@ -18,6 +18,7 @@ from cacheguard.core.read.validation import ReadValidation, Step
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import NO_VALUES, REFRESH_DUE, Mode, Request, State
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, CodecError, Loader, Source, Value
+from cacheguard.reasons import Reason
 
 # A waiter stops queueing for the fill token once this many fills have stored nothing.
 FUTILE_FILLS = 2
@@ -26,10 +27,10 @@ MAX_ASKS = 3
 # Holding more rows than this costs more than another round trip would, so it waits for their second read.
 HELD_AT_ONCE = 10
 
-_REASONS: dict[int, CoreReason] = {
-    State.LOCKED: CoreReason.WRITE_LOCK,
-    State.OVERRUN: CoreReason.SLOW_REBUILD,
-    State.FULL: CoreReason.REDIS_FULL,
+_REASONS: dict[int, Reason] = {
+    State.LOCKED: Reason.WRITE_LOCK,
+    State.OVERRUN: Reason.SLOW_REBUILD,
+    State.FULL: Reason.REDIS_FULL,
 }
 
 
@@ -96,11 +97,11 @@ class RedisRead:
                 if all(want.is_waiting for want in wants):
                     break
             else:
-                raise Contended(CoreReason.CONCURRENT_WRITE)
+                raise Contended(Reason.CONCURRENT_WRITE)
             if any(len(want.awaited) > FUTILE_FILLS for want in wants):
                 break
             runtime.stats.counts[wants[0].source.label, "fill_wait"] += 1
-        raise Contended(CoreReason.SLOW_REBUILD)
+        raise Contended(Reason.SLOW_REBUILD)
 
     def _attempt(self, wants: list[Want]) -> None:
         """Make one round trip, and fill the slots whose tokens it brought."""
@@ -248,7 +249,7 @@ class RedisRead:
             if state in _REASONS:
                 raise Contended(_REASONS[state])
             if state == State.ABSENT:
-                raise Bypass(CoreReason.UNCACHEABLE_VALUE if self._may_fill else CoreReason.HAS_WRITTEN)
+                raise Bypass(Reason.UNCACHEABLE_VALUE if self._may_fill else Reason.HAS_WRITTEN)
             if isinstance(detail, int):
                 large += detail
                 want.is_waiting, want.is_measured = False, True
@@ -260,4 +261,4 @@ class RedisRead:
         if filling:
             want.awaited.add(filling)
         if large and self._bytes + large > MAX_READ_BYTES:
-            raise Bypass(CoreReason.TOO_MANY_BYTES)
+            raise Bypass(Reason.TOO_MANY_BYTES)

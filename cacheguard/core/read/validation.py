@@ -10,12 +10,13 @@ from time import monotonic
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.errors import Contended, CoreReason
+from cacheguard.core.errors import Contended
 from cacheguard.core.local.tier import LocalTier
 from cacheguard.core.read.read_slots import Answer, ask
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import NO_VALUES, Request
 from cacheguard.core.slots.source import Source
+from cacheguard.reasons import Reason
 
 
 class Step(Struct, eq=False):
@@ -77,4 +78,4 @@ class ReadValidation(Struct):
                 step for step in steps if not (is_sure if step is instant else step.current_at is instant)
             ]
         if steps and not all(map(Step.matches, steps, ask(runtime, audit, [step.check() for step in steps]))):
-            raise Contended(CoreReason.CONCURRENT_WRITE)
+            raise Contended(Reason.CONCURRENT_WRITE)

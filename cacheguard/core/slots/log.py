@@ -7,12 +7,13 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
-from cacheguard.core.client.link import Call, Link, LinkReason
+from cacheguard.core.client.link import Call, Link
 from cacheguard.core.client.script import Script
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.source import Source, milliseconds
 from cacheguard.core.slots.tokens import Tokens
+from cacheguard.reasons import Reason
 
 LOG = "{log}"
 _KEYS = (LOG, f"{LOG}:leases")
@@ -179,7 +180,7 @@ class InvalidationLog:
         Nothing that is done here reaches them, so a write has to be recorded, and its record has to stay.
         """
         if monotonic() < self._link.node_for(LOG).serves_from:
-            raise RedisAway(LinkReason.NEW_PRIMARY)
+            raise RedisAway(Reason.NEW_PRIMARY)
 
     def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:
         """Set our lease, and return the log's position and the slots that others logged since `seen`.

@@ -1,3 +1,3 @@
-from cacheguard.operations.command import Command
+from cacheguard.operations.command.main import Command
 
 __all__ = ["Command"]

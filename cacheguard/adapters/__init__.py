@@ -1,0 +1,1 @@
+"""Reads Django's query objects, and returns plain values."""

@@ -1,0 +1,92 @@
+"""The allowlist of expressions whose SQL gives the same answer for the same rows.
+
+They are listed by name, so that whatever a future Django adds goes to the database until it is listed here.
+"""
+
+from functools import lru_cache
+
+from cacheguard.core.errors import Bypass
+from cacheguard.reasons import Reason
+from cacheguard.schema.policies import is_djangos
+
+_DETERMINISTIC = frozenset(
+    """
+    BaseTable Join FilteredRelation NothingNode WhereNode PositionRef
+
+    Case Col ColPairs CombinedExpression DurationExpression Exists ExpressionList ExpressionWrapper
+    JSONNull NegatedExpression OrderBy OrderByList Ref RowRange Star Subquery TemporalSubtraction Value
+    ValueRange When Window
+
+    AggregateFilter AggregateOrderBy Avg BitAnd BitOr BitXor Count Max Min StdDev StringAgg
+    StringAggDelimiter Sum Variance CumeDist DenseRank FirstValue Lag LastValue Lead NthValue Ntile
+    PercentRank Rank RowNumber
+
+    Contains EndsWith Exact GreaterThan GreaterThanOrEqual IContains IEndsWith IExact In IRegex IsNull
+    IStartsWith LessThan LessThanOrEqual Range Regex StartsWith IntegerFieldExact IntegerGreaterThan
+    IntegerGreaterThanOrEqual IntegerLessThan IntegerLessThanOrEqual UUIDContains UUIDEndsWith
+    UUIDIContains UUIDIEndsWith UUIDIExact UUIDIStartsWith UUIDStartsWith YearExact YearGt YearGte YearLt
+    YearLte RelatedExact RelatedGreaterThan RelatedGreaterThanOrEqual RelatedIn RelatedIsNull
+    RelatedLessThan RelatedLessThanOrEqual Tuple TupleExact TupleGreaterThan TupleGreaterThanOrEqual
+    TupleIn TupleIsNull TupleLessThan TupleLessThanOrEqual
+
+    ContainedBy DataContains HasAnyKeys HasKey HasKeyOrArrayIndex HasKeys JSONArray JSONExact
+    JSONIContains JSONIn JSONObject KeyTextTransform KeyTransform KeyTransformEndsWith KeyTransformExact
+    KeyTransformGt KeyTransformGte KeyTransformIContains KeyTransformIEndsWith KeyTransformIExact
+    KeyTransformIn KeyTransformIRegex KeyTransformIsNull KeyTransformIStartsWith KeyTransformLt
+    KeyTransformLte KeyTransformRegex KeyTransformStartsWith
+
+    Cast Coalesce Collate Greatest Least NullIf Extract ExtractDay ExtractHour ExtractIsoWeekDay
+    ExtractIsoYear ExtractMinute ExtractMonth ExtractQuarter ExtractSecond ExtractWeek ExtractWeekDay
+    ExtractYear Trunc TruncDate TruncDay TruncHour TruncMinute TruncMonth TruncQuarter TruncSecond
+    TruncTime TruncWeek TruncYear Abs ACos ASin ATan ATan2 Ceil Cos Cot Degrees Exp Floor Ln Log Mod Pi
+    Power Radians Round Sign Sin Sqrt Tan Chr Concat ConcatPair Left Length Lower LPad LTrim MD5 Ord
+    Repeat Replace Reverse Right RPad RTrim SHA1 SHA224 SHA256 SHA384 SHA512 StrIndex Substr Trim Upper
+
+    ArrayAgg ArrayContainedBy ArrayContains ArrayExact ArrayInLookup ArrayLenTransform ArrayOverlap
+    ArraySubquery BoolAnd BoolOr IndexTransform JSONBAgg KeysTransform Overlap SliceTransform
+    ValuesTransform Corr CovarPop RegrAvgX RegrAvgY RegrCount RegrIntercept RegrR2 RegrSlope RegrSXX
+    RegrSXY RegrSYY AdjacentToLookup DateTimeRangeContains FullGreaterThan FullyLessThan IsEmpty
+    LowerInclusive LowerInfinite NotGreaterThan NotLessThan RangeContainedBy RangeContains RangeEndsWith
+    RangeStartsWith UpperInclusive UpperInfinite
+    """.split()
+)
+_VOLATILE = frozenset({"AnyValue", "Now", "Random", "RandomUUID", "TransactionNow", "UUID4", "UUID7"})
+_RAW = frozenset({"ExtraWhere", "RawSQL"})
+_MODULES = ("django.db.models.", "django.contrib.postgres.")
+# What another package's subclass may define without changing the SQL.
+_HARMLESS = frozenset({"arity", "bilateral", "lookup_name", "name", "output_field"})
+_OWN_SQL = frozenset({"arg_joiner", "function", "template"})
+# The functions that `StdDev`, `Variance` and `CovarPop` set on each instance.
+_CHOSEN_BY_DJANGO = ("COVAR_POP", "COVAR_SAMP", "STDDEV_POP", "STDDEV_SAMP", "VAR_POP", "VAR_SAMP")
+
+
+@lru_cache(maxsize=2000)
+def _reason_against(kind: type) -> Reason | None:
+    for base in kind.__mro__:
+        if base.__module__.startswith(_MODULES):
+            if base.__name__ in _DETERMINISTIC:
+                return None
+            if base.__name__ in _RAW:
+                return Reason.RAW_SQL
+            return Reason.NOT_DETERMINISTIC if base.__name__ in _VOLATILE else Reason.UNKNOWN
+        if len(base.__bases__) > 1 or any(name[:2] != "__" and name not in _HARMLESS for name in vars(base)):
+            break
+    return Reason.UNKNOWN
+
+
+def refusal_of(node: object) -> Bypass | None:
+    """Return why this node, whatever is inside it, keeps its query from being cached."""
+    kind: type = type(node)
+    reason = _reason_against(kind)
+    if reason is None and _has_own_sql(node):
+        reason = Reason.UNKNOWN
+    return Bypass(reason, f"{kind.__name__}()") if reason else None
+
+
+def _has_own_sql(node: object) -> bool:
+    own = {**vars(node), **getattr(node, "extra", {})}
+    if any(name in own and own[name] not in _CHOSEN_BY_DJANGO for name in _OWN_SQL):
+        return True
+    field = vars(node).get("output_field")
+    methods = ("select_format", "get_placeholder", "get_placeholder_sql")
+    return field is not None and not all(is_djangos(field, name) for name in methods if hasattr(field, name))

@@ -1,0 +1,1 @@
+"""Each database: who it is, its sessions, its triggers and records, and their audit."""

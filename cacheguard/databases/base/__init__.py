@@ -1,0 +1,1 @@
+"""What all database vendors share. Each vendor's folder extends `catalogue`, `triggers` and `writes`."""

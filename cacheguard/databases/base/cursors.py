@@ -1,0 +1,120 @@
+"""One call of Django's cursor, which the write path may rewrite and whose rows it may read first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from django.db import DataError
+from django.db.backends.utils import CursorWrapper
+
+from cacheguard.databases.base.connections import Row
+
+Sql = tuple[str, Sequence[object]]
+
+
+class _FetchedCursor:
+    """A driver's cursor whose rows were fetched before its caller could. It is itself again once reused."""
+
+    def __init__(self, cursor: Any, rows: Sequence[Row], rowcount: int) -> None:
+        self._cursor: Any = cursor._cursor if isinstance(cursor, _FetchedCursor) else cursor
+        self._rows: Iterator[Row] | None = iter(rows)
+        self._rowcount = rowcount
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith(("execute", "callproc", "copy")):
+            self._rows = None
+        return getattr(self._cursor, name)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self._cursor) if self._rows is None else self._rows
+
+    @property
+    def rowcount(self) -> int:
+        return int(self._cursor.rowcount) if self._rows is None else self._rowcount
+
+    def fetchone(self) -> Row | None:
+        return next(iter(self), None)
+
+    def fetchmany(self, size: int | None = None) -> list[Row]:
+        return list(islice(self, self._cursor.arraysize if size is None else size))
+
+    def fetchall(self) -> list[Row]:
+        return list(self)
+
+
+class Call:
+    """`sql` and `params` are what reaches the driver, after all of the project's execute wrappers."""
+
+    __slots__ = ("_cursor", "_execute", "params", "result", "sql")
+
+    def __init__(
+        self, cursor: CursorWrapper, execute: Callable[..., object], sql: object, params: object
+    ) -> None:
+        self._cursor = cursor
+        self._execute = execute
+        self.sql = sql
+        self.params = params
+        # What the caller's execute() returns.
+        self.result: object = None
+
+    def text(self) -> str:
+        sql = self.sql
+        if isinstance(sql, bytes):
+            return sql.decode(errors="replace")
+        as_string = getattr(sql, "as_string", None)  # psycopg's composed SQL
+        return str(as_string(self._cursor.db.connection) if as_string else sql)
+
+    def run(self) -> None:
+        """Execute the statement as it is."""
+        self.result = self._execute(self._cursor, self.sql, self.params)
+
+    def send(self, sql: str, params: object) -> None:
+        """Execute another statement in its place."""
+        self.result = self._execute(self._cursor, sql, params)
+
+    def takes_several_statements(self) -> bool:
+        """Only psycopg 3 keeps each one's result, and only with client-side binding outside a pipeline."""
+        cursor = self._cursor.cursor
+        return (
+            hasattr(cursor, "pgresult")
+            and hasattr(cursor, "mogrify")
+            and not cursor.connection.pgconn.pipeline_status
+        )
+
+    def next_result(self) -> None:
+        self._cursor.cursor.nextset()
+
+    @property
+    def rowcount(self) -> int:
+        return int(self._cursor.cursor.rowcount)
+
+    @property
+    def lastrowid(self) -> int:
+        return int(self._cursor.cursor.lastrowid)
+
+    def fetch(self) -> list[Row]:
+        with self._cursor.db.wrap_database_errors:
+            return list(self._cursor.cursor.fetchall())
+
+    def try_fetch(self) -> list[Row] | None:
+        """Return the rows, or None if the driver can't read some value, such as the date `infinity`."""
+        try:
+            return self.fetch()
+        except DataError:
+            return None
+
+    def hand_back(self, rows: Sequence[Row], rowcount: int) -> None:
+        """Make the cursor give its caller these rows and this count."""
+        cursor = self._cursor
+        is_chained = self.result is cursor.cursor or self.result is getattr(cursor.cursor, "_cursor", self)
+        cursor.cursor = _FetchedCursor(cursor.cursor, rows, rowcount)
+        if is_chained:
+            self.result = cursor.cursor
+
+    def peek(self) -> list[Row]:
+        """Return the rows, and leave them for the caller too."""
+        if not self._cursor.cursor.description:
+            return []
+        rows = self.fetch()
+        self.hand_back(rows, self.rowcount)
+        return rows

@@ -1,0 +1,93 @@
+"""A statement that one of Django's compilers wrote, as plain values. `patches.dml` makes them."""
+
+import re
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from cacheguard.core.slots.source import Source, Value
+from cacheguard.schema.tables import Table
+
+_COMMENTS = re.compile(r"(?:\s|--[^\n]*|/\*(?!M?!)(?:(?!\*/).)*\*/)*+", re.DOTALL)
+
+
+class Verb(StrEnum):
+    INSERT = "insert"
+    UPDATE = "update"
+    DELETE = "delete"
+
+
+class Where(NamedTuple):
+    """A WHERE clause that can be evaluated once more without any effect."""
+
+    sql: str
+    params: Sequence[object]
+    # Whether a row that matches goes on matching for as long as it is locked.
+    depends_on_row_alone: bool
+
+
+class Write(Struct, eq=False):
+    verb: Verb
+    sql: str
+    params: Sequence[object]
+    # The table's name as the registry spells it, and as the model does.
+    name: str
+    db_table: str
+    # None if no guarded model needs the table. The fields below `may_cascade` then mean nothing.
+    table: Table | None
+    # The columns that it sets in existing rows.
+    columns: tuple[str, ...]
+    # Whether it deletes or changes something that a foreign key could refer to.
+    may_cascade: bool = False
+    # Whether it counts as a change to the whole table, such as an update with no filter.
+    is_whole: bool = False
+    # Primary keys that include those of all the rows that it writes, if the statement shows them.
+    keys: Sequence[str] | None = None
+    # Whether the rows are sure to be few enough to be named.
+    is_few: bool = True
+    where: Where | None = None
+    # Whether it only counts columns up or down. They are then sure to change, so no old value is needed.
+    only_counts: bool = False
+    model_columns: frozenset[str] = frozenset()
+    is_managed: bool = True
+    # Whether it ends in a RETURNING clause of Django's.
+    has_returning: bool = False
+    # Whether the cursor's `lastrowid` will name the only row.
+    has_row_id: bool = False
+
+    def for_row(self, params: Sequence[object], key: Sequence[object]) -> "Write":
+        """Return the same statement with other parameters. `key` is those of its WHERE clause."""
+        assert self.where is not None
+        assert self.table is not None
+        keys = None if self.keys is None else [str(self.table.key.spell(key))]
+        where = Where(self.where.sql, key, self.where.depends_on_row_alone)
+        return structs.replace(self, params=params, keys=keys, where=where)
+
+    def matches(self, sql: object, params: object) -> bool:
+        """Return whether this is what reached the cursor. An execute wrapper may have added comments."""
+        if sql is self.sql or params is not self.params or not isinstance(sql, str):
+            return sql is self.sql and params is self.params
+        before, same, after = sql.partition(self.sql)
+        return bool(same and _COMMENTS.fullmatch(before) and _COMMENTS.fullmatch(after))
+
+
+class Save(NamedTuple):
+    """How the row that a `save()` writes is kept in the cache."""
+
+    table: Table
+    source: Source
+    # The columns that make up the source's values, in order.
+    columns: tuple[str, ...]
+
+
+# Describes a save at the moment of its statement. It gives None if the row can't be kept.
+Saving = Callable[[], Save | None]
+
+
+class ReturnedRow(NamedTuple):
+    """A saved row as its statement returned it."""
+
+    source: Source
+    value: Value

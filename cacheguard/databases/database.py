@@ -1,0 +1,290 @@
+"""One database as this process knows it: its slots, its audit, and which of its tables may be served."""
+
+import logging
+import secrets
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from time import monotonic
+from typing import NamedTuple
+
+from django.db import Error
+from msgspec import json
+
+from cacheguard.core.audit import Audit
+from cacheguard.core.errors import Bypass
+from cacheguard.core.runtime import Runtime
+from cacheguard.databases.audit_connection import AuditConnection
+from cacheguard.databases.base.connections import Row, execute_untracked, in_test_case
+from cacheguard.databases.base.metadata import (
+    Catalogue,
+    Relation,
+    SessionState,
+    digest,
+    layout_of,
+    names_schema,
+    relation_name,
+    wants_triggers,
+)
+from cacheguard.databases.cache_identity import CacheIdentity
+from cacheguard.databases.ledger import DatabaseLedger, Target
+from cacheguard.databases.records import Records
+from cacheguard.databases.session import session_of
+from cacheguard.databases.tenants import Tenants
+from cacheguard.databases.vendors import triggers_of
+from cacheguard.dependencies import SlotNames
+from cacheguard.reasons import Reason
+from cacheguard.schema.tables import Table, registry
+from cacheguard.schema.types import Connection
+
+logger = logging.getLogger("cacheguard")
+
+# How long a writer goes by what the catalogue said.
+CATALOGUE_LIFE = 30.0
+# How long a database or a table that was refused is left alone.
+REFUSAL_LIFE = 2.0
+# How long queries that are shared, but not stored, go by one look at a table's catalogue entry.
+VETTING_LIFE = 0.5
+
+
+class Problem(NamedTuple):
+    reason: Reason
+    advice: str
+
+
+class Database:
+    def __init__(
+        self,
+        runtime: Runtime,
+        connection: Connection,
+        state: SessionState,
+        tenants: Tenants,
+        under_tests: bool,
+    ) -> None:
+        session = session_of(connection)
+        self.alias: str = connection.alias
+        self.runtime = runtime
+        self.vendor = session.vendor
+        self.triggers = triggers_of(connection)
+        # Databases that share a name share their invalidations, but never their values: see `viewpoint`.
+        self.real_name = self.vendor.database_name(session.address[0], state)
+        self.name = self.real_name or f"memory-{secrets.token_hex(6)}"
+        self.slots = SlotNames(self.name)
+        self.server = state.server
+        # Why it can't be cached.
+        self.refusal = state.problem
+        # From this time on, the server has to be asked again who it is.
+        self.confirmed_until = 0.0
+        # No thread of ours may hold a test database open, or meet a test runner's blocker.
+        self.inline = under_tests or not self.real_name
+        # A test's database is written by nothing but the test.
+        self.needs_triggers = not under_tests
+        self.is_new = True
+        # A role that is known to be allowed to read the records.
+        self.audit_role = ""
+        self._tenants = tenants
+        self._cache = CacheIdentity(runtime, self.name)
+        self.records = Records(self.triggers, self._cache, self.catalogue)
+        target = Target(
+            self.slots,
+            self._cache,
+            self.triggers,
+            runtime,
+            digest(self.name, self.server),
+            self._compare_audit,
+            self.forget_catalogue,
+        )
+        ledger = DatabaseLedger(
+            target, AuditConnection(connection, session.address, self.vendor, self.inline)
+        )
+        _, host, port, *_ = session.address
+        place = digest(self.alias, self.server, session.address)[:6]
+        self.audit = Audit(f"{self.name} at {host or 'localhost'}:{port} ({place})", ledger)
+        self._catalogue = Catalogue()
+        self._catalogue_until = 0.0
+        # By table: the generation in which its relations were read, and those relations.
+        self._vetted: dict[str, tuple[str | None, list[Relation]]] = {}
+        self._refused: dict[str, tuple[Reason, float]] = {}
+        self._logged: dict[str, str] = {}
+
+    def _compare(self, state: SessionState) -> str:
+        """Return why a session in this state is not on this database. Every connection is then in doubt."""
+        cause = state.problem
+        if (state.database, state.server) != (self.real_name, self.server):
+            cause = "its address now leads to another server or database, or the server has restarted"
+        if cause:
+            self.confirmed_until = 0.0
+        return cause
+
+    def _compare_audit(self, state: SessionState) -> str:
+        self.audit_role = state.role
+        return self._compare(state)
+
+    def viewpoint(self, state: SessionState, tenant: str) -> str:
+        """Return what tells a session's rows from those of any other server, role, schema or time zone."""
+        schemas = "" if self._tenants.exist else state.search_path
+        return digest(self.name, self.server, state.role, state.settings, schemas) + tenant
+
+    # Writing
+
+    def catalogue(self, connection: Connection) -> Catalogue:
+        if monotonic() > self._catalogue_until and self.vendor.supported:
+            vendor, tables = self.vendor, registry().tables.values()
+            names = {relation_name(table) for table in tables}
+            sql = f"SELECT ({vendor.catalogue_sql(names)}), ({vendor.relations_sql(names)})"
+            ((catalogue, answer),) = execute_untracked(connection, sql)
+            relations = vendor.relations(names, answer)
+            recorded = frozenset(
+                table.name
+                for table in tables
+                if (found := relations[relation_name(table)])
+                and all(layout_of(table) in each.layouts for each in found)
+            )
+            self._catalogue = vendor.catalogue(catalogue)._replace(recorded=recorded)
+            self._catalogue_until = monotonic() + CATALOGUE_LIFE
+        return self._catalogue
+
+    def forget_catalogue(self) -> None:
+        self._catalogue_until = 0.0
+        self._refused.clear()
+
+    def marked(self, connection: Connection, table: Table, sql: str) -> AbstractContextManager[str]:
+        """Yield a statement that leaves no record. The caller invalidates what it changes in `table`."""
+        catalogue = self.catalogue(connection)
+        if table.name in catalogue.indirect or not (cache := self._cache.number()):
+            return nullcontext(sql)
+        return self.triggers.marked(connection, catalogue, table, cache, sql)
+
+    # Reading
+
+    def refuse_known(self, tables: Iterable[Table]) -> None:
+        """Save the trip to Redis for a table whose last fill was refused."""
+        if self._refused:
+            for table in tables:
+                if (refused := self._refused.get(table.name)) and monotonic() < refused[1]:
+                    raise Bypass(refused[0], table.label)
+
+    def select(
+        self,
+        connection: Connection,
+        sql: str,
+        params: Sequence[object],
+        tables: Iterable[Table],
+        generations: Mapping[str, str],
+        viewpoint: str,
+    ) -> list[Row]:
+        """Run a SELECT whose rows other callers may be given, or raise `Bypass` if they must not be.
+
+        `generations` has the values of those generations that were read before the SELECT.
+        """
+        vendor, quote = self.vendor, connection.ops.quote_name
+        if vendor.holds_snapshot(connection):
+            raise Bypass(Reason.SNAPSHOT)
+        # A change in the catalogue invalidates a table's generation, so the catalogue is read once in each.
+        # Without Redis there is no generation, and the time takes its place.
+        period = f"period {monotonic() // VETTING_LIFE}"
+        stamps = {table: generations.get(self.slots.generation(table)) or period for table in tables}
+        known = {table: self._vetted.get(table.name, (None, [])) for table in stamps}
+        unvetted = {relation_name(each) for each, stamp in stamps.items() if known[each][0] != stamp}
+        parts = [
+            vendor.as_text(vendor.session_sql(connection)),
+            vendor.as_text(vendor.relations_sql(unvetted)) if unvetted else "NULL",
+            *(vendor.oid_sql(quote(table.db_table)) for table in stamps),
+        ]
+        rows, answer = self._select_with(connection, sql, params, parts)
+        session, read, *oids = json.decode(answer)
+        self._verify_session(connection, vendor.session(connection, session), viewpoint)
+        relations = vendor.relations(unvetted, read) if unvetted else {}
+        for (table, stamp), oid in zip(stamps.items(), oids, strict=True):
+            before = known[table][1]
+            found = relations.get(relation_name(table), before)
+            if before and found != before:
+                self.forget_catalogue()
+            self._vetted[table.name] = stamp, found
+            self._verify_table(table, found, oid)
+        return rows
+
+    def _select_with(
+        self, connection: Connection, sql: str, params: Sequence[object], expressions: Iterable[str]
+    ) -> tuple[list[Row], str]:
+        """Return the SELECT's rows, and a JSON array of the expressions' values in the same session."""
+        vendor = self.vendor
+        check = f"SELECT CAST({vendor.json_array}({', '.join(expressions)}) AS {vendor.text_type})"
+        try:
+            found = vendor.select_with(connection, sql, params, check)
+        except Error:
+            session_of(connection).forget()  # so that the next read looks whether its transaction has failed
+            raise
+        if found is None:
+            raise Bypass(Reason.REWRITTEN)
+        return found
+
+    def _verify_session(self, connection: Connection, state: SessionState, viewpoint: str) -> None:
+        session = session_of(connection)
+        if self._compare(state):
+            session.forget()
+            raise Bypass(Reason.DATABASE_CHANGED)
+        if self.viewpoint(state, self._tenants.current()) != viewpoint:
+            session.doubt()
+            raise Bypass(Reason.SESSION_CHANGED)
+        if state.isolation == "read uncommitted":
+            raise Bypass(Reason.UNCOMMITTED_READS)
+        if self.inline and in_test_case(connection):
+            return
+        if state.isolation != "read committed" and self.vendor.in_transaction(connection, False):
+            raise Bypass(Reason.SNAPSHOT)
+        if state.may_have_records and self.triggers.has_records(connection):
+            raise Bypass(Reason.UNSEEN_WRITE)
+
+    def _verify_table(self, table: Table, relations: list[Relation], oid: int) -> None:
+        meant = [each for each in relations if each.oid == oid]
+        problem = self._problem(table, meant)
+        if problem is None and len(relations) > 1 and not self._tenants.is_named(meant[0].schema):
+            problem = _ambiguity(table, relations)
+        if problem is None:
+            return
+        self._vetted.pop(table.name, None)
+        if len(relations) <= 1 or not self._tenants.exist:  # or another tenant may still be served
+            self._refused[table.name] = problem.reason, monotonic() + REFUSAL_LIFE
+        if self._logged.get(table.name) != problem.advice:
+            self._logged[table.name] = problem.advice
+            logger.warning("%s is not cached: %s", table.label, problem.advice)
+        raise Bypass(problem.reason, table.label)
+
+    def _problem(self, table: Table, relations: Collection[Relation]) -> Problem | None:
+        if cause := next(
+            (each.problem for each in relations if each.problem), "" if relations else "temporary"
+        ):
+            return Problem(Reason.TABLE, f"{table.db_table} is {cause}.")
+        is_recorded = all(layout_of(table) in each.layouts for each in relations)
+        if not is_recorded and self.needs_triggers and wants_triggers(table):
+            return Problem(
+                Reason.NO_TRIGGERS,
+                f"{table.db_table} lacks its triggers. Run `manage.py migrate` with {self.triggers.rights}. "
+                "If nothing but Django ever writes this table, set triggers=False instead.",
+            )
+        return None
+
+    def problems(self, connection: Connection) -> dict[str, str]:
+        """Ask the catalogue which guarded tables can't be served. Return what to do, by the model's label."""
+        tables = registry().tables.values()
+        if not self.vendor.supported:
+            return {}
+        relations = self.vendor.ask_relations(connection, {relation_name(table) for table in tables})
+        problems = {}
+        for table in tables:
+            found = relations[relation_name(table)]
+            problem = None if self._tenants.exist else _ambiguity(table, found)
+            if found and (problem := problem or self._problem(table, found)):
+                problems[table.label] = problem.advice
+        return problems
+
+
+def _ambiguity(table: Table, relations: Sequence[Relation]) -> Problem | None:
+    if len(relations) <= 1 or names_schema(table):
+        return None
+    schemas = ", ".join(each.schema for each in relations[:3])
+    return Problem(
+        Reason.SCHEMAS,
+        f"several schemas have a table {table.db_table} ({schemas}), and the cache has no KEY_FUNCTION "
+        "that puts the current schema's name in its keys.",
+    )

@@ -1,0 +1,270 @@
+"""What an audit does in the database: it replays the records, and notices what no trigger can record.
+
+Each guarded table has a *watch*: a row that says which cache the database serves, and holds a fingerprint of
+the table's catalogue entry. A restore, a dropped trigger or row security changes that fingerprint.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import NamedTuple
+
+from django.db import Error
+from msgspec import DecodeError, json
+
+from cacheguard.core.audit import LedgerError
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.runtime import Runtime
+from cacheguard.databases import records
+from cacheguard.databases.audit_connection import AuditConnection
+from cacheguard.databases.base.connections import execute_untracked
+from cacheguard.databases.base.metadata import (
+    RECORDS,
+    WATCHES,
+    Relations,
+    SessionState,
+    digest,
+    relation_name,
+)
+from cacheguard.databases.base.triggers import CLAIMED_COLUMNS, Triggers
+from cacheguard.databases.cache_identity import CacheIdentity, now_in_ms
+from cacheguard.dependencies import Change, SlotNames
+from cacheguard.schema.tables import registry
+from cacheguard.schema.types import Connection
+
+logger = logging.getLogger("cacheguard")
+
+# Records are read this many at a time. Past this many slots, a page invalidates whole tables.
+PAGE = 500
+MAX_REPLAYED = 1000
+# An audit leaves the catalogue out while the last look at it is younger than this.
+CATALOGUE_INTERVAL = 0.5
+# The same, where the server counts its DDL statements and none has begun for this long.
+QUIET_INTERVAL = 10.0
+# How long a cache that has lost the database to another waits before it takes it back.
+CLAIM_LIFE_MS = 30_000
+# How long Redis remembers an SQLite file's count of writes, in seconds.
+POSITION_LIFE = 30 * 86400
+
+Invalidate = Callable[[set[str]], object]
+
+
+class Watch(NamedTuple):
+    name: str
+    root: str
+    cache_id: int
+    claimed_at: int
+    fingerprint: str
+
+
+@dataclass
+class Target:
+    """The database that a ledger belongs to, and how to tell it of what an audit finds."""
+
+    slots: SlotNames
+    cache: CacheIdentity
+    triggers: Triggers
+    runtime: Runtime
+    # Tells it from other databases of the same name.
+    place: str
+    # Returns why a session with this state is not on this database, if it isn't.
+    compare: Callable[[SessionState], str]
+    on_catalogue_change: Callable[[], None]
+
+
+def unusable_tables(error: Exception) -> str:
+    """Return what to tell the operator when a query on cacheguard's own tables has failed."""
+    cause = str(error).partition("\n")[0]
+    return (
+        f"{RECORDS} and {WATCHES} can't be used. Has `migrate` run? Have they been granted to this role? "
+        f"Is the database up? ({cause})"
+    )
+
+
+class DatabaseLedger:
+    def __init__(self, target: Target, connection: AuditConnection) -> None:
+        self.inline = connection.inline
+        self._connection = connection
+        self._target = target
+        self._vendor = target.triggers.vendor
+        # Includes the tables that only another release guards, so that either's audits serve both.
+        self._watched: set[str] = set()
+        self._catalogue_read = float("-inf")
+        self._ddl_count: object = None
+        self._ddl_seen = monotonic()
+        self._position: int | None = None
+
+    def replay(self, invalidate: Invalidate) -> None:
+        try:
+            self._audit(self._connection.get(), invalidate)
+        except (Error, DecodeError) as error:
+            self.close()
+            raise LedgerError(unusable_tables(error)) from error
+        except LedgerError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _audit(self, connection: Connection, invalidate: Invalidate) -> None:
+        """Run one SELECT, and more only if it finds something to do."""
+        vendor, began = self._vendor, monotonic()
+        roots = {relation_name(table): table.root for table in registry().tables.values()}
+        names = {*roots, *self._watched, RECORDS}
+        is_due = self.inline or began - self._catalogue_read > self._catalogue_interval(began)
+        watch = f"{vendor.json_array}({', '.join(Watch._fields)})"
+        parts = [
+            vendor.session_sql(connection),
+            f"SELECT CAST({vendor.json_aggregate}({watch}) AS {vendor.text_type}) FROM {WATCHES}",
+            vendor.relations_sql(names) if is_due else "SELECT NULL",
+            f"SELECT MIN(id) FROM {RECORDS}",
+            vendor.pool_sql(connection),
+            self._target.triggers.position_sql,
+            vendor.ddl_count_sql(connection),
+        ]
+        ((session, watches, relations, first, pool, position, ddl_count),) = execute_untracked(
+            connection, "SELECT " + ", ".join(f"({part})" for part in parts)
+        )
+        if cause := self._target.compare(vendor.session(connection, session)):
+            raise LedgerError(f"{cause}.")
+        if ddl_count is None or ddl_count != self._ddl_count:
+            self._ddl_count, self._ddl_seen = ddl_count, began
+        watched = {each.name: each for each in json.decode(watches or "[]", type=list[Watch])}
+        self._watched = set(watched)
+        cache = self._own_cache(watched.values())
+        roots = {each.name: each.root for each in watched.values()} | roots
+        is_settled = watched.keys() == roots.keys() and all(
+            each.cache_id == cache and each.fingerprint for each in watched.values()
+        )
+        if is_due or not is_settled or began - self._catalogue_read > self._catalogue_interval(began):
+            is_complete = is_due and names >= roots.keys()
+            found = (
+                vendor.relations(names, relations)
+                if is_complete
+                else vendor.ask_relations(connection, {*roots, RECORDS})
+            )
+            self._follow_catalogue(connection, invalidate, cache, roots, watched, found)
+            self._catalogue_read = began
+        if position != self._position:
+            self._follow_position(connection, invalidate, roots.values())
+        if first is not None:
+            self._replay_records(connection, invalidate, cache, is_settled)
+        self._connection.keep_place(*json.decode(pool or "[0, 0]"))
+
+    def _catalogue_interval(self, now: float) -> float:
+        return CATALOGUE_INTERVAL if now - self._ddl_seen < QUIET_INTERVAL else QUIET_INTERVAL
+
+    def _follow_position(self, connection: Connection, invalidate: Invalidate, roots: Iterable[str]) -> None:
+        """Invalidate everything if the count of writes has gone back, as when a file is copied back."""
+        target = self._target
+        link, name = target.runtime.link, f"{{fleet}}:position:{target.place}"
+        (highest,) = link.pipeline(name, [("GET", link.key(name))])
+        # Read again, since another audit may have stored a later one meanwhile.
+        ((position,),) = execute_untracked(connection, target.triggers.position_sql)
+        if position < max(self._position or 0, int(highest) if isinstance(highest, bytes) else 0):
+            invalidate({target.slots.generation(records.table_named(root)) for root in roots})
+        link.pipeline(name, [("SET", link.key(name), position, "EX", POSITION_LIFE)])
+        self._position = position
+
+    def _own_cache(self, watches: Collection[Watch]) -> int:
+        """Return this cache's number, or raise if it has to leave the database to another for now."""
+        identity = self._target.cache
+        cache = identity.number()
+        if not cache or any(each.cache_id != cache for each in watches):
+            cache = identity.refresh()
+        claimed_at = max((each.claimed_at for each in watches if each.cache_id != cache), default=0)
+        if identity.created_at < claimed_at > now_in_ms() - CLAIM_LIFE_MS:
+            raise LedgerError(
+                "another cache has taken it over. Give all of its processes the same Redis and KEY_PREFIX."
+            )
+        return cache
+
+    def _follow_catalogue(
+        self,
+        connection: Connection,
+        invalidate: Invalidate,
+        cache: int,
+        roots: Mapping[str, str],
+        watched: Mapping[str, Watch],
+        relations: Relations,
+    ) -> None:
+        """Invalidate the tables that have changed, or that this cache has not been watching.
+
+        Their fingerprints stay empty until that is done, so any audit finishes what a dead one began.
+        """
+        if len(relations[RECORDS]) > 1:
+            raise LedgerError(f"several schemas have a {RECORDS}. Migrate cacheguard in the shared one only.")
+        fingerprints = {
+            name: digest([(each.oid, each.problem, each.version) for each in relations[name]])
+            for name in roots
+        }
+        changed = sorted(
+            name
+            for name in roots
+            if name not in watched
+            or (watched[name].cache_id, watched[name].fingerprint) != (cache, fingerprints[name])
+        )
+        if not changed:
+            return
+        literal, literals, now = self._vendor.literal, self._vendor.literals, now_in_ms()
+        rows = (f"({literal(name)}, {literal(roots[name])}, {cache}, {now}, false, '')" for name in changed)
+        self._target.triggers.claim(
+            connection,
+            f"INSERT INTO {WATCHES} (name, {', '.join(CLAIMED_COLUMNS)}) VALUES {', '.join(rows)}",
+            from_another=any(each.cache_id != cache for each in watched.values()),
+        )
+        self._connection.commit()
+        self._target.on_catalogue_change()
+        invalidate({self._target.slots.generation(records.table_named(roots[name])) for name in changed})
+        cases = " ".join(f"WHEN {literal(name)} THEN '{fingerprints[name]}'" for name in changed)
+        plain = [name for name in changed if not any(each.has_side_effects for each in relations[name])]
+        execute_untracked(
+            connection,
+            f"UPDATE {WATCHES} SET fingerprint = CASE name {cases} END, "
+            f"accepts_marks = COALESCE(name IN ({literals(plain)}), false) "
+            f"WHERE cache_id = {cache} AND fingerprint = '' AND name IN ({literals(changed)})",
+        )
+
+    def _replay_records(
+        self, connection: Connection, invalidate: Invalidate, cache: int, counts: bool
+    ) -> None:
+        """Replay each page, then delete the very records that were read: a lower id can commit later.
+
+        Before this cache claimed the tables, its own writes were recorded too, so not every record `counts`.
+        """
+        target, after, payload = self._target, -1, "payload"
+        while True:
+            rows = execute_untracked(
+                connection,
+                f"SELECT id, origin, root, layout, {payload} FROM {RECORDS} "
+                f"WHERE id > {after} AND {target.triggers.serves_sql(cache)} ORDER BY id LIMIT {PAGE}",
+            )
+            if not rows:
+                return
+            changes = list(records.decode(row[2:] for row in rows))
+            try:
+                invalidate(self._slots_of(changes))
+            except RedisAway:  # one shard may be down, and a table's generation on another does as well
+                invalidate({target.slots.generation(each.table) for each in changes})
+            for row, change in zip(rows, changes, strict=True):
+                if counts and row[1] is not None and change.table.label:
+                    target.runtime.stats.counts[change.table.label, "outside"] += 1
+            try:
+                target.triggers.delete(connection, [row[0] for row in rows])
+            except Error as error:  # they will be replayed again, which does no harm
+                logger.warning("Could not delete from %s: %s", RECORDS, error)
+            if len(rows) < PAGE:
+                return
+            # A backlog of several pages is caught up with table by table.
+            after, payload = rows[-1][0], "NULL"
+
+    def _slots_of(self, changes: Collection[Change]) -> set[str]:
+        names = self._target.slots
+        slots: set[str] = set()
+        for change in changes:
+            slots |= names.locked_by(change)
+            if len(slots) > MAX_REPLAYED:
+                return {names.generation(each.table) for each in changes}
+        return slots

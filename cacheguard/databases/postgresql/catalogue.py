@@ -1,0 +1,206 @@
+"""PostgreSQL's sessions, catalogue and transactions."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import json
+
+from cacheguard.databases.base.catalogue import Vendor, columns_by_table, complete_layouts, lowered
+from cacheguard.databases.base.connections import Row, select_rewritten
+from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState, digest
+from cacheguard.schema.types import Connection
+
+EVENTS = ("insert", "update", "delete", "truncate")
+# Our trigger lists its records in this setting, which lasts as long as the transaction.
+OWN_RECORDS = "cacheguard.records"
+
+_USERS_TRIGGER = "NOT tgisinternal AND NOT starts_with(tgname, 'cacheguard_')"
+_SYSTEM = "('pg_catalog'::regnamespace, 'information_schema'::regnamespace)"
+
+_SESSION = f"""SELECT json_build_array(
+current_database(), extract(epoch FROM pg_postmaster_start_time())::text,
+CASE WHEN pg_is_in_recovery() THEN 'it is a standby' ELSE '' END, current_user,
+concat_ws(' ', current_setting('TimeZone'), current_setting('DateStyle'), current_setting('IntervalStyle')),
+current_setting('search_path'),
+current_setting('default_transaction_isolation'), current_setting('transaction_isolation'),
+coalesce(current_setting('{OWN_RECORDS}', true), '') <> '')::text"""
+
+# The array keeps the planner's estimate low. A high one would have every audit compiled by the JIT.
+_RELATIONS = f"""SELECT json_build_array(
+(SELECT oid FROM pg_database WHERE datname = current_database()) || ' ' ||
+  (SELECT coalesce(sum(xmin::text::bigint), 0) FROM pg_auth_members),
+coalesce(json_agg(json_build_array(
+  c.oid::bigint, relname, nspname,
+  CASE WHEN relkind NOT IN ('r', 'p') THEN 'a view or a foreign table'
+    WHEN relrowsecurity THEN 'under row-level security'
+    WHEN c.oid IN (SELECT srrelid FROM pg_subscription_rel) THEN 'written by logical replication'
+    ELSE '' END,
+  ARRAY(SELECT inhparent::bigint FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
+  triggers.ours, triggers.users OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid),
+  md5(concat_ws(' ', relowner, relacl, nspacl, triggers.version,
+    (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)))
+) ORDER BY c.oid), '[]'))::text
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
+  SELECT coalesce(array_agg(tgname ORDER BY tgname) FILTER (WHERE tgenabled = 'A'), '{{{{}}}}') AS ours,
+    coalesce(bool_or({_USERS_TRIGGER}), false) AS users, sum(xmin::text::bigint) AS version
+  FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal
+) triggers
+WHERE c.oid = ANY (ARRAY(
+  WITH RECURSIVE family(oid) AS (
+    SELECT oid FROM pg_class
+    WHERE relname IN ({{names}}) AND relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't'
+    UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
+  ) SELECT oid FROM family))"""
+
+_CATALOGUE = f"""SELECT json_build_array(
+ARRAY(
+  SELECT relname FROM pg_class WHERE relkind = 'f' OR oid IN (
+    SELECT tgrelid FROM pg_trigger WHERE {_USERS_TRIGGER}
+    UNION SELECT inhrelid FROM pg_inherits
+    UNION SELECT inhparent FROM pg_inherits JOIN pg_trigger ON tgrelid = inhrelid AND {_USERS_TRIGGER})
+  UNION SELECT proname FROM pg_proc
+  WHERE provolatile = 'v' AND pronamespace NOT IN {_SYSTEM} AND prorettype <> 'trigger'::regtype),
+ARRAY(
+  SELECT DISTINCT relname FROM pg_class c JOIN pg_rewrite ON ev_class = c.oid
+  WHERE relnamespace NOT IN {_SYSTEM}),
+ARRAY(
+  SELECT DISTINCT relname FROM pg_class c JOIN pg_constraint ON confrelid = c.oid
+  WHERE confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')),
+ARRAY(
+  SELECT json_build_array(relname, attname) FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
+  WHERE relname IN ({{names}}) AND relkind IN ('r', 'p') AND attnum > 0
+  GROUP BY relname, attname
+  HAVING bool_and(NOT relrowsecurity AND has_column_privilege(c.oid, attnum, 'SELECT'))
+    AND count(*) = (SELECT count(*) FROM pg_class o WHERE o.relname = c.relname AND o.relkind IN ('r', 'p'))),
+EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND {_USERS_TRIGGER}),
+(SELECT min(relnamespace::regnamespace::text) FROM pg_class WHERE relname = '{RECORDS}'))::text"""
+
+# A pooler gives its clients a process id of its own making.
+_POOL = """SELECT json_build_array(count(*), count(*) FILTER (WHERE state = 'idle'))::text
+FROM pg_stat_get_activity(NULL) WHERE pg_backend_pid() <> {pid} AND pid <> pg_backend_pid()
+AND (datid, usesysid, coalesce(client_addr, '::')) = (
+  SELECT datid, usesysid, coalesce(client_addr, '::') FROM pg_stat_get_activity(pg_backend_pid()))"""
+
+# The outer join gives one row even where the query has none. A subquery with OFFSET keeps its plan and order.
+_WITH_CHECK = (
+    "SELECT fill.*, CASE WHEN row_number() OVER () = 1 THEN ({check}) END "
+    "FROM (SELECT) one LEFT JOIN (SELECT *, true FROM ({sql}\n) query OFFSET 0) fill ON true"
+)
+
+
+class _Member(NamedTuple):
+    """A relation, or one of its partitions."""
+
+    oid: int
+    name: str
+    schema: str
+    problem: str
+    parents: list[int]
+    triggers: list[str]
+    has_side_effects: bool
+    version: str
+
+
+class PostgreSQL(Vendor):
+    returns_changed_rows = reports_transactions = has_sessions = supported = True
+    audit_options = {"connect_timeout": 2, "tcp_user_timeout": 5000}
+    json_array, json_aggregate = "json_build_array", "json_agg"
+    _IDLE, _FAILED = 0, 3
+    _READY = 1
+
+    def session_sql(self, connection: Connection) -> str:
+        return _SESSION
+
+    def session(self, connection: Connection, answer: str) -> SessionState:
+        # PostgreSQL's READ UNCOMMITTED is READ COMMITTED.
+        return json.decode(answer.replace('"read uncommitted"', '"read committed"'), type=SessionState)
+
+    def relations_sql(self, names: Collection[str]) -> str:
+        return _RELATIONS.format(names=self.literals(names))
+
+    def relations(self, names: Collection[str], answer: str) -> Relations:
+        shared, members = json.decode(answer, type=tuple[str, list[_Member]])
+        children: dict[int, list[_Member]] = defaultdict(list)
+        for member in members:
+            for parent in member.parents:
+                children[parent].append(member)
+
+        def family_of(member: _Member) -> Iterator[_Member]:
+            yield member
+            for child in children[member.oid]:
+                yield from family_of(child)
+
+        found: dict[str, list[Relation]] = {name: [] for name in names}
+        for member in (each for each in members if each.name in found):
+            family = list(family_of(member))
+            problem = "a partition, which is written through its parent" if member.parents else member.problem
+            found[member.name].append(
+                Relation(
+                    member.oid,
+                    member.schema,
+                    problem or next((each.problem for each in family if each.problem), ""),
+                    frozenset.intersection(*(complete_layouts(each.triggers, EVENTS) for each in family)),
+                    any(each.has_side_effects for each in family),
+                    digest(shared, family),
+                )
+            )
+        return found
+
+    def catalogue_sql(self, names: Collection[str]) -> str:
+        return _CATALOGUE.format(names=self.literals(names))
+
+    def catalogue(self, answer: str) -> Catalogue:
+        indirect, rules, cascading, columns, has_deferred_triggers, home = json.decode(answer)
+        return Catalogue(
+            lowered([*indirect, *rules]),
+            lowered(rules),
+            lowered(cascading),
+            columns=columns_by_table(columns),
+            has_deferred_triggers=has_deferred_triggers,
+            home=home or "",
+        )
+
+    def pool_sql(self, connection: Connection) -> str:
+        connection.ensure_connection()
+        return _POOL.format(pid=int(connection.connection.info.backend_pid))
+
+    def oid_sql(self, quoted_table: str) -> str:
+        return f"to_regclass({self.literal(quoted_table)})::oid::bigint"
+
+    def select_with(
+        self, connection: Connection, sql: str, params: Sequence[object], check: str
+    ) -> tuple[list[Row], str] | None:
+        check = check.replace("%", "%%")
+        found = select_rewritten(
+            connection, sql, params, lambda sql: _WITH_CHECK.format(sql=sql, check=check), 1
+        )
+        return ([row[:-2] for row in found[0] if row[-2]], found[0][0][-1]) if found else None
+
+    def driver_isolation(self, connection: Connection) -> str:
+        level = connection.connection.isolation_level
+        if level is None:
+            return ""
+        # Both drivers number REPEATABLE READ and SERIALIZABLE in their own way.
+        snapshots = (3, 4) if connection.Database.__name__ == "psycopg" else (2, 3)  # type: ignore[attr-defined]
+        return "repeatable read" if level in snapshots else "read committed"
+
+    def in_transaction(self, connection: Connection, presumed: bool) -> bool:
+        return _status(connection) != self._IDLE
+
+    def begins_transaction(self, connection: Connection, verb: str) -> bool:
+        """psycopg2 goes by a status of its own, which a COMMIT in SQL leaves behind."""
+        driver = connection.connection
+        return not driver.autocommit and getattr(driver, "status", self._READY) == self._READY
+
+    def is_answering(self, connection: Connection) -> bool:
+        return not connection.connection.closed
+
+    def has_failed(self, connection: Connection) -> bool:
+        return connection.connection is not None and _status(connection) >= self._FAILED
+
+
+def _status(connection: Connection) -> int:
+    """psycopg 3 makes new objects for each look at its `info`."""
+    driver = connection.connection
+    return (getattr(driver, "pgconn", None) or driver.info).transaction_status  # type: ignore[no-any-return]

@@ -1,0 +1,92 @@
+"""Finds out what a statement changed, on PostgreSQL."""
+
+from functools import lru_cache
+
+from cacheguard.databases.base.connections import Row, flush_pipeline
+from cacheguard.databases.base.cursors import Sql
+from cacheguard.databases.base.driver import has_djangos_time_zone
+from cacheguard.databases.base.statement import ReturnedRow, Save, Saving, Verb
+from cacheguard.databases.base.writes import LIMIT, Columns, Execution, select_list
+from cacheguard.dependencies import Change
+
+
+@lru_cache(1024)
+def _merged(first: Columns, second: Columns) -> tuple[Columns, list[int]]:
+    """Return the columns of both, each once, and where those of `second` are among them."""
+    columns = tuple(dict.fromkeys(first + second))
+    return columns, [columns.index(each) for each in second]
+
+
+class PostgreSQLExecution(Execution):
+    """BEGIN, the SELECT of the old values and the statement travel together."""
+
+    def run(self, begin: bool, saving: Saving | None) -> Change | None:
+        write, columns = self._write, self._watched.columns
+        statements: list[Sql] = [("BEGIN", ())] if begin else []
+        if not self.can_ask():
+            self._send_after(statements, write.sql, None)
+            return self._from_statement()
+        old_values_at = None
+        if write.verb is Verb.UPDATE and write.where and not write.only_counts:
+            old_values_at = len(statements)
+            select = f"{self._select(write.where.sql)} {LIMIT} FOR NO KEY UPDATE"
+            statements.append((select, write.where.params))
+        if not write.is_few:
+            return self._run_bounded(statements, old_values_at)
+        save = saving() if saving and write.verb is Verb.UPDATE else None
+        if save and save.table is self._table and self._present.issuperset(save.columns):
+            return self._run_save(save, statements, old_values_at)
+        before = self._send_after(statements, self._returning(columns), old_values_at)
+        return self._from_rows(before, self._take_returned(len(columns)))
+
+    def _run_save(self, save: Save, statements: list[Sql], old_values_at: int | None) -> Change | None:
+        """Have the whole row returned, so that it can be stored after the COMMIT."""
+        columns, positions = _merged(self._watched.columns, save.columns)
+        before = self._send_after(statements, self._returning(columns), old_values_at)
+        written = self._take_returned(len(columns))
+        # The driver reads a moment by the session's time zone, which any function may have changed.
+        if written and len(written) == 1 and has_djangos_time_zone(self._connection):
+            self.returned = ReturnedRow(save.source, tuple([written[0][at] for at in positions]))
+        return self._from_rows(before, written)
+
+    def run_in_time(self, seconds: float) -> int:
+        """Execute the statement and count its rows. If it takes this long, a division by zero undoes it."""
+        check = f"1 / (clock_timestamp() - statement_timestamp() < '{seconds} s')::int"
+        self._send_after([], f"{self._write.sql} RETURNING {check}", None)
+        return self._call.rowcount
+
+    def _run_bounded(self, statements: list[Sql], old_values_at: int | None) -> Change | None:
+        """However many rows are written, the client is sent no more than are worth naming, and a count."""
+        sql = (
+            f"WITH written AS ({self._returning(self._watched.columns)})"
+            f" SELECT *, (SELECT count(*) FROM written) FROM written {LIMIT}"
+        )
+        before = self._send_after(statements, sql, old_values_at)
+        written = self._call.fetch()
+        self._call.hand_back([], int(str(written[0][-1])) if written else 0)
+        return self._from_rows(before, written)
+
+    def _listed(self, columns: Columns) -> str:
+        """A value that the driver can't read, such as the date `infinity`, must not lose the count."""
+        if self._write.is_few:
+            return select_list(columns, '"{0}"')
+        return select_list(columns, '"{0}"', '"{0}"::text', self._watched.identifying)
+
+    def _send_after(self, earlier: list[Sql], sql: str, old_values_at: int | None) -> list[Row] | None:
+        """Execute the `earlier` statements and then `sql`. Return the rows of the one at that index."""
+        call, rows = self._call, None
+        is_one_trip = call.takes_several_statements()
+        if is_one_trip:
+            params = [*(param for _, each in earlier for param in each), *self._write.params]
+            self._send_marked("; ".join([*(each for each, _ in earlier), self._in_place(sql)]), params)
+        for index, statement in enumerate(earlier):
+            if not is_one_trip:
+                call.send(*statement)
+            if index == old_values_at:
+                rows = call.try_fetch()
+            if is_one_trip:
+                call.next_result()
+        if not is_one_trip:
+            self._send(sql)
+            flush_pipeline(self._connection)
+        return rows

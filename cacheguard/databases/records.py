@@ -1,0 +1,168 @@
+"""The record table: committed changes that Redis may not have heard of, until an audit replays them.
+
+Triggers add most records. A Django write adds its own when it can't reach Redis.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from django.db import Error
+from msgspec import DecodeError, Struct, json
+
+from cacheguard.databases.base.connections import end_driver_transaction, execute_untracked
+from cacheguard.databases.base.metadata import RECORDS, WATCHES, Catalogue, layout_of
+from cacheguard.databases.base.triggers import MAX_KEYS, MAX_RECORDS, Triggers
+from cacheguard.databases.cache_identity import CacheIdentity
+from cacheguard.databases.session import session_of
+from cacheguard.dependencies import Change
+from cacheguard.schema.keys import Key
+from cacheguard.schema.tables import Table, registry
+from cacheguard.schema.types import Connection
+
+logger = logging.getLogger("cacheguard")
+
+Part = int | str
+
+
+class Payload(Struct):
+    """A `Change` as it is stored. Each key is a list of its columns' values."""
+
+    keys: list[list[Part]]
+    scopes: Mapping[str, Sequence[Part | None]]
+    # Only PostgreSQL's JSON is sure to have booleans.
+    membership: bool | int
+    columns: list[str] | None = None
+
+
+def encode(change: Change) -> tuple[str, str, str | None]:
+    """Return a record's root, layout and payload."""
+    table, payload = change.table, None
+    if change.keys is not None and len(change.keys) <= MAX_KEYS:
+        payload = Payload(
+            [table.key.params(key) for key in change.keys],
+            {
+                column: [table.scope_columns[column].params(value)[0] for value in values]
+                for column, values in change.scopes.items()
+                if column in table.scope_columns and len(values) <= MAX_KEYS
+            },
+            change.membership,
+            None if change.columns is None else list(change.columns),
+        )
+    return table.root, layout_of(table), json.encode(payload).decode() if payload else None
+
+
+def decode(records: Iterable[Sequence[str]]) -> Iterator[Change]:
+    """Yield the change of each (root, layout, payload). One that is not understood is its whole table."""
+    tables = {layout_of(table): table for table in registry().tables.values()}
+    for root, layout, payload in records:
+        try:
+            yield _decode(tables[layout], json.decode(payload or "", type=Payload))
+        except (DecodeError, LookupError, ValueError):
+            yield Change(table_named(root))
+
+
+def table_named(root: str) -> Table:
+    """Another release may guard a table that this one doesn't. Its name is enough to invalidate it."""
+    known = registry().tables.get(root)
+    return known if known and known.root == root else Table(root, root, Key([]), "", root, set())
+
+
+def _decode(table: Table, payload: Payload) -> Change:
+    scopes = {
+        column: {_spell(table.scope_columns[column], [value]) for value in values if value is not None}
+        for column, values in payload.scopes.items()
+    }
+    keys = {_spell(table.key, parts) for parts in payload.keys}
+    return Change(table, keys, payload.columns, bool(payload.membership), scopes)
+
+
+def _spell(key: Key, parts: Sequence[Part]) -> str:
+    spelled = key.spell(parts)
+    if spelled is None:
+        raise ValueError("The column no longer has its model's type.")
+    return spelled
+
+
+class Records:
+    """One database's records, as a writer or a request reaches them on its own connection."""
+
+    def __init__(
+        self, triggers: Triggers, cache: CacheIdentity, catalogue: Callable[[Connection], Catalogue]
+    ) -> None:
+        self._triggers = triggers
+        self._cache = cache
+        self._catalogue = catalogue
+
+    def _prefix(self, connection: Connection) -> str:
+        """A tenant's search path may leave out the schema of our tables."""
+        session = session_of(connection)
+        if session.follows_search_path and not session.is_changed:
+            return ""
+        home = self._catalogue(connection).home
+        return f"{home}." if home else ""
+
+    def backlog(self, connection: Connection) -> int:
+        return int(
+            execute_untracked(connection, f"SELECT COUNT(*) FROM {self._prefix(connection)}{RECORDS}")[0][0]
+        )
+
+    def are_replayed(self, connection: Connection) -> bool:
+        """Whether every commit so far has reached this cache."""
+        prefix = self._prefix(connection)
+        sql = f"""
+            SELECT NOT EXISTS (SELECT 1 FROM {prefix}{RECORDS}) AND EXISTS (SELECT 1 FROM {prefix}{WATCHES})
+            AND {self._triggers.serves_sql(self._cache.number(), prefix)}
+        """
+        return bool(execute_untracked(connection, sql)[0][0])
+
+    def take(self, connection: Connection) -> list[Change]:
+        """Return what the triggers recorded in the open transaction. The caller now has to invalidate it."""
+        return list(
+            decode(self._triggers.take(connection, self._catalogue(connection), self._cache.number()))
+        )
+
+    def add_within(self, connection: Connection, changes: Iterable[Change]) -> None:
+        """Record changes in their open transaction. Without the table, nothing is cached anyway."""
+        execute_untracked(connection, "SAVEPOINT cacheguard")
+        try:
+            self._insert(connection, changes)
+        except Error as error:
+            try:
+                execute_untracked(connection, "ROLLBACK TO SAVEPOINT cacheguard")
+            except Error:  # the whole transaction is gone, as after a deadlock
+                raise error from None
+            if self._triggers.vendor.ask_relations(connection, [RECORDS])[RECORDS]:
+                raise
+
+    def add_alone(self, connection: Connection, changes: Iterable[Change]) -> None:
+        with _by_itself(connection):
+            self._insert(connection, changes)
+
+    def compact(self, connection: Connection) -> None:
+        """Merge a long backlog. The merged records are in before the others go, so an audit sees either."""
+        with _by_itself(connection):
+            if self.backlog(connection) > MAX_RECORDS:
+                prefix = self._prefix(connection)
+                sql = f"SELECT id, root FROM {prefix}{RECORDS} ORDER BY id LIMIT {10 * MAX_RECORDS}"
+                if rows := execute_untracked(connection, sql):
+                    self._insert(connection, (Change(table_named(root)) for root in {row[1] for row in rows}))
+                    self._triggers.delete(connection, [row[0] for row in rows], prefix)
+
+    def _insert(self, connection: Connection, changes: Iterable[Change]) -> None:
+        if records := [encode(change) for change in changes]:
+            table, values = self._prefix(connection) + RECORDS, ", ".join(["(%s, %s, %s)"] * len(records))
+            sql = f"INSERT INTO {table} (root, layout, payload) VALUES {values}"
+            execute_untracked(connection, sql, [value for record in records for value in record])
+
+
+@contextmanager
+def _by_itself(connection: Connection) -> Iterator[None]:
+    """Surround our statements between two of the caller's transactions. They never fail the caller."""
+    try:
+        yield
+        end_driver_transaction(connection, commit=True)
+    except Error as error:
+        logger.warning("Could not write to %s: %s", RECORDS, error)
+        with suppress(Error):
+            end_driver_transaction(connection, commit=False)

@@ -1,0 +1,24 @@
+"""Finds out what a statement changed, on SQLite."""
+
+from cacheguard.databases.base.statement import Verb
+from cacheguard.databases.base.writes import Columns, Execution, select_list
+from cacheguard.dependencies import MAX_ROWS, Change
+
+
+class SQLiteExecution(Execution):
+    def _ask(self) -> Change | None:
+        write, before = self._write, None
+        if write.where and ((write.verb is Verb.UPDATE and not write.only_counts) or not write.is_few):
+            self._database.vendor.intend_to_write(self._connection, write.db_table)
+            before = self._read((write.where.sql, write.where.params))
+            if len(before) > MAX_ROWS:
+                return self._run_as_it_is()
+        return self._send_returning(before)
+
+    def _listed(self, columns: Columns) -> str:
+        """Have a value come back alike from a SELECT and from RETURNING.
+
+        The driver converts a bare column in the first alone, and the second gives 2.0 as an integer.
+        """
+        value = """iif(typeof("{0}") = 'real', quote("{0}"), "{0}")"""
+        return select_list(columns, '"{0}"', value, len(self._table.key_columns))

@@ -1,0 +1,175 @@
+"""The command's output for people."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from cacheguard.operations.advice import Advice
+from cacheguard.operations.command.verification import Report
+from cacheguard.operations.fleet import Figures, Row
+from cacheguard.operations.health import Health
+from cacheguard.operations.inspection import Inspection
+from cacheguard.operations.server import Largest, SlowCommand
+from cacheguard.operations.units import duration, percent, size
+
+_COLUMNS = {
+    "Reads": "reads",
+    "Misses": "misses",
+    "Bypasses": "bypasses",
+    "Sentinels": "sentinel_hits",
+    "Saved": "queries_saved",
+    "Waits": "lock_waits",
+    "Invalidated": "invalidations",
+    "Outside": "outside_writes",
+}
+_HOLDS = {
+    "row": "the row",
+    "sentinel": "the sentinel: no such row",
+    "nothing": "nothing",
+    "uncacheable": "a note that the row can't be cached",
+    "outdated": "an outdated value, which is never served",
+}
+
+
+def _plain(text: str) -> str:
+    """A primary key comes from any visitor's URL, and must not steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def table(lines: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """The first columns are aligned to the left, and the others to the right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else _plain(str(cell)) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if at < text_columns else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in cells
+    )
+
+
+def status(
+    health: Health,
+    models: Mapping[str, Figures],
+    unserved: Mapping[str, str],
+    slow_log: Sequence[SlowCommand] | None,
+    largest: Largest | None,
+) -> str:
+    parts = [table(_health(health), 2)]
+    if models:
+        lines = (
+            [
+                label,
+                percent(each.hit_rate),
+                percent(each.memory_share),
+                *(getattr(each, name) for name in _COLUMNS.values()),
+            ]
+            for label, each in models.items()
+        )
+        parts.append(table([["Last hour", "Hits", "From memory", *_COLUMNS], *lines]))
+    if reasons := [(label, *pair) for label, m in models.items() for pair in m.bypasses_by_reason.items()]:
+        parts.append(table([("Bypasses", "Reason", "Reads"), *reasons], 2))
+    if unserved:
+        parts.append(table([("Not served", "Reason"), *unserved.items()], 2))
+    if slow_log:
+        slow = ((f"{e.at:%F %T} UTC", e.command, f"{e.milliseconds:.1f} ms") for e in slow_log)
+        parts.append(table([("Slow log", "", ""), *slow], 2))
+    if largest and largest.values:
+        title = "Largest values" + ("" if largest.complete else f" among {largest.examined:,} keys")
+        parts.append(table([(title, ""), *((each.name, size(each.size)) for each in largest.values)]))
+    return "\n\n".join(parts)
+
+
+def _health(health: Health) -> Iterator[tuple[str, str]]:
+    yield "Breaker", f"open: {health.breaker_cause}" if health.breaker_open else "closed"
+    yield from (("Redis", problem) for problem in health.redis_problems)
+    for server in health.servers:
+        limit = f"of {size(server.max_memory)}" if server.max_memory else "with no limit"
+        memory = f"{size(server.used_memory)} {limit}, {server.eviction_policy}"
+        yield f"Redis {server.version}", f"{memory}, {server.keys:,} keys, {server.evicted_keys:,} evicted"
+    for each in health.databases:
+        audit = "no audit known" if each.audit_age is None else f"audited {duration(each.audit_age)} ago"
+        yield f"Database {each.alias}", each.problem or f"{audit}, backlog {each.backlog:,}"
+
+
+def rows(found: Sequence[Row]) -> str:
+    if not found:
+        return "No row was read in the last minute, and none is pinned."
+    lines = (
+        (r.model, r.pk, r.database, "hot" if r.hot else "", r.pinned_by, r.reads, f"{r.rate:,.1f}")
+        for r in found
+    )
+    return table([("Model", "Key", "Database", "Heat", "Pinned by", "Reads", "Per second"), *lines], 5)
+
+
+def _deadlines(left: Sequence[float]) -> str:
+    return f"{len(left)}, for up to {duration(max(left))}" if left else "none"
+
+
+def inspection(found: Inspection) -> str:
+    lines = [
+        ("Row", f"{found.model} {found.pk}"),
+        ("Redis key", found.key),
+        ("Tier", found.tier),
+        ("Holds", _HOLDS[found.holds] + (f" ({size(found.size)})" if found.size else "")),
+    ]
+    if found.refresh_in is not None:
+        lines.append(("Refresh", f"in {duration(found.refresh_in)}" if found.refresh_in > 0 else "due"))
+    if found.expires_in is not None:
+        lines.append(("Expires", f"in {duration(found.expires_in)}, unless it is read"))
+    lines += [
+        ("Write locks", _deadlines(found.write_locks)),
+        ("Table locks", _deadlines(found.table_locks)),
+        ("Holders", _deadlines(found.holders)),
+        ("Fill token", "granted" if found.has_fill_token else "none"),
+        ("Variants", str(found.variants)),
+        ("Pinned by", " and ".join(found.pinned_by) or "nobody"),
+    ]
+    return table(lines, 2)
+
+
+def report(found: Report, skipped: Mapping[str, str]) -> str:
+    lines = [f"Skipped {label}: {why}." for label, why in skipped.items()]
+    if found.differences:
+        lines.append(table(found.differences, 3))
+    if more := found.differing - len(found.differences):
+        lines.append(f"... and {more:,} more.")
+    compared = ", ".join(f"{kind}: {count:,}" for kind, count in sorted(found.compared.items()))
+    verdict = f"{'Repaired' if found.repaired else 'Differences'}: {found.differing:,}."
+    lines.append(f"Compared {compared or 'nothing, as nothing is cached'}. {verdict}")
+    if labels := ", ".join(found.results_not_compared):
+        fate = "They were dropped." if found.repaired else "--repair drops them."
+        lines.append(f"Not compared: results of {labels} that this process can't run again. {fate}")
+    return "\n".join(lines)
+
+
+def advice(found: Advice) -> str:
+    parts = [found.summary]
+    if found.queries:
+        parts.append("Queries that cost the database most")
+    for each in found.queries:
+        lines = [
+            f"{duration(each.seconds)}  {each.model}, {each.calls:,} times: {each.reason}",
+            each.sql,
+            *(f"Called from {line}" for line in each.callers),
+            each.fix,
+        ]
+        parts.append("\n    ".join(map(_plain, lines)))
+    if found.models:
+        worth = (
+            (
+                each.model + " (forecast)" * each.is_forecast,
+                *(
+                    duration(each.saved_seconds),
+                    each.saved_queries,
+                    duration(each.added_seconds),
+                    each.commits,
+                ),
+                "costs more than it saves" * each.costs_more,
+            )
+            for each in found.models
+        )
+        parts.append(table([("Model", "Time saved", "Queries", "Added to writes", "Commits", ""), *worth]))
+    if found.writes:
+        drops = ((w.write, ", ".join(w.callers), w.results, duration(w.seconds)) for w in found.writes)
+        parts.append(table([("Writes that drop the most results", "From", "Reloads", "Time"), *drops], 2))
+    return "\n\n".join(parts)

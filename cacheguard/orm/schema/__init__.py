@@ -1,1 +1,0 @@
-"""What cacheguard knows about tables, keys, values and each kind of database."""

@@ -1,0 +1,60 @@
+"""Connects cacheguard to Django's signals, and installs the patches."""
+
+from django.apps import AppConfig, apps
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.db import connections
+from django.db.models.signals import class_prepared, post_migrate, post_save, pre_migrate, pre_save
+
+from cacheguard.core.hotkeys.pins import Pins
+from cacheguard.databases import process, test_runner
+from cacheguard.databases.base.connections import on_connection_first
+from cacheguard.databases.migrating import after_migrate, before_migrate
+from cacheguard.orm import maintenance
+from cacheguard.patches import models, querysets, requests, writes
+from cacheguard.schema.tables import registry
+from cacheguard.schema.types import Connection, ModelClass
+from cacheguard.writes import staleness
+from cacheguard.writes.tracker import tracker_of
+
+_SETTINGS = frozenset({"CACHEGUARD", "CACHES", "DATABASES", "INSTALLED_APPS", "TIME_ZONE", "USE_TZ"})
+
+
+def install(config: AppConfig) -> None:
+    writes.install()
+    models.install()
+    requests.install()
+    for alias, database in settings.DATABASES.items():
+        test_runner.tests.real_names.setdefault(alias, database.get("NAME", ""))
+    Pins.resolve = staticmethod(maintenance.pinnable)
+    on_connection_first(_on_connection)
+    setting_changed.connect(_on_setting)
+    class_prepared.connect(_on_model)
+    pre_migrate.connect(before_migrate, sender=config)
+    post_migrate.connect(after_migrate, sender=config)
+    pre_save.connect(staleness.refuse_old_values)
+    pre_save.connect(maintenance.before_save)
+    post_save.connect(maintenance.read_back)
+    for connection in connections.all(initialized_only=True):
+        tracker_of(connection)
+        if connection.connection is not None:
+            process.notice_connection(connection)
+    registry.cache_clear()
+    querysets.forget_models()
+
+
+def _on_connection(connection: Connection, **_: object) -> None:
+    process.notice_connection(connection)
+    tracker_of(connection).connected()
+
+
+def _on_setting(setting: str, **_: object) -> None:
+    if setting in _SETTINGS:
+        process.reset()
+        if apps.ready:
+            querysets.forget_models()
+
+
+def _on_model(sender: ModelClass, **_: object) -> None:
+    if sender._meta.apps is apps:
+        registry.cache_clear()

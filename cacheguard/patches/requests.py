@@ -1,0 +1,92 @@
+"""Patches to Django's request handler, which tell a read what kind of request it is part of."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from functools import cache, wraps
+
+from django.core.handlers.base import BaseHandler
+from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
+from django.urls import ResolverMatch
+
+from cacheguard.patches.patching import wrap
+from cacheguard.reads.admission import Request, request
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
+
+
+@cache
+def install() -> None:
+    wrap(BaseHandler, "get_response", _respond)
+    wrap(BaseHandler, "resolve_request", _resolve)
+    respond: Callable[..., Awaitable[HttpResponseBase]] = BaseHandler.get_response_async
+
+    @wraps(respond)
+    async def respond_async(handler: BaseHandler, given: HttpRequest) -> HttpResponseBase:
+        token = request.set(Request(may_write=given.method not in _SAFE_METHODS))
+        try:
+            return _with_streamed_body(await respond(handler, given))
+        finally:
+            request.reset(token)
+
+    BaseHandler.get_response_async = respond_async  # type: ignore[method-assign,assignment]
+
+
+def _respond(
+    respond: Callable[..., HttpResponseBase], handler: BaseHandler, given: HttpRequest
+) -> HttpResponseBase:
+    token = request.set(Request(may_write=given.method not in _SAFE_METHODS))
+    try:
+        return _with_streamed_body(respond(handler, given))
+    finally:
+        request.reset(token)
+
+
+def _with_streamed_body(response: HttpResponseBase) -> HttpResponseBase:
+    """Extend the request's rules to a streamed body, whose code runs after the handler has returned."""
+    asking = request.get()
+    if (
+        isinstance(response, StreamingHttpResponse)
+        and asking is not None
+        and (asking.may_write or asking.is_admin)
+        and getattr(response, "file_to_stream", None) is None  # which the server may send by itself
+    ):
+        body = response.streaming_content
+        response.streaming_content = (
+            _async_parts(body, asking) if isinstance(body, AsyncIterable) else _parts(body, asking)
+        )
+    return response
+
+
+def _parts(body: Iterable[bytes], asking: Request) -> Iterator[bytes]:
+    parts = iter(body)
+    while True:
+        token = request.set(asking)
+        try:
+            part = next(parts, None)
+        finally:
+            request.reset(token)
+        if part is None:
+            return
+        yield part
+
+
+async def _async_parts(body: AsyncIterable[bytes], asking: Request) -> AsyncIterator[bytes]:
+    parts = aiter(body)
+    while True:
+        token = request.set(asking)
+        try:
+            part = await anext(parts, None)
+        finally:
+            request.reset(token)
+        if part is None:
+            return
+        yield part
+
+
+def _resolve(
+    resolve: Callable[..., ResolverMatch], handler: BaseHandler, given: HttpRequest
+) -> ResolverMatch:
+    match = resolve(handler, given)
+    # Every AdminSite has this application namespace, whatever its name or its address.
+    if "admin" in match.app_names and (current := request.get()):
+        current.is_admin = True
+    return match

@@ -1,0 +1,150 @@
+"""From a model and a queryset's choice of database to the slots that may answer."""
+
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import lru_cache
+
+from django.apps import apps
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, router
+
+from cacheguard import conf
+from cacheguard.core.errors import Bypass
+from cacheguard.databases.database import Database
+from cacheguard.databases.process import current
+from cacheguard.memo import Memo
+from cacheguard.reads.admission import Admission, admit, admit_in_loop
+from cacheguard.reads.rows import CachedModel
+from cacheguard.reasons import Reason
+from cacheguard.schema.tables import Registry, Table, registry, table_name
+from cacheguard.schema.types import Hints, ModelClass
+
+# One for each model, database, and tenant or role.
+MAX_CACHED_MODELS = 20_000
+
+# Set while an async read is tried on the event loop's own thread, where it may do no I/O.
+on_event_loop: ContextVar[bool] = ContextVar("cacheguard_on_event_loop", default=False)
+
+_models: Memo[CachedModel] = Memo(MAX_CACHED_MODELS)
+
+
+class NeedsThread(Exception):
+    """Memory alone can't answer this read, so it has to leave the event loop."""
+
+
+def policy_of(model: ModelClass) -> conf.Policy:
+    return _policy(model, registry())
+
+
+@lru_cache(maxsize=MAX_CACHED_MODELS)
+def _policy(model: ModelClass, known: Registry) -> conf.Policy:
+    """A change of the settings makes a new registry."""
+    if model in known.guarded:
+        return conf.policy(known.guarded[model], model._meta.label)
+    if model not in known.links:
+        raise Bypass(Reason.UNGUARDED_TABLE, model._meta.label)
+    ends = [_policy(end, known) for end in known.links[model]]
+    return replace(
+        conf.policy({"triggers": all(end.triggers for end in ends)}),
+        serve=all(end.serve for end in ends),
+        queries=any(end.queries for end in ends),
+    )
+
+
+def route(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, str]:
+    """Return the alias that Django would read from, and that of its primary."""
+    if not (router.routers or using or hints):
+        return DEFAULT_DB_ALIAS, DEFAULT_DB_ALIAS
+    if not router.routers:
+        instance = hints.get("instance")
+        alias = primary = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
+        usual = DEFAULT_DB_ALIAS
+    elif on_event_loop.get() and len(settings.DATABASES) > 1:  # a router may go by its thread's state
+        raise NeedsThread
+    else:
+        # Where the routers read from one alias and write to another, the first is a replica of the second.
+        alias = using or router.db_for_read(model, **hints)
+        try:
+            primary = using or router.db_for_write(model, **hints)
+            usual = router.db_for_write(model) if using or hints else primary
+        except Exception:  # some routers forbid writes in a read-only request
+            raise Bypass(Reason.NO_WRITE_DATABASE) from None
+    # Any other alias may be a replica, whose writes no connection of ours sees.
+    if primary != usual and primary not in current().project.databases:
+        raise Bypass(Reason.NOT_LISTED, primary)
+    return alias, primary
+
+
+def enter(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str, Admission]:
+    """Return the model's slots, the alias that Django would read from, and the caller's state."""
+    alias, primary = route(model, using, hints)
+    admission = admit_in_loop(alias, primary) if on_event_loop.get() else admit(alias, primary)
+    if admission is None:
+        raise NeedsThread
+    cached = _models.get((model, primary, admission.viewpoint))
+    if cached is None or cached.database is not admission.database:
+        if on_event_loop.get():
+            raise NeedsThread
+        cached = model_in(model, admission.database, admission.viewpoint)
+    return cached, alias, admission
+
+
+def require_serving(model: ModelClass) -> None:
+    if not policy_of(model).serve:
+        raise Bypass(Reason.NOT_SERVING)
+
+
+def locate(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str]:
+    """Return the model's slots in the primary database, and the alias that Django would read from."""
+    require_serving(model)
+    alias, primary = route(model, using, hints)
+    admission = admit(alias, primary, for_request=False)
+    return model_in(model, admission.database, admission.viewpoint), alias
+
+
+def related_model(root: CachedModel, model: ModelClass) -> CachedModel:
+    """Return another model as the same connection sees it."""
+    return model_in(model, root.database, root.viewpoint)
+
+
+def model_in(model: ModelClass, database: Database, viewpoint: str) -> CachedModel:
+    """Return the model's slots in this database, as connections with this viewpoint see them."""
+    key = (model, database.alias, viewpoint)
+    cached = _models.get(key)
+    if cached is not None and cached.database is database:
+        return cached
+    process, policy = current(), policy_of(model)
+    assert process.runtime is not None
+    if cause := registry().refusals.get(model):
+        process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
+        raise Bypass(Reason.UNCACHEABLE_MODEL, model._meta.label)
+    return _models.put(key, CachedModel(process, database, model, policy, viewpoint))
+
+
+def guarded_tables(db_tables: Sequence[str]) -> list[Table]:
+    """Return the tables with these names, or raise `Bypass` with the models that would have to be guarded."""
+    known = registry().tables
+    tables = [
+        table for name in db_tables if (table := known.get(table_name(name))) and table.db_table == name
+    ]
+    if unguarded := set(db_tables).difference(table.db_table for table in tables):
+        labels = {
+            each._meta.db_table: each._meta.label for each in apps.get_models(True) if not each._meta.proxy
+        }
+        raise Bypass(Reason.UNGUARDED_TABLE, ", ".join(sorted(labels.get(name, name) for name in unguarded)))
+    for table in tables:
+        if refused := next((owner for owner in table.owners if owner in registry().refusals), None):
+            raise Bypass(Reason.UNCACHEABLE_MODEL, refused._meta.label)
+    return tables
+
+
+def require_serving_tables(tables: Iterable[Table]) -> None:
+    for owner in (owner for table in tables for owner in table.owners):
+        if not policy_of(owner).serve:
+            raise Bypass(Reason.NOT_SERVING, owner._meta.label)
+
+
+def trusts_scopes(table: Table) -> bool:
+    """Only the triggers catch a writer of another release, which may not know one of the table's scopes."""
+    return all(policy_of(owner).triggers for owner in table.owners)

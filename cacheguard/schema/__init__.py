@@ -1,0 +1,1 @@
+"""What cacheguard knows about models: their tables, keys, values and policies."""

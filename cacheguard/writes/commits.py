@@ -1,0 +1,112 @@
+"""Lock, COMMIT, then unlock and store the saved rows; or record what Redis could not be told."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from time import perf_counter
+
+from django.db import Error
+
+from cacheguard.core.errors import RedisAway
+from cacheguard.core.runtime import Runtime
+from cacheguard.core.slots.source import CodecError, Source
+from cacheguard.databases.database import Database
+from cacheguard.profiling.profiler import note_commit
+from cacheguard.schema.types import Connection
+from cacheguard.writes.write_set import ReadBack, WriteSet
+
+
+class Commit:
+    """The write lock around one COMMIT."""
+
+    def __init__(
+        self, runtime: Runtime, database: Database, connection: Connection, write_set: WriteSet
+    ) -> None:
+        self._runtime = runtime
+        self._database = database
+        self._connection = connection
+        self._write_set = write_set
+        self._lock = runtime.write_lock(write_set)
+        self._locked = False
+        self._seconds = 0.0
+
+    @property
+    def contended(self) -> Collection[str]:
+        """The slots that another process was writing at the same moment."""
+        return self._lock.contended
+
+    @property
+    def has_lost_rows(self) -> bool:
+        """Whether the lock has dropped a row that no statement returned."""
+        return not self._lock.had_rows.issubset(self._write_set.returned)
+
+    def needs(self, read_back: ReadBack) -> bool:
+        """Return whether a saved row is worth having in the cache, and is not there yet."""
+        if read_back.slot in self._lock.had_rows:
+            return read_back.slot not in self._write_set.returned
+        return self._locked and not read_back.only_if_cached
+
+    def prepare(self, in_transaction: bool) -> None:
+        """If this raises, the transaction must not commit."""
+        began = perf_counter()
+        self._runtime.start()
+        try:
+            self._lock.acquire()
+            self._locked = True
+        except RedisAway:
+            records = self._database.records
+            record = records.add_within if in_transaction else records.add_alone
+            record(self._connection, self._write_set.changes())
+        except BaseException:
+            self._lock.abandon()
+            raise
+        self._seconds = perf_counter() - began
+
+    def run(self, commit: Callable[[], object], is_over: Callable[[], bool], is_atomic: bool) -> None:
+        """With `is_atomic`, `commit` does nothing but commit, so a record made by `prepare` lands with it."""
+        try:
+            commit()
+        except Error:
+            # A server that still answers has decided. Otherwise the COMMIT may yet land, so the lock stays.
+            if self._is_answering():
+                self._finish({}, is_over() and not is_atomic, is_atomic)
+            else:
+                self._lock.abandon()
+            raise
+        except BaseException:
+            self._lock.abandon()
+            raise
+        began = perf_counter()
+        self._finish(dict(self._rows_to_store()) if is_atomic else {}, is_over(), is_atomic)
+        self._count(self._seconds + perf_counter() - began)
+
+    def _rows_to_store(self) -> Iterator[tuple[str, tuple[Source, bytes]]]:
+        for slot, row in self._write_set.returned.items():
+            if slot in self._lock.had_rows:
+                with suppress(CodecError):
+                    if len(payload := row.source.encode(row.value)) <= row.source.policy.max_bytes:
+                        yield slot, (row.source, payload)
+
+    def _is_answering(self) -> bool:
+        connection = self._connection
+        return connection.connection is not None and self._database.vendor.is_answering(connection)
+
+    def _finish(self, rows: dict[str, tuple[Source, bytes]], may_record: bool, is_atomic: bool) -> None:
+        with suppress(RedisAway):
+            self._lock.release(rows)
+            if self._locked:
+                return
+        if may_record:
+            if self._locked or not is_atomic:
+                self._database.records.add_alone(self._connection, self._write_set.changes())
+            self._database.records.compact(self._connection)
+        self._database.audit.doubt()
+
+    def _count(self, seconds: float) -> None:
+        counts = self._runtime.stats.counts
+        for event, count in self._write_set.events():
+            counts[event] += count
+            if self._lock.waited:
+                counts[event[0], "lease_wait"] += 1
+            if not self._locked:
+                counts[event[0], "recorded"] += 1
+        note_commit(self._write_set.generations.values(), self._write_set, seconds)
