@@ -13,7 +13,7 @@ from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import close_runtimes, runtime_for
 from cacheguard.databases.base.connections import has_no_database
 from cacheguard.databases.database import REFUSAL_LIFE, Database
-from cacheguard.databases.session import Address, Session, Settings, forget_defaults, session_of
+from cacheguard.databases.session import Address, Session, forget_defaults, session_of
 from cacheguard.databases.tenants import Tenants
 from cacheguard.databases.test_runner import tests
 from cacheguard.reasons import Reason
@@ -50,8 +50,6 @@ class Process:
             self.refusal = Reason.NO_CACHE
         elif self.under_tests and not tests.serving:
             self.refusal = Reason.UNDER_TESTS
-        # For each alias: the settings, the database and the viewpoint that a new connection was seen to have.
-        self.new_sessions: dict[str, tuple[Settings, Database, str]] = {}
         # Where each alias and address was last seen to lead, and every database that they have led to.
         self._current: dict[tuple[str, Address], Database] = {}
         self._seen: dict[tuple[object, ...], Database] = {}

@@ -5,10 +5,9 @@ and is asked only after a statement that may have changed that. Every fill check
 """
 
 import re
-import threading
 from collections.abc import Mapping
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakSet
 
 from cacheguard.databases.base.connections import observe_driver
 from cacheguard.databases.base.metadata import SessionState
@@ -47,7 +46,6 @@ Address = tuple[str, ...]
 _defaults: Memo[SessionState | None] = Memo(MAX_ADDRESSES)
 # Drivers' connections whose sessions were changed. A pool hands them out again as they are.
 _changed_drivers: WeakSet[object] = WeakSet()
-_by_thread: "WeakKeyDictionary[threading.Thread, list[ref[Session]]]" = WeakKeyDictionary()
 
 
 def address_of(settings: Mapping[str, object]) -> Address:
@@ -81,8 +79,6 @@ class Session:
         self._state: SessionState | None = None
         self.settings = Settings({}, ())
         self.follow_settings()
-        thread = threading.current_thread()
-        _by_thread[thread] = [*map(ref, sessions_on(thread)), ref(self)]
 
     @property
     def address(self) -> Address:
@@ -186,10 +182,6 @@ def session_of(connection: Connection) -> Session:
     except AttributeError:
         session = connection.cacheguard_session = Session(connection)  # type: ignore[attr-defined]
         return session
-
-
-def sessions_on(thread: threading.Thread) -> list[Session]:
-    return [session for reference in _by_thread.get(thread, ()) if (session := reference())]
 
 
 def forget_defaults() -> None:

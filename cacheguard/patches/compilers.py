@@ -25,7 +25,7 @@ from cacheguard.reads.explain import listeners
 from cacheguard.reads.planner import forecast, new_plan, plan_for, plans
 from cacheguard.reads.plans import Plan
 from cacheguard.reads.reporting import report_bypass
-from cacheguard.reads.routing import NeedsThread, enter, on_event_loop, require_serving
+from cacheguard.reads.routing import enter, require_serving
 from cacheguard.reasons import Reason
 from cacheguard.recipes.deferred import DeferredQuery, deferred, query_for_get
 from cacheguard.recipes.freezing import RECIPE, VALUES, Unfreezable, freeze
@@ -166,8 +166,6 @@ def _serve(compiler: SQLCompiler, chunk_size: int | None) -> list[tuple[object, 
 
 
 def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Bypass) -> object:
-    if on_event_loop.get():
-        raise NeedsThread
     try:
         sql, params = compiler.as_sql()
     except EmptyResultSet:

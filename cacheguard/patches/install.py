@@ -12,12 +12,18 @@ from cacheguard.databases.base.connections import on_connection_first
 from cacheguard.databases.migrating import after_migrate, before_migrate
 from cacheguard.orm import maintenance
 from cacheguard.patches import models, querysets, requests, writes
+from cacheguard.patches.cursors import watch_cursors
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Connection, ModelClass
 from cacheguard.writes import staleness
 from cacheguard.writes.tracker import tracker_of
 
 _SETTINGS = frozenset({"CACHEGUARD", "CACHES", "DATABASES", "INSTALLED_APPS", "TIME_ZONE", "USE_TZ"})
+
+
+def install_early() -> None:
+    """Another app's ready() may write before ours has run. That counts as raw SQL."""
+    on_connection_first(_on_connection)
 
 
 def install(config: AppConfig) -> None:
@@ -36,6 +42,7 @@ def install(config: AppConfig) -> None:
     pre_save.connect(maintenance.before_save)
     post_save.connect(maintenance.read_back)
     for connection in connections.all(initialized_only=True):
+        watch_cursors(connection)
         tracker_of(connection)
         if connection.connection is not None:
             process.notice_connection(connection)
@@ -44,8 +51,10 @@ def install(config: AppConfig) -> None:
 
 
 def _on_connection(connection: Connection, **_: object) -> None:
-    process.notice_connection(connection)
-    tracker_of(connection).connected()
+    if apps.models_ready:
+        watch_cursors(connection)
+        process.notice_connection(connection)
+        tracker_of(connection).connected()
 
 
 def _on_setting(setting: str, **_: object) -> None:

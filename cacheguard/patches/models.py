@@ -2,26 +2,21 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from django.apps import apps
-from django.db import connections
 from django.db.models import Model
 from django.db.models.deletion import Collector
 from django.db.models.fields import related_descriptors
 from django.db.models.sql.compiler import SQLUpdateCompiler
 
-from cacheguard.patches import compilers, querysets, related
+from cacheguard.patches import compilers, querysets
 from cacheguard.patches.patching import wrap
 from cacheguard.reads.admission import bypassing, request
 from cacheguard.reasons import Reason
-from cacheguard.schema.tables import registry
 from cacheguard.writes import staleness
-from cacheguard.writes.tracker import tracker_of
 
 T = TypeVar("T")
-# How many rows, in all and by model.
-Deleted = tuple[int, dict[str, int]]
 
 _MANAGER_FACTORIES = ("create_forward_many_to_many_manager", "create_reverse_many_to_one_manager")
 # These list a relation's members to work out which rows to change.
@@ -37,7 +32,6 @@ def install() -> None:
         wrap(Model, name, _validate)
     for owner, name in ((Model, "_save_table"), (Collector, "collect"), (SQLUpdateCompiler, "pre_sql_setup")):
         wrap(owner, name, _for_a_write)
-    wrap(Collector, "delete", _delete)
     for name in _MANAGER_FACTORIES:
         wrap(related_descriptors, name, _create_manager)  # type: ignore[arg-type]
     if apps.is_installed("django.contrib.contenttypes"):
@@ -68,23 +62,10 @@ def _validate(validate: Callable[..., None], /, *args: object, **kwargs: object)
     return _bypass(Reason.VALIDATION, validate, *args, **kwargs)
 
 
-def _delete(delete: Callable[[Collector], Deleted], collector: Collector) -> Deleted:
-    """Send a lone DELETE without Django's transaction, whose BEGIN would take a round trip of its own."""
-    querysets: list[Any] = collector.fast_deletes
-    is_lone = len(querysets) == 1 and not (collector.data or collector.field_updates)
-    is_guarded, connection = is_lone and querysets[0].model in registry().served, connections[collector.using]
-    if not is_guarded or connection.vendor == "sqlite" or tracker_of(connection).is_open:
-        return delete(collector)
-    count = querysets[0]._raw_delete(using=collector.using)
-    return count, {querysets[0].model._meta.label: count} if count else {}
-
-
 def _create_manager(create: Callable[..., type], /, *args: object, **kwargs: object) -> type:
     manager = create(*args, **kwargs)
     for name in vars(manager).keys() & _CHANGING:
         wrap(manager, name, _for_a_write)
-    if hasattr(manager, "constrained_target"):  # that of a many-to-many relation
-        related.reuse_attributes(manager)
     return manager
 
 

@@ -4,13 +4,12 @@ Django's own classes are patched, and none is swapped for one of ours, so that o
 managers stay exactly what they are.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from django.apps import apps
-from django.core.exceptions import SynchronousOnlyOperation
 from django.db import router
 from django.db.models import Manager, Model, Q, QuerySet
 from django.db.models.manager import BaseManager
@@ -27,7 +26,7 @@ from cacheguard.reads.by_key import RowLookup
 from cacheguard.reads.executor import Served, answer, recall
 from cacheguard.reads.explain import listeners
 from cacheguard.reads.plans import Plan
-from cacheguard.reads.routing import NeedsThread, enter, on_event_loop, policy_of
+from cacheguard.reads.routing import enter, policy_of
 from cacheguard.reasons import Reason
 from cacheguard.recipes.deferred import DeferredQuery, deferred, recipe_of
 from cacheguard.recipes.recipe import Recipe
@@ -46,7 +45,6 @@ _READ_PATH = frozenset(
     _filter_or_exclude_inplace aggregate count db exists filter first get in_bulk last order_by query
     """.split()
 )
-_ASYNC = ("aggregate", "count", "exists", "first", "get", "in_bulk", "last")
 
 # The recipe that each served model's querysets begin with. It is None for any other model.
 _blanks: dict[ModelClass | None, Recipe | None] = {}
@@ -93,9 +91,6 @@ def install() -> None:
     wrap(ModelIterable, "__iter__", _iterate)
     for name in ("_fetch_all", "aggregate", "count", "exists"):
         patch(QuerySet, name, _telling_its_route(getattr(QuerySet, name)))
-    for name in _ASYNC:
-        patch(QuerySet, f"a{name}", _without_thread(name, getattr(QuerySet, f"a{name}")))
-    wrap(QuerySet, "__aiter__", _iterate_async)
 
 
 def forget_models() -> None:
@@ -300,39 +295,3 @@ def _telling_its_route(method: Callable[..., T]) -> Callable[..., T]:
             evaluating.reset(token)
 
     return evaluate
-
-
-def _from_memory(queryset: Rows, read: Callable[[Rows], T]) -> list[T]:
-    """Return what `read` makes of a copy of the queryset if memory alone can answer it, or else nothing."""
-    # A copy would lack a method that was replaced on the queryset itself, as django-money does.
-    is_stock = _READ_PATH.isdisjoint(vars(queryset))
-    if is_stock and queryset._result_cache is None and _is_plain(queryset, queryset.query):
-        copied = queryset._clone()
-        copied._query = queryset.query.clone()  # unlike chain(), it keeps the recipe that has the plans
-        token = on_event_loop.set(True)
-        try:
-            return [read(copied)]
-        except (NeedsThread, SynchronousOnlyOperation):  # the latter if building an instance ran a query
-            pass
-        finally:
-            on_event_loop.reset(token)
-    return []
-
-
-def _without_thread(name: str, in_thread: Callable[..., Any]) -> Callable[..., object]:
-    async def read(queryset: Rows, /, *args: object, **kwargs: object) -> object:
-        is_repeatable = not _has_iterator(args, kwargs)
-        found = is_repeatable and _from_memory(queryset, lambda rows: getattr(rows, name)(*args, **kwargs))
-        return found[0] if found else await in_thread(queryset, *args, **kwargs)
-
-    return read
-
-
-async def _iterate_async(in_thread: Callable[[Rows], AsyncIterator[T]], queryset: Rows) -> AsyncIterator[T]:
-    if found := _from_memory(queryset, list):
-        queryset._result_cache, queryset._prefetch_done = found[0], True
-        for item in queryset._result_cache:
-            yield item
-    else:
-        async for item in in_thread(queryset):
-            yield item

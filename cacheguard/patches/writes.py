@@ -1,12 +1,10 @@
-"""Has Django use the compilers of `dml`, and the statements of `saves`."""
+"""Has Django use the compilers of `dml`."""
 
 from collections.abc import Callable
 from functools import cache
 
 from django.db.backends.base.operations import BaseDatabaseOperations
-from django.db.models import QuerySet
 
-from cacheguard.patches import saves
 from cacheguard.patches.dml import naming
 from cacheguard.patches.patching import wrap
 
@@ -15,7 +13,6 @@ from cacheguard.patches.patching import wrap
 def install() -> None:
     # On the class, because a connection's first statement is compiled before the connection announces itself.
     wrap(BaseDatabaseOperations, "compiler", _find_compiler)
-    wrap(QuerySet, "_update", saves.update)
 
 
 def _find_compiler(find: Callable[..., type], operations: BaseDatabaseOperations, compiler_name: str) -> type:

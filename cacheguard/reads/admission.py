@@ -9,14 +9,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
 
-from django.db import Error, connections
+from django.db import Error
 from msgspec import Struct, structs
 
 from cacheguard.core.errors import Bypass
-from cacheguard.databases.base.connections import sync_threads, thread_connection
+from cacheguard.databases.base.connections import thread_connection
 from cacheguard.databases.database import Database
 from cacheguard.databases.process import Process, current
-from cacheguard.databases.session import Session, session_of, sessions_on
+from cacheguard.databases.session import Session, session_of
 from cacheguard.reasons import Reason
 from cacheguard.schema.types import Connection
 from cacheguard.writes.tracker import Tracker, tracker_of
@@ -66,7 +66,7 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
     process = current()
     if reason := process.refusal or bypassing.get():
         raise Bypass(reason)
-    if _get_running_loop():  # Django's own error is owed
+    if _get_running_loop():  # bypass, so that Django raises SynchronousOnlyOperation
         raise Bypass(Reason.ASYNC)
     asking = request.get() if for_request else None
     if asking is not None and asking.is_admin:  # whose forms save every value that they showed
@@ -100,34 +100,9 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
     return admission
 
 
-def admit_in_loop(alias: str, primary: str) -> Admission | None:
-    """Admit a hit from memory on an event loop's thread, without I/O. If None, a thread has to decide."""
-    process, asking = current(), request.get()
-    known = process.new_sessions.get(primary)
-    if known is None or process.refusal or process.has_tenants or bypassing.get():
-        return None
-    new, database, viewpoint = known
-    if monotonic() > database.confirmed_until or new.given != connections.settings[primary]:
-        return None
-    if asking is not None and (asking.is_admin or (asking.may_write and not asking.looked_at.get(database))):
-        return None
-    # Only the connections on which this task's query would have run can matter.
-    threads = sync_threads()
-    if threads is None:
-        return None
-    for thread in threads:
-        for session in sessions_on(thread):
-            own = session.connection.alias
-            is_elsewhere = own == primary and session.address != new.address
-            is_special = is_elsewhere or session.is_changed or tracker_of(session.connection).is_open
-            if is_special and own in (alias, primary):
-                return None
-    return Admission(database, viewpoint, False, None)
-
-
 def _get_to_know(process: Process, session: Session) -> _Admitted:
     connection = session.connection
-    if connection.needs_rollback or session.vendor.has_failed(connection):  # Django's own error is owed
+    if connection.needs_rollback or session.vendor.has_failed(connection):  # so that Django raises its error
         raise Bypass(Reason.BROKEN_TRANSACTION)
     if session.is_unsettled and session.vendor.reports_transactions and not session.in_transaction():
         session.transaction_ended()
@@ -146,8 +121,6 @@ def _get_to_know(process: Process, session: Session) -> _Admitted:
     if state.isolation == "read uncommitted":
         raise Bypass(Reason.UNCOMMITTED_READS)
     viewpoint = database.viewpoint(state, "")
-    if not session.is_changed:
-        process.new_sessions[connection.alias] = session.settings, database, viewpoint
     answers = (Admission(database, viewpoint, in_transaction, None) for in_transaction in (False, True))
     session.admitted = known = _Admitted(process, tracker_of(connection), database, *answers)
     return known

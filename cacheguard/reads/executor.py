@@ -18,7 +18,6 @@ from cacheguard.reads.explain import Tier
 from cacheguard.reads.fallbacks import DATABASE_DOWN
 from cacheguard.reads.plans import Answer, Loaded, Plan
 from cacheguard.reads.reporting import report
-from cacheguard.reads.routing import NeedsThread, on_event_loop
 from cacheguard.reads.rows import CachedModel
 from cacheguard.reasons import Reason
 
@@ -43,7 +42,7 @@ def recall(
 ) -> Sequence[Value] | None:
     """Return the rows of the plan with this key, if this process has them ready."""
     entry = cached.runtime.local.recall(key)
-    if entry is None and not on_event_loop.get():
+    if entry is None:
         entry = cached.runtime.lease.recall(key)
     if (
         entry is None
@@ -67,8 +66,6 @@ def answer(plan: Plan, admission: Admission, allows_stale: bool = True) -> Serve
     if may_lag and (rows := fallbacks.within_max_stale(plan)) is not None:
         report(plan, "memory", "memory", Reason.MAX_STALE)
         return Served(rows, is_stale=True)
-    if on_event_loop.get():
-        raise NeedsThread
     timeout = policy.wait if admission.in_transaction else None
     reading = ReadThrough(cached.runtime, cached.database.audit, admission.written, timeout)
     reading.may_lag = may_lag

@@ -10,7 +10,7 @@ from cacheguard.profiling.shadow import Footprint
 from cacheguard.reads.by_key import lookup_for
 from cacheguard.reads.by_query import Result
 from cacheguard.reads.plans import Plan
-from cacheguard.reads.routing import NeedsThread, enter, on_event_loop, require_serving_tables
+from cacheguard.reads.routing import enter, require_serving_tables
 from cacheguard.reads.rows import CachedModel
 from cacheguard.reasons import Reason
 
@@ -29,8 +29,6 @@ def plan_for(cached: CachedModel, select: Select) -> Plan:
 
 
 def _choose(cached: CachedModel, select: Select) -> Plan:
-    if on_event_loop.get():  # compiling may ask the database for its features
-        raise NeedsThread
     if select.limit is None and (plan := lookup_for(cached, select)):
         return plan
     if not cached.policy.queries:

@@ -1,12 +1,10 @@
 """From a model and a queryset's choice of database to the slots that may answer."""
 
 from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache
 
 from django.apps import apps
-from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, router
 
 from cacheguard import conf
@@ -14,7 +12,7 @@ from cacheguard.core.errors import Bypass
 from cacheguard.databases.database import Database
 from cacheguard.databases.process import current
 from cacheguard.memo import Memo
-from cacheguard.reads.admission import Admission, admit, admit_in_loop
+from cacheguard.reads.admission import Admission, admit
 from cacheguard.reads.rows import CachedModel
 from cacheguard.reasons import Reason
 from cacheguard.schema.tables import Registry, Table, registry, table_name
@@ -23,14 +21,7 @@ from cacheguard.schema.types import Hints, ModelClass
 # One for each model, database, and tenant or role.
 MAX_CACHED_MODELS = 20_000
 
-# Set while an async read is tried on the event loop's own thread, where it may do no I/O.
-on_event_loop: ContextVar[bool] = ContextVar("cacheguard_on_event_loop", default=False)
-
 _models: Memo[CachedModel] = Memo(MAX_CACHED_MODELS)
-
-
-class NeedsThread(Exception):
-    """Memory alone can't answer this read, so it has to leave the event loop."""
 
 
 def policy_of(model: ModelClass) -> conf.Policy:
@@ -60,8 +51,6 @@ def route(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, str]
         instance = hints.get("instance")
         alias = primary = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
         usual = DEFAULT_DB_ALIAS
-    elif on_event_loop.get() and len(settings.DATABASES) > 1:  # a router may go by its thread's state
-        raise NeedsThread
     else:
         # Where the routers read from one alias and write to another, the first is a replica of the second.
         alias = using or router.db_for_read(model, **hints)
@@ -79,13 +68,9 @@ def route(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, str]
 def enter(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str, Admission]:
     """Return the model's slots, the alias that Django would read from, and the caller's state."""
     alias, primary = route(model, using, hints)
-    admission = admit_in_loop(alias, primary) if on_event_loop.get() else admit(alias, primary)
-    if admission is None:
-        raise NeedsThread
+    admission = admit(alias, primary)
     cached = _models.get((model, primary, admission.viewpoint))
     if cached is None or cached.database is not admission.database:
-        if on_event_loop.get():
-            raise NeedsThread
         cached = model_in(model, admission.database, admission.viewpoint)
     return cached, alias, admission
 

@@ -3,10 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-from django.apps import apps
 from django.db import Error, NotSupportedError, OperationalError, ProgrammingError
-from django.db.backends.signals import connection_created
-from django.dispatch import receiver
 
 from cacheguard.core.errors import Bypass
 from cacheguard.databases import process
@@ -21,7 +18,6 @@ from cacheguard.databases.session import session_of
 from cacheguard.databases.test_runner import tests
 from cacheguard.databases.vendors import EXECUTIONS
 from cacheguard.dependencies import Change
-from cacheguard.patches.cursors import watch_cursors
 from cacheguard.reasons import Reason
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
@@ -38,7 +34,6 @@ class Tracker(Transactions):
         self.named: Write | None = None
         self.saving: Saving | None = None
         self._written: WriteSet | None = None
-        watch_cursors(connection)
         self.connected()
 
     # Reads
@@ -342,11 +337,3 @@ def tracker_of(connection: Connection) -> Tracker:
     if tracker is None:
         tracker = connection.cacheguard_tracker = Tracker(connection)  # type: ignore[attr-defined]
     return tracker
-
-
-@receiver(connection_created)
-def _track_during_start_up(connection: Connection, **_: object) -> None:
-    """Another app's ready() may write before ours has installed anything. That counts as raw SQL."""
-    if apps.models_ready and not apps.ready and apps.is_installed("cacheguard"):
-        process.notice_connection(connection)
-        tracker_of(connection)

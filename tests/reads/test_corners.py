@@ -210,19 +210,6 @@ def test_a_row_whose_foreign_key_dangles_is_not_stored_as_missing_by_a_join(conf
     assert_served(lambda: Label.objects.get(pk=1))
 
 
-def test_a_many_to_many_manager_is_the_same_when_it_is_made_from_an_earlier_one():
-    def attributes(manager):
-        return {name: value for name, value in vars(manager).items() if name != "creation_counter"}
-
-    for instance, name in ((Book(pk=1), "tags"), (Book(pk=2), "tags"), (Tag(name="a"), "books")) * 2:
-        ours = getattr(instance, name)
-        djangos = type(ours).__new__(type(ours), instance)
-        type(ours).__init__.__wrapped__(djangos, instance)
-        assert attributes(ours) == attributes(djangos)
-    with pytest.raises(ValueError, match="needs to have a value"):
-        Book().tags.all()
-
-
 def test_an_iterator_over_a_union_with_an_empty_part_repeats_rows_as_django_does():
     flags = Book.objects.filter(active=True).values_list("active")
     assert len(flags) > 1

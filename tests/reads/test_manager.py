@@ -4,7 +4,7 @@ import asyncio
 from unittest import mock
 
 import pytest
-from asgiref.sync import SyncToAsync, async_to_sync
+from asgiref.sync import async_to_sync
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import router, transaction
 from django.db.models import Q, QuerySet, Sum
@@ -192,23 +192,6 @@ def test_a_large_column_that_is_deferred_is_neither_selected_nor_stored(read):
     assert [sql for sql in selected if "extra" in sql] == []
     assert 0 < sum(map(len, sent)) < 100_000
     assert len(cached(read)) == 3
-
-
-def hops_of(read):
-    """The result of an async read, and how often it went to a thread."""
-    with mock.patch.object(SyncToAsync, "__call__", autospec=True, side_effect=SyncToAsync.__call__) as hop:
-        return async_to_sync(read)(), hop.call_count
-
-
-def test_aget_needs_no_thread_for_a_hot_row(item):
-    ticket = Ticket.objects.create()
-    for row in (item, ticket):
-
-        async def read(row=row):
-            return await type(row).objects.aget(pk=row.pk)
-
-        assert hops_of(read) == (row, 1)
-        wait_until(lambda: hops_of(read) == (row, 0), "a read that needs no thread")
 
 
 async def listed(rows):

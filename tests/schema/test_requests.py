@@ -4,11 +4,9 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 
-from cacheguard.reads.admission import admit_in_loop
 from tests.app.models import Item
 from tests.helpers import cached, runtime
 from tests.schema.support import audit, database, outside, stock, warm
-from tests.writes.support import elsewhere
 
 pytestmark = [
     pytest.mark.django_db(transaction=True),
@@ -103,14 +101,3 @@ def test_an_audit_with_nothing_to_do_is_one_statement(statements):
     with statements() as sent:
         audit()
     assert len(sent) == 1
-
-
-@pytest.mark.once
-def test_an_event_loop_is_admitted_unless_its_own_thread_is_in_a_transaction():
-    async def is_admitted():
-        return admit_in_loop("default", "default") is not None
-
-    assert async_to_sync(is_admitted)()
-    with transaction.atomic():
-        assert not async_to_sync(is_admitted)()
-        assert elsewhere(async_to_sync(is_admitted))

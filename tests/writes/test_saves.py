@@ -1,4 +1,4 @@
-"""A `save()` is compiled once for its model and fields, and still sends what Django would."""
+"""A `save()` sends what Django would."""
 
 import gc
 import weakref
@@ -11,8 +11,8 @@ from django.db import DatabaseError, connection
 from django.db.models import F, TextField
 from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
 
-from tests.app.models import Book, Item, Restaurant, Shelf, Ticket
-from tests.writes.support import SERVING, assert_fresh, plain_django, warm
+from tests.app.models import Item, Restaurant, Shelf, Ticket
+from tests.writes.support import SERVING, plain_django
 
 pytestmark = SERVING
 
@@ -54,18 +54,6 @@ def test_every_save_sends_djangos_statement(items):
         expected = [sent(save) for save in saves]
     for _ in range(3):
         assert [sent(save) for save in saves] == expected
-
-
-def test_a_later_save_compiles_nothing_and_drops_its_own_row():
-    books = Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 7))
-    for book in books[:4]:
-        book.save()
-    warm(Book, [5, 6])
-    books[4].stock, books[4].extra = 8, {"new": [1]}
-    with mock.patch.object(SQLCompiler, "compile", side_effect=AssertionError):
-        books[4].save()
-    assert_fresh(Book, [5, 6])
-    assert Book.objects.get(pk=5).stock == 8
 
 
 @pytest.mark.once

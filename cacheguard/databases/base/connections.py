@@ -1,13 +1,11 @@
 """What cacheguard needs from Django's database connections beyond their public API."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakMethod
 
-from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db import Error, connections
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.signals import connection_created
@@ -25,23 +23,6 @@ _thread_local: Any = connections._connections._storage  # type: ignore[attr-defi
 def thread_connection(alias: str) -> Connection:
     """Return `connections[alias]` sooner. Not for a thread that runs an event loop."""
     return getattr(_thread_local, alias, None) or connections[alias]
-
-
-def sync_threads() -> Sequence[threading.Thread] | None:
-    """Return the threads on which `sync_to_async` could run a query of this task, or None if unknown."""
-    executor: Any = getattr(AsyncToSync.executors, "current", None)
-    if executor is None:
-        if context := SyncToAsync.thread_sensitive_context.get(None):
-            executor = SyncToAsync.context_to_thread_executor.get(context)
-            if executor is None:
-                return ()
-        elif AsyncToSync.loop_thread_executors:
-            return None
-        else:
-            executor = SyncToAsync.single_thread_executor
-    if hasattr(executor, "_work_thread"):
-        return (executor._work_thread,)
-    return tuple(executor._threads) if hasattr(executor, "_threads") else None
 
 
 def execute_untracked(connection: Connection, sql: str, params: Sequence[object] | None = None) -> list[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from cacheguard.core.slots.source import Source, Value
 from cacheguard.schema.tables import Table
@@ -56,14 +56,6 @@ class Write(Struct, eq=False):
     has_returning: bool = False
     # Whether the cursor's `lastrowid` will name the only row.
     has_row_id: bool = False
-
-    def for_row(self, params: Sequence[object], key: Sequence[object]) -> "Write":
-        """Return the same statement with other parameters. `key` is those of its WHERE clause."""
-        assert self.where is not None
-        assert self.table is not None
-        keys = None if self.keys is None else [str(self.table.key.spell(key))]
-        where = Where(self.where.sql, key, self.where.depends_on_row_alone)
-        return structs.replace(self, params=params, keys=keys, where=where)
 
     def matches(self, sql: object, params: object) -> bool:
         """Return whether this is what reached the cursor. An execute wrapper may have added comments."""
