@@ -102,6 +102,7 @@ class Project:
     max_missing: int = option(10_000, COUNT)
     max_results: int = option(100_000, COUNT)
     hot_rate: float = option(5, RATE)
+    recipes: bool = option(True, FLAG)
 
 
 POLICY_RULES: dict[str, Rule] = {each.name: each.metadata["rule"] for each in fields(Policy)}

@@ -75,6 +75,9 @@ class SlotNames:
     def row_prefix(self, table: Table) -> str:
         return f"{self._database}:{table.root}:row:"
 
+    def row(self, table: Table, key: str) -> str:
+        return self.row_prefix(table) + table.key.in_slot(key)
+
     def pointer_prefix(self, table: Table, columns: Iterable[str]) -> str:
         return f"{self._database}:{table.root}:by:{','.join(columns)}:"
 
@@ -100,8 +103,8 @@ class SlotNames:
             values = scopes.get(column)
             is_known = values is not None and len(values) <= MAX_SCOPE_VALUES
             suffixes += _suffixes(column, map(_bucket, values or ()) if is_known else [_ANY_VALUE])
-        prefix = self.row_prefix(table)
-        return {prefix + key for key in change.keys}.union(self._parts(table, _changed(change), suffixes))
+        rows = {self.row(table, key) for key in change.keys}
+        return rows.union(self._parts(table, _changed(change), suffixes))
 
     def _read_by(self, read: TableRead) -> Iterator[str]:
         table, scope, columns, suffixes = read.table, read.scope, read.columns, [""]

@@ -75,6 +75,8 @@ class Key:
         self.exact = all(kind in _INTEGERS or kind == "UUIDField" for kind in kinds)
         # Whether reads and writes can be told apart by this key's value.
         self.is_scope = self.exact and len(kinds) == 1
+        # Whether it can be shown to anyone. Any other key may be a secret, such as an API token.
+        self.is_numeric = all(kind in _READERS for kind in kinds)
         # Whether an int is its own database value.
         self.plain_integer = (
             len(kinds) == 1
@@ -90,6 +92,10 @@ class Key:
             parts = [spell(value) for spell, value in zip(self._spellers, values, strict=True)]
             key = None if None in parts else json.encode(parts).decode()
         return key if key is None or len(key) <= MAX_KEY_LENGTH else None
+
+    def in_slot(self, key: str) -> str:
+        """Return what stands for the key in the name of its row's slot."""
+        return key
 
     def params(self, key: str) -> list[int | str]:
         parts = [key] if len(self.fields) == 1 else json.decode(key)

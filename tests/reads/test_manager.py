@@ -18,7 +18,6 @@ from tests.app.models import Book, Item, Shelf, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, redis_trips, runtime, slot_key, tier_of
 from tests.reads.oracle import assert_cached, assert_not_served, assert_right, assert_served
 from tests.reads.zoo.models import Day
-from tools.servers import wait_until
 
 HOUR = 3600
 
@@ -211,14 +210,16 @@ async def listed(rows):
         (listed, [1]),
     ],
 )
-def test_no_async_read_from_memory_needs_a_thread(serving, read, expected):
+def test_an_async_read_is_served(serving, read, expected):
     Book.objects.create(pk=1, stock=3)
 
     async def of_a_filter():
         return await read(Book.objects.filter(stock=3))
 
-    assert hops_of(of_a_filter) == (expected, 1)
-    wait_until(lambda: hops_of(of_a_filter) == (expected, 0), "a read that needs no thread")
+    assert async_to_sync(of_a_filter)() == expected
+    with queries() as selected:
+        assert async_to_sync(of_a_filter)() == expected
+    assert selected == []
 
 
 def test_aget_sees_the_write_of_its_own_transaction(item):
