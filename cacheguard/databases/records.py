@@ -22,6 +22,9 @@ from cacheguard.schema.types import Connection
 
 logger = logging.getLogger("cacheguard")
 
+# With more records than this waiting, every table is taken to have some.
+MAX_WAITING = 1000
+
 Part = int | str
 
 
@@ -115,6 +118,21 @@ class Records:
             AND {self._triggers.serves_sql(self._cache.number(), prefix)}
         """
         return bool(execute_untracked(connection, sql)[0][0])
+
+    def waiting(self, connection: Connection) -> frozenset[str] | None:
+        """Return the `Table.root` of each table with a commit that this cache may not have heard of.
+
+        Return None if that has to be assumed of every table. It is one query, whose cost is bounded.
+        """
+        prefix = self._prefix(connection)
+        sql = f"""
+            SELECT root FROM (SELECT root FROM {prefix}{RECORDS} LIMIT {MAX_WAITING + 1}) waiting
+            UNION ALL SELECT NULL WHERE NOT (
+              EXISTS (SELECT 1 FROM {prefix}{WATCHES})
+              AND {self._triggers.serves_sql(self._cache.number(), prefix)})
+        """
+        roots = [root for (root,) in execute_untracked(connection, sql)]
+        return None if len(roots) > MAX_WAITING or None in roots else frozenset(roots)
 
     def take(self, connection: Connection) -> list[Change]:
         """Return what the triggers recorded in the open transaction. The caller now has to invalidate it."""

@@ -111,6 +111,19 @@ def test_a_write_that_is_rolled_back_or_changes_no_row_leaves_no_record():
     assert backlog() == 0
 
 
+def test_one_query_tells_which_tables_have_records_waiting(monkeypatch):
+    waiting = database().records.waiting
+    assert waiting(connection) == set()
+    outside("UPDATE app_item SET stock = 3 WHERE id = 1", "INSERT INTO app_tag VALUES ('new')")
+    assert waiting(connection) == {"app_item", "app_tag"}
+    with monkeypatch.context() as patch:
+        patch.setattr("cacheguard.databases.records.MAX_WAITING", 1)
+        assert waiting(connection) is None
+    audit()
+    outside("UPDATE cacheguard_watch SET cache_id = 12345")
+    assert waiting(connection) is None
+
+
 def test_the_drivers_own_connection_is_an_outside_writer():
     connection.connection.cursor().execute("UPDATE app_item SET stock = 3 WHERE id = 1")
     audit()
