@@ -1,3 +1,4 @@
+import math
 from contextlib import ExitStack
 
 import pytest
@@ -40,6 +41,12 @@ def spawn(transactional_db):
     """
     with ExitStack() as children:
         yield lambda **environment: children.enter_context(Child(**environment))
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    """A busy machine must not pass for a thread that has been idle, whose next read costs round trips."""
+    monkeypatch.setattr("cacheguard.reads.admission.PAUSE", math.inf, raising=False)
 
 
 @pytest.fixture
