@@ -79,7 +79,7 @@ class Pulse:
             if source.fleet_name:
                 self._stats.counts[source.label, "row_reads"] += count
         self._reads = sample(reads)
-        self._results = [source.prefix + key for source, key in reads if source.is_result]
+        self._results = [source.slot(key) for source, key in reads if source.is_result]
         self._stats.collect()
 
     def protect_results(self) -> None:

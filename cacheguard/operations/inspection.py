@@ -41,7 +41,7 @@ def inspect(model: ModelClass, pk: str, database: str | None = None) -> Inspecti
 
 def _describe(cached: CachedModel, key: str) -> Inspection:
     link, source = cached.runtime.link, cached.rows
-    name = source.prefix + key
+    name = source.slot(key)
     slot, stored = describe(link, name, source.variant), served(cached.runtime.slots, source, [key]).get(key)
     return Inspection(
         model=cached.label,

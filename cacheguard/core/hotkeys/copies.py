@@ -18,7 +18,7 @@ LIFE_MILLISECONDS = 1000
 
 def pick(link: Link, source: Source, key: str) -> tuple[int, Source]:
     """One of the row's copies, at random: its number, and the source to read it by."""
-    number = choice(_spread(link, source.prefix + key, source.policy.copies))
+    number = choice(_spread(link, source.slot(key), source.policy.copies))
     if number not in source.copies:
         source.copies[number] = replace(source, prefix=copy_prefix(number) + source.prefix)
     return number, source.copies[number]

@@ -137,7 +137,7 @@ class Fill:
             expires = min(end_of_hold(asked, length), held_until)
             self._stored[source, key] = (fill, expires)
             if expires:
-                slots, value = (source.prefix + key, *source.generations), unshared(values[key])
+                slots, value = (source.slot(key), *source.generations), unshared(values[key])
                 keep(self._runtime, self._audit, source, key, value, fill, slots, expires, answer.version)
 
     def step(self, source: Source, keys: Sequence[str]) -> Step:
@@ -146,7 +146,7 @@ class Fill:
         return Step(
             source,
             {key: fill for key, (fill, _) in zip(keys, stored, strict=True)},
-            [*(source.prefix + key for key in keys), *source.generations],
+            [*(source.slot(key) for key in keys), *source.generations],
             min(expires for _, expires in stored),
             self._answer.version,
         )

@@ -65,7 +65,7 @@ class ReadThrough:
             found: dict[str, Value] = {}
             results.append(found)
             if self.written:
-                self._refuse_written([*source.generations, *(source.prefix + key for key in keys)])
+                self._refuse_written([*source.generations, *(source.slot(key) for key in keys)])
             self._validation.parts += len(keys)
             missed = self._from_offer(source, keys, found) if self._loaded else keys
             missed = self._from_memory(source, missed, found)
@@ -122,7 +122,7 @@ class ReadThrough:
             if (
                 mode == "refresh" and not source.policy.triggers
             ):  # only this tells holders of an outside write
-                names = [source.prefix + key for key in fill.keys]
+                names = [source.slot(key) for key in fill.keys]
                 runtime.log.post(names, {})
                 runtime.local.revoke(names)
         return cached + fill.count

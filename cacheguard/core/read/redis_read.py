@@ -225,7 +225,7 @@ class RedisRead:
                     others[key] = (State.ABSENT if payload == UNCACHEABLE else 0, fill)
                     continue
             fills[key] = fill
-            names = {source.prefix + key, origin.prefix + key}
+            names = {source.slot(key), origin.slot(key)}
             slots += names
             expires = min(end_of_hold(asked, hold), answer.held_until(generations)) if hold > 0 else 0.0
             held_until = min(held_until, expires)

@@ -28,7 +28,7 @@ def read_replica(
     if not ready or max_stale < LEAST_STALE or now >= audit.trusted_until:
         return {}, now
     node, audit.used = choice(ready), now
-    names = [runtime.fleet, *source.generations, *(source.prefix + key for key in keys)]
+    names = [runtime.fleet, *source.generations, *(source.slot(key) for key in keys)]
     options = (link.topology.primaries()[0].identity, audit.name, source.variant, len(source.generations))
     try:
         audited, *payloads = link.call(

@@ -240,7 +240,7 @@ class Slots:
                 )
             )
             for keys in _batches(part.payloads, 1 if self._link.sharded else BATCH):
-                names = [part.source.prefix + key for key in keys]
+                names = [part.source.slot(key) for key in keys]
                 calls.append((scripts.STORE, names + log, [options, *(part.payloads[key] for key in keys)]))
                 owners.append((found, keys))
         enrolment = None if life else self._quotas.enrolment(source, payloads)

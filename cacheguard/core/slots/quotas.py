@@ -42,7 +42,7 @@ class Quotas:
             # Reads keep a sentinel alive, but only until its refresh, which enrols it again.
             life = policy.refresh_after + policy.missing_expiry + policy.missing_jitter
             quota, limit = _MISSING, self._project.max_missing
-        names = [source.prefix + key for key in keys]
+        names = [source.slot(key) for key in keys]
         return (scripts.ENROL, [quota], (limit, milliseconds(life), 0, *names)) if names else None
 
     def evict(self, source: Source, oldest: Sequence[bytes]) -> None:

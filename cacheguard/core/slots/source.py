@@ -59,6 +59,18 @@ class Source:
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", _pack(self.variant, self.policy))
 
+    def slot(self, key: str) -> str:
+        """Return the name of a key's slot."""
+        return self.prefix + key
+
+    def pack(self, key: str, value: Value) -> bytes:
+        """Return the value as it is stored in this key's slot, or raise `CodecError`."""
+        return self.encode(value)
+
+    def unpack(self, key: str, payload: bytes) -> Value:
+        """Return the value that `pack` stored in this key's slot, or raise `CodecError`."""
+        return self.decode(payload)
+
 
 def _pack(variant: str, policy: Policy) -> Raw:
     expiries = (policy.expiry, policy.expiry_jitter, policy.missing_expiry, policy.missing_jitter)

@@ -140,7 +140,7 @@ class Results(Check):
         runtime, source = self.cached.runtime, self.source
         found: dict[str, Stored] = {}
         for key in keys:
-            payload = describe(runtime.link, source.prefix + key, source.variant).payload
+            payload = describe(runtime.link, source.slot(key), source.variant).payload
             with suppress(CodecError):  # then it is not served either
                 if query := StoredQuery.of(source.decode(payload or b"")):
                     found |= served(
@@ -222,7 +222,7 @@ class Verification:
         for key in wrong[: MAX_LISTED - len(report.differences)]:
             report.differences.append(Difference(check.cached.label, check.key(key), faults[key]))
         if report.repaired and wrong:
-            self._drop([check.source.prefix + key for key in wrong])
+            self._drop([check.source.slot(key) for key in wrong])
 
     def _await_audit(self, cached: CachedModel) -> None:
         """Have the records replayed, as a reader would. In a fleet with no traffic, nobody else does that."""
