@@ -27,7 +27,7 @@ from cacheguard.core.client.options import (
     has_own_classes,
     normalize,
     read_flag,
-    unknown_options,
+    unknown_arguments,
 )
 from cacheguard.core.rng import random
 
@@ -59,7 +59,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
     @cached_property
     def _settings(self) -> Options:
         params = normalize(self._entry)
-        if not has_own_classes(params) and (unknown := sorted(unknown_options(params))):
+        if not has_own_classes(params) and (unknown := sorted(unknown_arguments(params))):
             raise BadOption(" ".join(unknown))
         self._ignore_exceptions: bool = read_flag("IGNORE_EXCEPTIONS", self._ignore_exceptions)
         return params
@@ -293,7 +293,7 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         """`expire` is python-redis-lock's name for `timeout`. A lock is always on the alias's own Redis."""
         name = self._guarded.make_key(key, version=version)
         return Lock(
-            self._guarded.server_for(name),
+            self._guarded.server_for(name).without_memory(),
             name,
             timeout=expire or timeout,
             sleep=sleep,

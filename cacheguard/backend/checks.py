@@ -4,10 +4,18 @@ from collections.abc import Iterator
 
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, register
+from django.core.checks import Warning as CheckWarning
 from django.utils.module_loading import import_string
 
 from cacheguard.backend.cache import GuardedCache
-from cacheguard.core.client.options import BadOption, Options, normalize, unknown_options
+from cacheguard.core.client.options import (
+    BadOption,
+    Options,
+    meant_option,
+    normalize,
+    unknown_arguments,
+    unknown_options,
+)
 
 
 @register(Tags.caches)
@@ -30,7 +38,17 @@ def _check(alias: str, params: Options) -> Iterator[CheckMessage]:
     except BadOption as error:
         yield Error(f"The cache {alias!r} can't be used. {error}", id="cacheguard.E004")
         return
-    for description in sorted(unknown_options(params)):
+    mistakes = sorted(unknown_arguments(params))
+    for name in unknown_options(params):
+        if meant := meant_option(name):
+            mistakes.append(f"The option {name!r} is unknown. Did you mean {meant!r}?")
+        else:
+            yield CheckWarning(
+                f"The cache {alias!r} ignores the option {name!r}.",
+                hint="If the site reads it, add cacheguard.W020 to SILENCED_SYSTEM_CHECKS.",
+                id="cacheguard.W020",
+            )
+    for description in mistakes:
         yield Error(
             f"The cache {alias!r} would ignore an option. {description}",
             hint="Remove it. If a class of your own reads it, add cacheguard.E020 to SILENCED_SYSTEM_CHECKS.",

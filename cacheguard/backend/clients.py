@@ -110,7 +110,7 @@ class GuardedClient(_Mixin):
             return None if total is None else int(total)
         if create:
             server.set(name, 0, nx=True)
-        while (payload := server.get(name)) is not None:
+        while isinstance(payload := server.execute_command("GET", name), bytes | str):  # never from memory
             total = self.decode(payload) + delta
             if server.eval(scripts.SWAP, 1, name, payload, self.encode(total)):
                 return total

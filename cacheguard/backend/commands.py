@@ -1,6 +1,7 @@
 """What django-redis's client classes are given in place of a redis-py client."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cache
 from operator import attrgetter
 from typing import Any, Self
@@ -19,11 +20,11 @@ from cacheguard.core.client.options import Options
 from cacheguard.core.client.transport import BATCH
 from cacheguard.core.errors import RedisAway
 
-# Each of these is preceded by the revocation of its key's fill token. In the other order, a result that
-# was computed before a delete could be stored between the two.
-_REVOKING = frozenset(
+# The commands that change a value. Each is preceded by the revocation of its key's fill token. In the other
+# order, a result that was computed before a delete could be stored between the two.
+_WRITING = frozenset(
     "SET SETEX PSETEX SETNX GETSET GETDEL DEL UNLINK INCRBY DECRBY INCRBYFLOAT EVAL "
-    "EXPIRE PEXPIRE EXPIREAT PEXPIREAT".split()
+    "EXPIRE PEXPIRE EXPIREAT PEXPIREAT SDIFFSTORE SINTERSTORE SUNIONSTORE".split()
 )
 # These may be sent again when their connection breaks, unless they are conditional.
 _REPEATABLE = frozenset("GET MGET EXISTS TTL PTTL SET DEL EXPIRE PEXPIRE PERSIST".split())
@@ -59,6 +60,13 @@ class Commands(_CommandSet):  # type: ignore[misc]
         """`params` is a normalized entry of `CACHES`."""
         self.params = params
         self._store_name = store_name(params)
+        self._is_local: bool = params["OPTIONS"].get("LOCAL", False)
+
+    def without_memory(self) -> "Commands":
+        """Return the same server, such that every read asks Redis."""
+        direct = copy(self)
+        direct._is_local = False
+        return direct
 
     @property
     def store(self) -> Store:
@@ -74,15 +82,19 @@ class Commands(_CommandSet):  # type: ignore[misc]
         try:
             if store.replay and not store.replay.replay_for(_keys_of(wanted)):
                 raise RedisAway
-            if not _REVOKING.isdisjoint(map(_verb_of, calls)):
-                requests = []
+            if _WRITING.isdisjoint(map(_verb_of, calls)):
+                has_succeeded = store.send(requests)
+            else:
+                requests, written = [], []
                 for call, request in zip(calls, wanted, strict=True):
-                    if call.verb in _REVOKING:
+                    if call.verb in _WRITING:
                         requests.append(store.revocation(request.key))
+                        written.append(request.key)
                     requests.append(request)
+                has_succeeded = store.write(requests, written)
         except RedisAway:
             raise store.unavailable() from None
-        for request in () if store.send(requests) else requests:
+        for request in () if has_succeeded else requests:
             if isinstance(request.reply, RedisAway):
                 request.reply = store.unavailable()
             if raise_on_error and isinstance(request.reply, Exception):
@@ -102,9 +114,23 @@ class Commands(_CommandSet):  # type: ignore[misc]
             return name.keep(_encode(value), px)
         return super().set(name, value, *args, **options, **({} if px is None else {"px": px}))
 
+    def get(self, name: str) -> Any:
+        held = self._held([key := _encode(name)])
+        return held[key] if key in held else self.execute_command("GET", name)
+
     def mget(self, keys: str | Sequence[str], *more: str) -> list[bytes | None]:
         """The keys of a shard that is away are misses, and the others are still read."""
-        names = [keys, *more] if isinstance(keys, str | bytes) else [*keys, *more]
+        names = list(map(_encode, [keys, *more] if isinstance(keys, str | bytes) else [*keys, *more]))
+        found = self._held(names)
+        if rest := [name for name in names if name not in found]:
+            found.update(zip(rest, self._read_many(rest), strict=True))
+        return [found[name] for name in names]
+
+    def _held(self, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        """A key that waits to be deleted must not be read before that, so then nothing comes from memory."""
+        return store.held.read(keys) if self._is_local and not (store := self.store).replay else {}
+
+    def _read_many(self, names: Sequence[bytes]) -> list[bytes | None]:
         with self.store.raising():
             size = 1 if self.store.sharded else BATCH
         calls = [Call("MGET", names[at : at + size]) for at in range(0, len(names), size)]

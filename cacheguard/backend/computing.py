@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
-from time import monotonic
 from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -21,10 +20,11 @@ from cacheguard import conf
 from cacheguard.backend import scripts
 from cacheguard.backend.clients import GuardedClient
 from cacheguard.backend.commands import FillKey
-from cacheguard.backend.renewal import keep_renewing
 from cacheguard.core.client.exchange import Request
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.rng import random
+from cacheguard.core.threads import keep_renewing
 
 logger = logging.getLogger("cacheguard")
 
@@ -144,6 +144,7 @@ class Computation:
             raise look.reply
         (payload,) = look.reply
         self._seen = payload or b""
+        self._store.held.drop([key])
         self._value = MISSING if payload is None else lookup(self._client, self._key)
         if self._value is not MISSING:
             return Turn.FOUND
@@ -165,7 +166,10 @@ class Computation:
         """Say whether to go on renewing, which an error is no reason to stop."""
         if monotonic() - self._began > MAX_HOLD:
             return False
-        return self._run_script(scripts.RENEW, [self._token_key], self._token, int(SILENCE * 1000)) != 0
+        key = self._token_key
+        request = Request(key, ("EVAL", scripts.RENEW, 1, key, self._token, int(SILENCE * 1000)))
+        self._store.send([request])
+        return bool(request.reply != 0)
 
     def _share(self, compute: Callable[[], object]) -> object:
         """Callers in this process share a computation, and each decodes an object of its own."""
@@ -209,15 +213,13 @@ class Computation:
 
     def _end(self, *stored: bytes | int | str) -> bool:
         token, self._token = self._token, ""
+        key = self._key.encode()
+        request = Request(key, ("EVAL", scripts.KEEP, 2, self._token_key, key, token, *stored))
         try:
-            return self._run_script(scripts.KEEP, [self._token_key, self._key.encode()], token, *stored) == 1
+            self._store.write([request], [key] if stored else [])
         finally:
             self._store.fill_notifier.ring()
-
-    def _run_script(self, source: str, keys: list[bytes], *arguments: bytes | int | str) -> object:
-        request = Request(keys[0], ("EVAL", source, len(keys), *keys, *arguments))
-        self._store.send([request])
-        return request.reply
+        return bool(request.reply == 1)
 
 
 async def _in_thread(step: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

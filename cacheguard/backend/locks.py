@@ -15,7 +15,8 @@ from redis.exceptions import LockNotOwnedError
 
 from cacheguard.backend.commands import Commands
 from cacheguard.backend.keyspace import LOCK_MARK, companion
-from cacheguard.backend.renewal import keep_renewing
+from cacheguard.core.clock import monotonic
+from cacheguard.core.threads import keep_renewing
 
 logger = logging.getLogger("cacheguard")
 
@@ -92,16 +93,16 @@ class Lock(redis_lock.Lock):  # type: ignore[misc]
         """Poll, because the library's wait is in whole seconds and would outlast the socket's timeout."""
         limits = (timeout, blocking_timeout, self.blocking_timeout, math.inf)
         waits = self.blocking if blocking is None else blocking
-        deadline = time.monotonic() + (next(each for each in limits if each is not None) if waits else 0)
+        deadline = monotonic() + (next(each for each in limits if each is not None) if waits else 0)
         new_id = (token.decode() if isinstance(token, bytes) else token) or LOCK_MARK + secrets.token_hex(16)
         while True:
-            asked = time.monotonic()
+            asked = monotonic()
             if self._client.set(self._name, new_id, nx=True, ex=self._expire):
                 self._hold(new_id, asked)
                 return True
             if deadline == math.inf and self._is_held_by_this_thread():
                 raise redis_lock.AlreadyAcquired(f"This thread already holds the lock {self.name!r}.")
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - monotonic()) <= 0:
                 return False
             time.sleep(min(left, self.sleep if sleep is None else sleep))
 
@@ -173,7 +174,7 @@ class _Hold:
         return held
 
     def _extend(self) -> bool:
-        asked = time.monotonic()
+        asked = monotonic()
         try:
             # Never shorten what `extend` gave.
             expire = max(self._expire, self._server.ttl(self._keys[0]))
@@ -181,5 +182,5 @@ class _Hold:
                 return False
             self._renewed = asked
         except RedisError:
-            return time.monotonic() - self._renewed < self._expire
+            return monotonic() - self._renewed < self._expire
         return True

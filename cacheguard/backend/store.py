@@ -10,13 +10,13 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from time import monotonic
 
 import redis
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
 from cacheguard.backend.keyspace import FILL_PREFIX, LOCK_MARK, Keyspace, companion, companion_pattern
+from cacheguard.backend.memory import HeldValues
 from cacheguard.backend.replay import ReplayQueue
 from cacheguard.core.client.breaker import Breaker
 from cacheguard.core.client.exchange import Request
@@ -24,6 +24,7 @@ from cacheguard.core.client.node import Node, is_outage
 from cacheguard.core.client.options import Options, alias_of, own_timeouts, server_of
 from cacheguard.core.client.topology import topology_for
 from cacheguard.core.client.transport import BATCH, Transport
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.read.flights import Flights
 from cacheguard.core.threads import FillNotifier, Loop
@@ -51,6 +52,7 @@ class Store(Transport):
         topology = topology_for(params, TIMEOUT, own_timeouts(params), for_rows=False)
         super().__init__(topology, breaker, f"{params.get('KEY_PREFIX', '')}:cg:")
         self.replay = ReplayQueue(self._delete_keys, self.delete_keyspace)
+        self.held = HeldValues(self, params)
         self.flights = Flights()
         self.fill_notifier = FillNotifier()
         self._costly: set[Breaker] = set()
@@ -86,6 +88,18 @@ class Store(Transport):
                 }
         return has_succeeded
 
+    def write(self, requests: Sequence[Request], keys: Sequence[bytes]) -> bool:
+        """As `send`, for requests that change these keys. Afterwards nobody serves the old values."""
+        questions = list(map(self.held.ask_for_holders, keys))
+        try:
+            has_succeeded = self.send([*requests, *questions])
+        finally:
+            self.held.drop(keys)
+        answers = zip(keys, (question.reply for question in questions), strict=True)
+        if holders := {key: reply for key, reply in answers if reply and isinstance(reply, list)}:
+            self.held.revoke(holders)
+        return has_succeeded
+
     def fill_key(self, key: bytes) -> bytes:
         """Return the key that holds the fill token of a computation of `key`."""
         return self.key(companion(self, FILL_PREFIX, key.decode(errors="replace")))
@@ -111,7 +125,7 @@ class Store(Transport):
             deletes = [
                 Request(each.key, ("DEL", each.key), repeatable=True) for each in starts if each.reply != mark
             ]
-            self._send_all(deletes)
+            self._send_all(deletes, [each.key for each in deletes])
             for refusal in (each.reply for each in deletes if isinstance(each.reply, Exception)):
                 raise refusal
 
@@ -140,15 +154,15 @@ class Store(Transport):
             )
         self.topology.disconnect()
 
-    def _send_all(self, requests: Sequence[Request]) -> None:
-        self.send(requests)
+    def _send_all(self, requests: Sequence[Request], written: Sequence[bytes] = ()) -> None:
+        self.write(requests, written)
         if any(isinstance(request.reply, RedisAway) for request in requests):
             raise RedisAway
 
     def _delete_keys(self, keys: Sequence[bytes]) -> list[bytes]:
         """A delete that Redis refuses counts as done, since asking again would not help."""
         pairs = [(self.revocation(key), Request(key, ("DEL", key), repeatable=True)) for key in keys]
-        self.send([request for pair in pairs for request in pair])
+        self.write([request for pair in pairs for request in pair], keys)
         return [pair[1].key for pair in pairs if not any(isinstance(each.reply, RedisAway) for each in pair)]
 
     def _heal(self) -> None:

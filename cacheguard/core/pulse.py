@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from time import monotonic, time
+from time import time
 from typing import NamedTuple
 
 from msgspec.msgpack import encode
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.client.link import Link
+from cacheguard.core.clock import monotonic
 from cacheguard.core.hotkeys.heat import Heat, parse_ranking, sample
 from cacheguard.core.hotkeys.pins import Pins
 from cacheguard.core.local.tier import LocalTier

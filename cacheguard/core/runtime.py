@@ -84,6 +84,10 @@ class Runtime:
         self.watchdog.start()
         self.heartbeat.loop.start()
 
+    def may_hold(self) -> bool:
+        """Return whether this process would hear of a write to a value that it kept in memory now."""
+        return not self.listener.loop.stopped and self.lease.follows_log()
+
     def _watch(self) -> None:
         self.link.recover()
         self.writers.extend()

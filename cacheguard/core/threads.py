@@ -5,12 +5,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from time import monotonic
+from contextvars import Context
 from weakref import WeakSet
 
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Unserved
 
 logger = logging.getLogger("cacheguard")
@@ -24,6 +25,14 @@ class _Forked(BaseException):
 
     def __init__(self, resume: Callable[[], object]) -> None:
         self.resume = resume
+
+
+def start_thread(target: Callable[[], object], name: str, daemon: bool = True) -> None:
+    """Start a thread in an empty context.
+
+    Free-threaded Python would give it a copy of its starter's context variables, such as a request's.
+    """
+    threading.Thread(target=Context().run, args=(target,), name=name, daemon=daemon).start()
 
 
 class Loop:
@@ -45,7 +54,7 @@ class Loop:
     def start(self) -> None:
         if not self.stopped and self._unstarted.acquire(blocking=False):
             try:
-                threading.Thread(target=self._run, name=self._name, daemon=True).start()
+                start_thread(self._run, self._name)
             except RuntimeError:  # the interpreter is exiting
                 self.stopped = True
 
@@ -98,6 +107,17 @@ def halt_inherited() -> None:
         loop.stopped = True
     for loop in loops:
         loop.halt_in_child()
+
+
+def keep_renewing(renew: Callable[[], bool], every: float, stop: threading.Event) -> None:
+    """Call `renew` on a thread of its own, until it returns False or `stop` is set."""
+
+    def step() -> None:
+        if stop.wait(every) or not renew():
+            loop.stop()
+
+    loop = Loop("renewal", step, pause=0)
+    loop.start()
 
 
 class Workers:

@@ -1,6 +1,7 @@
 import logging
 import math
-from time import monotonic
+
+from cacheguard.core.clock import monotonic
 
 logger = logging.getLogger("cacheguard")
 

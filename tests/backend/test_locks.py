@@ -6,7 +6,7 @@ import redis_lock
 from redis.exceptions import LockError
 
 from cacheguard.backend import RedisUnavailable, locks
-from cacheguard.backend.renewal import keep_renewing
+from cacheguard.core.threads import keep_renewing
 from tests.backend.support import DJANGO_REDIS, make, raw, together
 from tools.servers import wait_until
 

@@ -100,8 +100,7 @@ def test_a_cluster_without_its_option_is_named(cluster):
 @pytest.mark.parametrize(
     ("params", "code", "cause"),
     [
-        (entry(URL, IGNORE_EXCEPTION=True), "E020", "Did you mean 'IGNORE_EXCEPTIONS'"),
-        (entry(URL, DB=3), "E020", "Did you mean 'db'"),
+        (entry(URL, LOCAL="maybe"), "E004", "LOCAL must be True or False"),
         (entry(URL, pasword="secret"), "E020", "Did you mean 'password'"),
         (entry(URL, CONNECTION_POOL_KWARGS={"ssl": True}), "E020", "rediss://"),
         (entry(f"{URL}?databse=3"), "E020", "'databse' is unknown"),
@@ -125,4 +124,20 @@ def test_what_would_be_ignored_or_misread_is_a_check_error_and_raises(errors, pa
 def test_a_class_of_the_projects_may_have_options_of_its_own(single, errors):
     params = entry(single.url, SERIALIZER=f"{__name__}.OwnSerializer", INDENT=2)
     assert make(params).get_or_set("key", "value") == "value"
-    assert [code for code, _ in errors(params)] == ["cacheguard.E020"]
+    assert errors(params) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [
+        ("HEALTH_CHECK_CLASS", "W020", "ignores the option 'HEALTH_CHECK_CLASS'"),
+        ("IGNORE_EXCEPTION", "E020", "Did you mean 'IGNORE_EXCEPTIONS'"),
+        ("DB", "E020", "Did you mean 'db'"),
+    ],
+)
+def test_a_key_of_the_sites_own_is_reported_and_the_cache_works(single, settings, name, code, words):
+    params = entry(single.url, **{name: 3})
+    settings.CACHES = {**settings.CACHES, "checked": params}
+    (found,) = [each for each in checks.run_checks(tags=[checks.Tags.caches]) if "'checked'" in each.msg]
+    assert (found.id, words in found.msg) == (f"cacheguard.{code}", True)
+    assert make(params).get_or_set("key", "value") == "value"

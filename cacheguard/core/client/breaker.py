@@ -3,9 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable
-from time import monotonic
 
 from cacheguard import signals
+from cacheguard.core.clock import monotonic
 
 logger = logging.getLogger("cacheguard")
 

@@ -29,7 +29,7 @@ class Request(Struct, eq=False):
     # The whole command, or the script's arguments after ARGV[1], which is the server's identity.
     arguments: Sequence[str | bytes | int]
     script: Script | None = None
-    keys: Sequence[str] = ()
+    keys: Sequence[str | bytes] = ()
     node: Node | None = None
     # Whether running it twice does no harm, so that it may be sent again when its connection breaks.
     repeatable: bool = False

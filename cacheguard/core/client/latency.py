@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import sleep
 
 import redis
 
 from cacheguard.core.client.node import Node
+from cacheguard.core.clock import monotonic
 
 # A round trip is slow if it takes this many times as long as the database's quickest recent answer,
 TIMES_THE_DATABASE = 3

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
-from time import monotonic
 from typing import Any
 
 from redis.exceptions import ResponseError, TryAgainError
@@ -18,6 +17,7 @@ from cacheguard.core.client.node import FAULTS, IDENTIFY, Command, Node, is_outa
 from cacheguard.core.client.script import Script
 from cacheguard.core.client.topology import Topology
 from cacheguard.core.client.transport import Transport, glob_escape
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.reasons import Reason
 

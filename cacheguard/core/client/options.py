@@ -19,7 +19,7 @@ Options = Mapping[str, Any]
 
 TIMEOUTS = ("socket_timeout", "socket_connect_timeout")
 
-_FLAGS = ("CLUSTER", "IGNORE_EXCEPTIONS", "CLOSE_CONNECTION", "REPLICA_READ_ONLY")
+_FLAGS = ("CLUSTER", "LOCAL", "IGNORE_EXCEPTIONS", "CLOSE_CONNECTION", "REPLICA_READ_ONLY")
 _FLAG_WORDS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
     ("false", "0", "no", "off", "", "none"), False
 )
@@ -102,11 +102,19 @@ def parse(url: str) -> dict[str, Any]:
     )
 
 
-def unknown_options(params: Options) -> Iterator[str]:
-    """Describe each option of a normalized entry that neither we, django-redis nor redis-py would read."""
+def unknown_options(params: Options) -> list[str]:
+    """Return the keys of a normalized entry's OPTIONS that neither we nor django-redis read. The site may."""
+    return sorted(map(str, params["OPTIONS"].keys() - _KNOWN - {"serializer"}))
+
+
+def meant_option(name: str) -> str | None:
+    """Return the option that an unknown one seems to be a misspelling of."""
+    return _closest(name, _KNOWN | _connection_arguments())
+
+
+def unknown_arguments(params: Options) -> Iterator[str]:
+    """Describe each argument for the connections that redis-py would refuse, or that would have no effect."""
     options, arguments = params["OPTIONS"], _connection_arguments()
-    for name in options.keys() - _KNOWN - {"serializer"}:
-        yield _unknown(name, _KNOWN | arguments)
     given = {name for url in params["LOCATION"] for name in parse(url)}
     for name in (given | options.get("CONNECTION_POOL_KWARGS", {}).keys()) - arguments:
         if name == "ssl":
@@ -128,10 +136,15 @@ def has_own_classes(params: Options) -> bool:
     return not all(path.startswith(("django_redis.", "redis.")) for path in paths)
 
 
-def _unknown(name: str, known: set[str]) -> str:
+def _closest(name: str, known: set[str]) -> str | None:
     spelled = {each.lower(): each for each in sorted(known)}
     close = difflib.get_close_matches(name.lower(), spelled, n=1, cutoff=0.8)
-    return f"The option {name!r} is unknown." + (f" Did you mean {spelled[close[0]]!r}?" if close else "")
+    return spelled[close[0]] if close else None
+
+
+def _unknown(name: str, known: set[str]) -> str:
+    meant = _closest(name, known)
+    return f"The option {name!r} is unknown." + (f" Did you mean {meant!r}?" if meant else "")
 
 
 @cache

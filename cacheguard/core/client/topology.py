@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from time import monotonic
 
 import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from cacheguard.core.client.node import FAULTS, IdentifiedNode, Node
 from cacheguard.core.client.options import TIMEOUTS, Options, normalize, parse
+from cacheguard.core.clock import monotonic
 
 Address = tuple[str, int]
 

@@ -8,9 +8,9 @@ only until that lease ends.
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from time import monotonic
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.local.tier import LocalEntry, LocalTier
 from cacheguard.core.slots.log import LEASE_LENGTH, InvalidationLog, Position
@@ -58,15 +58,17 @@ class ProcessLease:
             return None
         return self._local.recall(key, now)
 
+    def follows_log(self) -> bool:
+        """Return whether there is a position to follow the log from. Nothing can be kept without one."""
+        if self.loop.stopped or not self._log.is_up:
+            return False
+        if self._seen is None:
+            with suppress(RedisAway):
+                self.renew(monotonic())
+        return self._seen is not None
+
     def hold_length(self, now: float) -> int:
         """Return for how many milliseconds this process asks to be listed as a holder."""
-        if self.loop.stopped or not self._log.is_up:
-            return 0
-        if self._seen is None:  # nothing can be kept until there is a position to follow the log from
-            try:
-                self.renew(now)
-            except RedisAway:
-                return 0
         return milliseconds(min(FIRST_HOLD + 4 * (now - self._born), LONGEST_HOLD))
 
     def renew(self, needed_until: float) -> None:

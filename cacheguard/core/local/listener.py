@@ -4,13 +4,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
-from time import monotonic
 
 from msgspec.msgpack import Decoder
 from redis.connection import AbstractConnection
 from redis.exceptions import NoPermissionError
 
 from cacheguard.core.client.link import FAULTS, Link
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.local.tier import LocalTier
 from cacheguard.core.slots.log import InvalidationLog, Wakeup

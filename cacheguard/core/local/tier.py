@@ -7,10 +7,10 @@ one only if it is read there. So any number of values that are read once displac
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from time import monotonic
 from typing import Any
 
 from cacheguard.core.audit import Trust
+from cacheguard.core.clock import monotonic
 from cacheguard.core.slots.source import Source
 
 # One slot that a value was read from.

@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any, TypeVar
+
+from cacheguard.core.clock import monotonic
 
 T = TypeVar("T")
 

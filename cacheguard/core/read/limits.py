@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import sleep
 from typing import TypeVar
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Overloaded
 from cacheguard.reasons import Reason
 

@@ -70,7 +70,7 @@ class Kept(Struct):
 
 def hold_length(runtime: Runtime, source: Source, now: float) -> int:
     """Return for how many milliseconds to ask to hold a source's values."""
-    return runtime.lease.hold_length(now) if source.policy.local and not runtime.listener.loop.stopped else 0
+    return runtime.lease.hold_length(now) if source.policy.local and runtime.may_hold() else 0
 
 
 def end_of_hold(asked: float, length: int) -> float:

@@ -3,9 +3,9 @@
 import math
 import threading
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from time import monotonic
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass
 from cacheguard.core.local.sizes import size_of, unshared
 from cacheguard.core.local.tier import LocalEntry, Part

@@ -5,11 +5,11 @@ write can have come unheard. Otherwise Redis is asked whether the slot still has
 """
 
 from collections.abc import Sequence
-from time import monotonic
 
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
 from cacheguard.core.local.tier import LocalTier
 from cacheguard.core.read.read_slots import Answer, ask

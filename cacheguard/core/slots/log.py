@@ -1,7 +1,6 @@
 """Write locks, the invalidation log and process leases as Python calls. lua/log.lua describes the log."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from time import monotonic
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,6 +8,7 @@ from msgspec.msgpack import Decoder, encode
 
 from cacheguard.core.client.link import Call, Link
 from cacheguard.core.client.script import Script
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.source import Source, milliseconds

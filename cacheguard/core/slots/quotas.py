@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from time import monotonic
 
 from cacheguard.conf import Project
 from cacheguard.core.client.link import Call, Link
+from cacheguard.core.clock import monotonic
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.scripts import BATCH
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, Source, milliseconds
