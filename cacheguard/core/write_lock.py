@@ -7,6 +7,7 @@ from time import monotonic
 
 from cacheguard.core.client.link import Link
 from cacheguard.core.errors import RedisAway
+from cacheguard.core.late_writes import LateWrites
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.local.tier import LocalTier
 from cacheguard.core.slots.log import LOG, InvalidationLog, Rows, Wakeup
@@ -31,6 +32,7 @@ class WriteLock:
         self._local = writers.local
         self._listener = writers.listener
         self._held = writers.held
+        self._late = writers.late
         self._extended = monotonic()
         self._extending = threading.Lock()
         self._has_waited = False
@@ -50,6 +52,7 @@ class WriteLock:
         """As `acquire`, for a lock that is held already. It is taken again only if Redis has lost it."""
         if not (self._log.is_intact(self._names, self._token) and self._has_waited):
             self.take()
+            self._late.note(self._names)
         self._log.refuse_new_primary()
 
     def take(self) -> None:
@@ -98,8 +101,9 @@ class WriteLock:
             self._names, self.stored = revoked.names, revoked.stored
         finally:
             self._local.revoke(self._names)
-        # There are holders only if the lock was lost or ran out.
-        self._await_holders(revoked.woken)
+        if revoked.is_logged:  # the lock was lost, ran out or was never taken
+            self._await_holders(revoked.woken)
+            self._late.note(self._names)
 
 
 class Writers:
@@ -113,6 +117,7 @@ class Writers:
         self.log = log
         self.local = local
         self.listener = listener
+        self.late = LateWrites(link)
         # The watchdog extends these.
         self.held: set[WriteLock] = set()
 

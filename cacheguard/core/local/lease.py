@@ -13,7 +13,7 @@ from cacheguard.core.audit import Audit
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.local.tier import LocalEntry, LocalTier
-from cacheguard.core.slots.log import LEASE_LENGTH, InvalidationLog, Position
+from cacheguard.core.slots.log import LEASE_LENGTH, InvalidationLog, Logged, Position
 from cacheguard.core.slots.source import milliseconds
 from cacheguard.core.threads import Loop
 
@@ -36,6 +36,8 @@ class ProcessLease:
         self._local = local
         self._require = require
         self._seen: Position | None = None
+        # When the latest lease was asked for.
+        self._asked = 0.0
         self._born = self._lapsed = monotonic()
         self._renewing = threading.Lock()
         self._extending = threading.Lock()
@@ -78,18 +80,30 @@ class ProcessLease:
             if needed_until < local.leased_until or self.loop.stopped:
                 return
             asked = monotonic()
-            seen, slots = self._log.renew(LENGTH, self._seen)
-            self._drop_logged(slots)
-            self._seen = seen
+            seen, logged = self._log.renew(LENGTH, self._seen)
+            self._note_missed(logged, asked - seen.time / 1000)
+            self._drop_logged(logged)
+            self._seen, self._asked = seen, asked
             with self._extending:
                 if asked >= self._lapsed:
                     local.leased_until, local.renew_at = asked + LENGTH * USED, asked + LENGTH * RENEW_AT
 
-    def _drop_logged(self, slots: list[str] | None) -> None:
-        if slots is None:
+    def _note_missed(self, logged: list[Logged] | None, offset: float) -> None:
+        """Note the writes under the last lease whose slots are still held. `offset` converts their times."""
+        if self._seen is None:
+            return
+        local, lease = self._local, (self._asked, self._asked + LENGTH)
+        if logged is None:
+            local.missed.add_gap(lease)
+        for entry in logged or ():
+            if entry.request and entry.time <= self._seen.time + milliseconds(LENGTH):
+                local.note_missed(entry.request, entry.slots, offset + entry.time / 1000, lease)
+
+    def _drop_logged(self, logged: list[Logged] | None) -> None:
+        if logged is None:
             self._local.revoke_all()
         else:
-            self._local.revoke(slots)
+            self._local.revoke({slot for entry in logged for slot in entry.slots})
 
     def lapse(self) -> None:
         """Serve nothing from memory until the log has been read again."""

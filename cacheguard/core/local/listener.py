@@ -88,7 +88,8 @@ class Listener:
                 self._note(Wakeup(*body.decode().split(" ", 1)))
             elif verb == b"drop":
                 writer, request, keys = _decode_drop(body)
-                self._local.revoke(self._log.names_of(keys))
+                self._local.revoke(names := self._log.names_of(keys))
+                self._local.missed.cancel(request, names)
                 requests.append((writer, request))
             if not connection.can_read(0):
                 break

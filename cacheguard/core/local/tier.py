@@ -11,6 +11,7 @@ from typing import Any
 
 from cacheguard.core.audit import Trust
 from cacheguard.core.clock import monotonic
+from cacheguard.core.local.missed import MissedWrites
 from cacheguard.core.slots.source import Source
 
 # One slot that a value was read from.
@@ -88,6 +89,7 @@ class LocalTier:
         self.version = 0
         self._revoked_in: dict[str, int] = {}
         self._forgotten = 0
+        self.missed = MissedWrites()
         self._read: list[LocalEntry] = []
         self._hits: dict[Part, int] = defaultdict(int)
         self._purged = monotonic()
@@ -194,6 +196,18 @@ class LocalTier:
                             self._last_reads[hash(key)] = entry.reads + entry.hits
             # Last, since until here a reader could pick up a generation, and read other slots under it.
             self.version = version
+
+    def note_missed(
+        self, request: str, slots: Iterable[str], written: float, lease: tuple[float, float]
+    ) -> None:
+        """Note which of a write's slots have an entry that is older than the write."""
+        with self._lock:
+            by_slot, entries = self._by_slot, self.entries
+            held = [
+                each for each in slots if any(entries[key].created < written for key in by_slot.get(each, ()))
+            ]
+            if held:
+                self.missed.add(request, held, lease)
 
     def revoke_all(self) -> None:
         with self._lock:

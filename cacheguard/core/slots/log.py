@@ -36,6 +36,16 @@ class Position(NamedTuple):
     epoch: bytes
     entry: int
     witnessed: list[list[bytes]]
+    # Redis's time in milliseconds, when the log ended here.
+    time: int = 0
+
+
+class Logged(NamedTuple):
+    """One entry of the log. That of an earlier release has no time and no request."""
+
+    slots: list[str]
+    time: int = 0
+    request: str = ""
 
 
 class _Reply(Struct, array_like=True):
@@ -48,6 +58,7 @@ class _Reply(Struct, array_like=True):
     must_post: bool
     holders: list[tuple[str, list[str]]]
     woken: list[tuple[str, int]]
+    is_logged: bool
 
 
 _decode_reply = Decoder(_Reply).decode
@@ -65,10 +76,13 @@ class Revoked(Struct):
     stored: set[str] = set()
     # For each wakeup, when the lease that its holder had at that moment ends.
     woken: dict[Wakeup, float] = {}
+    # Whether every process is told to drop slots. After an unlock, that means that the lock was lost.
+    is_logged: bool = False
 
     def note(self, reply: _Reply, request: str, names: Sequence[str]) -> None:
         """Add the reply to one script, which was called with these slots."""
         name_at = names.__getitem__
+        self.is_logged |= reply.is_logged
         self.had_rows.update(map(name_at, reply.had_rows))
         self.contended.update(map(name_at, reply.contended))
         self.stored.update(map(name_at, reply.stored))
@@ -182,23 +196,26 @@ class InvalidationLog:
         if monotonic() < self._link.node_for(LOG).serves_from:
             raise RedisAway(Reason.NEW_PRIMARY)
 
-    def renew(self, length: float, seen: Position | None) -> tuple[Position, list[str] | None]:
-        """Set our lease, and return the log's position and the slots that others logged since `seen`.
+    def renew(self, length: float, seen: Position | None) -> tuple[Position, list[Logged] | None]:
+        """Set our lease, and return the log's position and what others logged since `seen`.
 
-        The slots are None if some of those entries are gone.
+        That is None if some of those entries are gone.
         """
         link, channel, known = self._link, self._tokens.channel, seen or Position(b"", 0, [])
         options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry))
         calls: list[Call] = [(scripts.LEASE, _KEYS, [options])]
         if witness := next(filter(link.is_up, self._witnesses()), ""):
             calls.append((scripts.VERSIONS, [witness], [self._tokens.new()]))
-        (epoch, head, entries), *witnessed = link.run_all(calls)
-        position = Position(epoch, head, witnessed)
+        (epoch, head, time, entries), *witnessed = link.run_all(calls)
+        position = Position(epoch, head, witnessed, time)
         if entries is None or witnessed != known.witnessed:
             return position, None
-        # A process drops its own copies as it writes.
-        keys = {key for writer, keys in map(_decode_entry, entries) if writer != channel for key in keys}
-        return position, self.names_of(keys)
+        logged = []
+        for source, keys in map(_decode_entry, entries):
+            writer, at, request = source.rsplit("\n", 2) if "\n" in source else (source, "0", "")
+            if writer != channel:  # a process drops its own copies as it writes
+                logged.append(Logged(self.names_of(keys), int(at), request))
+        return position, logged
 
     def acknowledge(self, requests: Iterable[tuple[str, str]]) -> None:
         """Tell each (writer, request) that this process has dropped the slots."""

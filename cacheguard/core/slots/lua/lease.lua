@@ -1,5 +1,5 @@
 -- Set a process lease to `length`. KEYS are the log and the leases. Replies with the log's epoch and head,
--- and the entries after `seen`, or nil in their place if some are gone.
+-- the time, and the entries after `seen`, or nil in their place if some are gone.
 local process, length, known_epoch, seen = unpack(cmsgpack.unpack(ARGV[2]))
 -- A script that starts with a delete may go on writing when Redis is full.
 ask('ZREMRANGEBYSCORE', KEYS[2], 0, now - 1)
@@ -7,10 +7,10 @@ redis.call('ZADD', KEYS[2], now + length, process)
 cover(KEYS[2], length + BRIEF)
 local epoch, head, tail = open_log(KEYS[1])
 redis.call('PEXPIRE', KEYS[1], LOG_LIFE)
-if epoch ~= known_epoch or seen < tail or seen > head then return {epoch, head, false} end
+if epoch ~= known_epoch or seen < tail or seen > head then return {epoch, head, now, false} end
 local entries = {}
 for number = seen + 1, head do
   local entry = redis.call('HGET', KEYS[1], number)
   if string.sub(entry, 1, 1) == '+' then entries[#entries + 1] = string.sub(entry, 2) end
 end
-return {epoch, head, entries}
+return {epoch, head, now, entries}

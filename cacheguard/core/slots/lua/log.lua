@@ -2,8 +2,10 @@
 --   epoch       changes whenever entries may have been lost
 --   head, tail  the entries are numbered tail + 1 to head
 --   bytes       their size
---   <number>    a sign, then MessagePack {process, keys}. "+": every process must drop these slots.
+--   <number>    a sign, then MessagePack {process, keys}. "+": every process must drop these slots, and
+--               the process is followed by the time and the request, each on a line of its own.
 --               "-": these slots were unlocked, which matters only to store.lua.
+--   l<bucket>   see late.lua
 -- It expires when no process has renewed its lease for LOG_LIFE.
 -- Beside it, a sorted set has the deadline of each process lease.
 local LOG_BYTES, ENTRY_BYTES, LOG_LIFE = 1048576, 64, 7200000
@@ -39,7 +41,7 @@ end
 -- Log the keys, and wake those `holders` ({process, its keys} each) whose lease is live: any other reads the
 -- log before it uses memory again. Returns {process, what is left of its lease} for each one that was woken.
 local function post(log, leases, process, keys, holders, request)
-  append(log, '+', process, keys)
+  append(log, '+', process .. '\n' .. now .. '\n' .. request, keys)
   local woken = {}
   for _, holder in ipairs(holders) do
     local deadline = tonumber(ask('ZSCORE', leases, holder[1])) or 0

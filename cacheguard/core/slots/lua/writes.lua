@@ -35,12 +35,12 @@ local function writes_of(key, is_written)
 end
 
 local function finish(must_post)
-  local log, keys, woken = KEYS[slots + 1], {unpack(KEYS, 1, slots)}, {}
+  local log, keys, woken, is_logged = KEYS[slots + 1], {unpack(KEYS, 1, slots)}, {}, must_post
   if log and must_post then
     woken, holders, must_post = post(log, KEYS[slots + 2], process, keys, holders, request), {}, false
   elseif log then
     append(log, '-', process, keys)
   end
-  return cmsgpack.pack({had_rows, contended, stored, copies, must_post, holders, woken})
+  return cmsgpack.pack({had_rows, contended, stored, copies, must_post, holders, woken, is_logged})
 end
 
