@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from time import monotonic
 
 from cacheguard.core.client.link import Link
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.late_writes import LateWrites
 from cacheguard.core.local.listener import Listener

@@ -217,7 +217,7 @@ def read_back(instance: Model | None = None, created: bool = False, using: str =
     connection, table = connections[using], registry().tables[table_of(model)]
     tracker = tracker_of(connection)
     if tracker.may_read_back(not created) and (key := table.key.key_of(instance.pk, connection)):
-        slot = current().database(connection).slots.row_prefix(table) + key
+        slot = current().database(connection).slots.row(table, key)
         tracker.read_back(ReadBack(slot, key, not created, _Refill(model, using)))
 
 

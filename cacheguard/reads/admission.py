@@ -7,11 +7,11 @@ reason, `admit` is one function.
 from asyncio import _get_running_loop
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from time import monotonic
 
 from django.db import Error
 from msgspec import Struct, structs
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass
 from cacheguard.databases.base.connections import thread_connection
 from cacheguard.databases.database import Database

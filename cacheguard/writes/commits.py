@@ -83,7 +83,7 @@ class Commit:
         for slot, row in self._write_set.returned.items():
             if slot in self._lock.had_rows:
                 with suppress(CodecError):
-                    if len(payload := row.source.encode(row.value)) <= row.source.policy.max_bytes:
+                    if len(payload := row.source.pack(row.key, row.value)) <= row.source.policy.max_bytes:
                         yield slot, (row.source, payload)
 
     def _is_answering(self) -> bool:

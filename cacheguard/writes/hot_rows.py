@@ -9,12 +9,13 @@ import os
 import threading
 from contextlib import suppress
 from functools import lru_cache
-from time import monotonic, sleep
+from time import sleep
 from typing import NamedTuple
 
 from cachetools import TTLCache
 from django.db import DataError, Error
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
 from cacheguard.databases.base.statement import Verb, Write
@@ -46,7 +47,7 @@ class HotRow(NamedTuple):
 
     @property
     def slot(self) -> str:
-        return self.database.slots.row_prefix(self.table) + self.key
+        return self.database.slots.row(self.table, self.key)
 
     @property
     def change(self) -> Change:

@@ -178,8 +178,8 @@ class Tracker(Transactions):
                 raise
             if change is not None:
                 self._add([change])
-                if execution.returned and change.keys:
-                    self.write_set.keep(next(iter(change.keys)), execution.returned)
+                if execution.returned:
+                    self.write_set.keep(execution.returned)
         return change
 
     def _execute_alone(

@@ -69,9 +69,9 @@ class WriteSet:
         """Return changes that lock all of these slots, for a record."""
         return [change for each in self._changes.values() for change in each]
 
-    def keep(self, key: str, row: ReturnedRow) -> None:
+    def keep(self, row: ReturnedRow) -> None:
         """Remember a row that was just added as a change."""
-        if (slot := row.source.prefix + key) in self._slots and len(self.returned) < MAX_SAVED:
+        if (slot := row.source.slot(row.key)) in self._slots and len(self.returned) < MAX_SAVED:
             self.returned[slot] = row
 
     def events(self) -> Iterator[tuple[tuple[str, str], int]]:

@@ -32,7 +32,8 @@ class ReadFromReplica:
         return "default"
 
 
-def test_a_lagging_replica_never_fills_the_cache(items, settings):
+def test_a_lagging_replica_never_fills_the_cache(items, settings, monkeypatch):
+    monkeypatch.setitem(connections["other"].settings_dict["TEST"], "MIRROR", "default")
     Item.objects.using("other").create(pk=1, stock=10)
     settings.DATABASE_ROUTERS = [ReadFromReplica()]
     set_stock(3)

@@ -82,4 +82,5 @@ class ReturnedRow(NamedTuple):
     """A saved row as its statement returned it."""
 
     source: Source
+    key: str
     value: Value

@@ -45,8 +45,9 @@ class PostgreSQLExecution(Execution):
         before = self._send_after(statements, self._returning(columns), old_values_at)
         written = self._take_returned(len(columns))
         # The driver reads a moment by the session's time zone, which any function may have changed.
-        if written and len(written) == 1 and has_djangos_time_zone(self._connection):
-            self.returned = ReturnedRow(save.source, tuple([written[0][at] for at in positions]))
+        key = self._watched.key_of(written[0]) if written and len(written) == 1 else None
+        if written and key is not None and has_djangos_time_zone(self._connection):
+            self.returned = ReturnedRow(save.source, key, tuple([written[0][at] for at in positions]))
         return self._from_rows(before, written)
 
     def run_in_time(self, seconds: float) -> int:
