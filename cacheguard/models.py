@@ -43,7 +43,7 @@ class Watch(models.Model):
     # Whether the triggers pass over the statements that this cache has marked as its own.
     accepts_marks = models.BooleanField()
     # A digest of the table's catalogue entry. It is empty while the table has yet to be invalidated.
-    fingerprint = models.CharField(max_length=12)
+    version = models.CharField(max_length=12)
 
     objects = Unexported()
 

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from time import monotonic
 from typing import Protocol
+
+from cacheguard.core.clock import monotonic
 
 logger = logging.getLogger("cacheguard")
 
@@ -49,6 +50,8 @@ class Audit(Trust):
         self.doubted = 0.0
         self.failed = 0.0
         self.failure = ""
+        # The last span in which the slots were not trusted. A read that began in it waited for its end.
+        self.pause = (0.0, 0.0)
 
     @property
     def is_able(self) -> bool:
@@ -61,6 +64,8 @@ class Audit(Trust):
         self.trusted_until = 0.0
 
     def trust_from(self, began: float) -> None:
+        if (now := monotonic()) >= self.trusted_until:
+            self.pause = (self.trusted_until or self.doubted, now)
         self.trusted_until = max(began, self.began) + TRUST
         if self.began <= self.doubted:  # checked last, so that a doubt from another thread is never lost
             self.trusted_until = 0.0

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic
 
 from django.core.exceptions import SynchronousOnlyOperation
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.auditor import Auditor
 from cacheguard.core.client.link import Link
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended, RedisAway
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.pulse import Pulse

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from time import monotonic
 
 from django.db import Error, connections
 
+from cacheguard.core.clock import monotonic
 from cacheguard.databases.base.catalogue import Vendor
 from cacheguard.databases.base.connections import execute_untracked, separate_connection
 from cacheguard.databases.session import Address, address_of

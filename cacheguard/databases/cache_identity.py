@@ -2,8 +2,9 @@
 
 import secrets
 from contextlib import suppress
-from time import monotonic, time
+from time import time
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
 from cacheguard.databases.base.metadata import digest

@@ -4,17 +4,19 @@ import logging
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from time import monotonic
 from typing import NamedTuple
 
+from django.apps import apps
 from django.db import Error
 from msgspec import json
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass
 from cacheguard.core.runtime import Runtime
 from cacheguard.databases.audit_connection import AuditConnection
-from cacheguard.databases.base.connections import Row, execute_untracked, in_test_case
+from cacheguard.databases.base.catalogue import UNREADABLE
+from cacheguard.databases.base.connections import Row, in_test_case
 from cacheguard.databases.base.metadata import (
     Catalogue,
     Relation,
@@ -33,7 +35,7 @@ from cacheguard.databases.tenants import Tenants
 from cacheguard.databases.vendors import triggers_of
 from cacheguard.dependencies import SlotNames
 from cacheguard.reasons import Reason
-from cacheguard.schema.tables import Table, registry
+from cacheguard.schema.tables import Table, registry, table_of
 from cacheguard.schema.types import Connection
 
 logger = logging.getLogger("cacheguard")
@@ -127,21 +129,30 @@ class Database:
     # Writing
 
     def catalogue(self, connection: Connection) -> Catalogue:
+        """Return what a writer has to know. A catalogue that can't be read fails no write."""
         if monotonic() > self._catalogue_until and self.vendor.supported:
-            vendor, tables = self.vendor, registry().tables.values()
-            names = {relation_name(table) for table in tables}
-            sql = f"SELECT ({vendor.catalogue_sql(names)}), ({vendor.relations_sql(names)})"
-            ((catalogue, answer),) = execute_untracked(connection, sql)
-            relations = vendor.relations(names, answer)
-            recorded = frozenset(
-                table.name
-                for table in tables
-                if (found := relations[relation_name(table)])
-                and all(layout_of(table) in each.layouts for each in found)
-            )
-            self._catalogue = vendor.catalogue(catalogue)._replace(recorded=recorded)
-            self._catalogue_until = monotonic() + CATALOGUE_LIFE
+            try:
+                self._catalogue, life = self._read_catalogue(connection), CATALOGUE_LIFE
+            except UNREADABLE as error:
+                if isinstance(error, Error) and not self.vendor.is_answering(connection):
+                    raise
+                self.runtime.warn(f"The catalogue of the database {self.alias!r} can't be read: {error}")
+                self._catalogue, life = Catalogue(is_known=False), REFUSAL_LIFE
+            self._catalogue_until = monotonic() + life
         return self._catalogue
+
+    def _read_catalogue(self, connection: Connection) -> Catalogue:
+        vendor, tables = self.vendor, registry().tables.values()
+        names = {relation_name(table) for table in tables}
+        answers = vendor.ask(connection, vendor.catalogue_sql(names), vendor.relations_sql(names))
+        catalogue, relations = vendor.catalogue(answers[0]), vendor.relations(names, answers[1])
+        recorded = frozenset(
+            table.name
+            for table in tables
+            if (found := relations[relation_name(table)])
+            and all(layout_of(table) in each.layouts for each in found)
+        )
+        return catalogue._replace(recorded=recorded, indirect=catalogue.indirect | _misdeclared(catalogue))
 
     def forget_catalogue(self) -> None:
         self._catalogue_until = 0.0
@@ -150,7 +161,11 @@ class Database:
     def marked(self, connection: Connection, table: Table, sql: str) -> AbstractContextManager[str]:
         """Yield a statement that leaves no record. The caller invalidates what it changes in `table`."""
         catalogue = self.catalogue(connection)
-        if table.name in catalogue.indirect or not (cache := self._cache.number()):
+        if (
+            table.name in catalogue.indirect
+            or not catalogue.may_record
+            or not (cache := self._cache.number())
+        ):
             return nullcontext(sql)
         return self.triggers.marked(connection, catalogue, table, cache, sql)
 
@@ -277,6 +292,16 @@ class Database:
             if found and (problem := problem or self._problem(table, found)):
                 problems[table.label] = problem.advice
         return problems
+
+
+def _misdeclared(catalogue: Catalogue) -> set[str]:
+    """Return the tables with a generated column that a model takes for an ordinary one."""
+    return {
+        table_of(model)
+        for model in (apps.get_models() if catalogue.generated else ())
+        for field in model._meta.local_concrete_fields
+        if not field.generated and field.column in catalogue.generated.get(table_of(model), ())
+    }
 
 
 def _ambiguity(table: Table, relations: Sequence[Relation]) -> Problem | None:

@@ -7,17 +7,18 @@ the table's catalogue entry. A restore, a dropped trigger or row security change
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from time import monotonic
 from typing import NamedTuple
 
 from django.db import Error
-from msgspec import DecodeError, json
+from msgspec import json
 
 from cacheguard.core.audit import LedgerError
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
 from cacheguard.databases import records
 from cacheguard.databases.audit_connection import AuditConnection
+from cacheguard.databases.base.catalogue import UNREADABLE
 from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.base.metadata import (
     RECORDS,
@@ -55,7 +56,7 @@ class Watch(NamedTuple):
     root: str
     cache_id: int
     claimed_at: int
-    fingerprint: str
+    version: str
 
 
 @dataclass
@@ -98,7 +99,7 @@ class DatabaseLedger:
     def replay(self, invalidate: Invalidate) -> None:
         try:
             self._audit(self._connection.get(), invalidate)
-        except (Error, DecodeError) as error:
+        except UNREADABLE as error:
             self.close()
             raise LedgerError(unusable_tables(error)) from error
         except LedgerError:
@@ -124,9 +125,7 @@ class DatabaseLedger:
             self._target.triggers.position_sql,
             vendor.ddl_count_sql(connection),
         ]
-        ((session, watches, relations, first, pool, position, ddl_count),) = execute_untracked(
-            connection, "SELECT " + ", ".join(f"({part})" for part in parts)
-        )
+        session, watches, relations, first, pool, position, ddl_count = vendor.ask(connection, *parts)
         if cause := self._target.compare(vendor.session(connection, session)):
             raise LedgerError(f"{cause}.")
         if ddl_count is None or ddl_count != self._ddl_count:
@@ -136,7 +135,7 @@ class DatabaseLedger:
         cache = self._own_cache(watched.values())
         roots = {each.name: each.root for each in watched.values()} | roots
         is_settled = watched.keys() == roots.keys() and all(
-            each.cache_id == cache and each.fingerprint for each in watched.values()
+            each.cache_id == cache and each.version for each in watched.values()
         )
         if is_due or not is_settled or began - self._catalogue_read > self._catalogue_interval(began):
             is_complete = is_due and names >= roots.keys()
@@ -204,7 +203,7 @@ class DatabaseLedger:
             name
             for name in roots
             if name not in watched
-            or (watched[name].cache_id, watched[name].fingerprint) != (cache, fingerprints[name])
+            or (watched[name].cache_id, watched[name].version) != (cache, fingerprints[name])
         )
         if not changed:
             return
@@ -222,9 +221,9 @@ class DatabaseLedger:
         plain = [name for name in changed if not any(each.has_side_effects for each in relations[name])]
         execute_untracked(
             connection,
-            f"UPDATE {WATCHES} SET fingerprint = CASE name {cases} END, "
+            f"UPDATE {WATCHES} SET version = CASE name {cases} END, "
             f"accepts_marks = COALESCE(name IN ({literals(plain)}), false) "
-            f"WHERE cache_id = {cache} AND fingerprint = '' AND name IN ({literals(changed)})",
+            f"WHERE cache_id = {cache} AND version = '' AND name IN ({literals(changed)})",
         )
 
     def _replay_records(

@@ -3,12 +3,12 @@
 import math
 import os
 import threading
-from time import monotonic
 
 from django.conf import settings
 from django.utils.module_loading import import_string
 
 from cacheguard import conf
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import close_runtimes, runtime_for
 from cacheguard.databases.base.connections import has_no_database

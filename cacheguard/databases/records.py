@@ -94,6 +94,7 @@ class Records:
         self, triggers: Triggers, cache: CacheIdentity, catalogue: Callable[[Connection], Catalogue]
     ) -> None:
         self._triggers = triggers
+        self._vendor = triggers.vendor
         self._cache = cache
         self._catalogue = catalogue
 
@@ -131,14 +132,26 @@ class Records:
               EXISTS (SELECT 1 FROM {prefix}{WATCHES})
               AND {self._triggers.serves_sql(self._cache.number(), prefix)})
         """
-        roots = [root for (root,) in execute_untracked(connection, sql)]
+        roots = [root for (root,) in self._vendor.select_safely(connection, sql)]
         return None if len(roots) > MAX_WAITING or None in roots else frozenset(roots)
 
-    def take(self, connection: Connection) -> list[Change]:
-        """Return what the triggers recorded in the open transaction. The caller now has to invalidate it."""
-        return list(
-            decode(self._triggers.take(connection, self._catalogue(connection), self._cache.number()))
-        )
+    def waiting_changes(self, connection: Connection, table: Table) -> list[Change]:
+        """Return the changes that are waiting under the table's root. Many are given as the whole table."""
+        source = self._prefix(connection) + RECORDS
+        root = self._vendor.literal(table.root)
+        sql = f"SELECT root, layout, payload FROM {source} WHERE root = {root} LIMIT {MAX_WAITING + 1}"
+        rows = self._vendor.select_safely(connection, sql)
+        return [Change(table)] if len(rows) > MAX_WAITING else list(decode(rows))
+
+    def take(self, connection: Connection, is_final: bool = True) -> list[Change]:
+        """Return what the triggers recorded in the open transaction. The caller now has to invalidate it.
+
+        `is_final` says that the COMMIT comes next, so that deferred triggers may be run now.
+        """
+        catalogue = self._catalogue(connection)
+        if is_final and catalogue.has_deferred_triggers:
+            execute_untracked(connection, "SET CONSTRAINTS ALL IMMEDIATE")
+        return list(decode(self._triggers.take(connection, catalogue, self._cache.number())))
 
     def add_within(self, connection: Connection, changes: Iterable[Change]) -> None:
         """Record changes in their open transaction. Without the table, nothing is cached anyway."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakSet
 
-from cacheguard.databases.base.connections import observe_driver
+from cacheguard.databases.base.connections import driver_of, observe_driver
 from cacheguard.databases.base.metadata import SessionState
 from cacheguard.databases.vendors import triggers_of, vendor_of
 from cacheguard.memo import Memo
@@ -77,6 +77,7 @@ class Session:
         # Whether it has a temporary table with a guarded table's name.
         self.hides_table = False
         self._state: SessionState | None = None
+        self._driver: object = None
         self.settings = Settings({}, ())
         self.follow_settings()
 
@@ -97,8 +98,9 @@ class Session:
         self.vendor.connected(self.connection)
         triggers_of(self.connection).connected(self.connection)
         if self.vendor.has_sessions:
-            observe_driver(self.connection, self._observe)
-            if self.connection.connection in _changed_drivers:
+            self._driver = driver_of(self.connection)
+            observe_driver(self.connection, self._driver, self._observe)
+            if self._driver in _changed_drivers:
                 self.is_changed = True
                 self.forget()
 
@@ -139,8 +141,8 @@ class Session:
         self.is_changed = True
         self.is_unsettled |= until_end
         self.forget()
-        if self.vendor.has_sessions:
-            _changed_drivers.add(self.connection.connection)
+        if self._driver is not None:
+            _changed_drivers.add(self._driver)
 
     def _observe(self, sql: object, params: object) -> None:
         """See a statement that is about to run."""
@@ -148,7 +150,7 @@ class Session:
         if isinstance(sql, bytes | bytearray):
             sql = sql.decode(errors="replace")
         elif not isinstance(sql, str):
-            sql = sql.as_string(driver) if hasattr(sql, "as_string") else str(sql)
+            sql = sql.as_string(self._driver) if hasattr(sql, "as_string") else str(sql)
         is_plain = sql.startswith(_DML) and not (";" in sql and _ANOTHER_KIND.search(sql))
         if driver is None or (is_plain and "set_config" not in sql and "SET_CONFIG" not in sql):
             return

@@ -16,6 +16,7 @@ from cacheguard.schema.types import Connection
 
 _VENDORS = {"postgresql": PostgreSQL, "mysql": MySQL, "sqlite": SQLite}
 _TRIGGERS = {"postgresql": PostgreSQLTriggers, "mysql": MySQLTriggers, "sqlite": SQLiteTriggers}
+_MYSQL_DRIVERS = ("MySQLdb", "pymysql")
 EXECUTIONS: dict[str, type[Execution]] = {
     "postgresql": PostgreSQLExecution,
     "mysql": MySQLExecution,
@@ -23,9 +24,15 @@ EXECUTIONS: dict[str, type[Execution]] = {
 }
 
 
+def _name(connection: Connection) -> str:
+    """Another driver may not show us its statements and transactions, so its database counts as unknown."""
+    driver = getattr(getattr(connection, "Database", None), "__name__", "")
+    return connection.vendor if connection.vendor != "mysql" or driver in _MYSQL_DRIVERS else ""
+
+
 def vendor_of(connection: Connection) -> Vendor:
-    return _VENDORS.get(connection.vendor, Vendor)()
+    return _VENDORS.get(_name(connection), Vendor)()
 
 
 def triggers_of(connection: Connection) -> Triggers:
-    return _TRIGGERS.get(connection.vendor, Triggers)(vendor_of(connection))
+    return _TRIGGERS.get(_name(connection), Triggers)(vendor_of(connection))

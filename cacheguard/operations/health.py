@@ -2,11 +2,11 @@
 
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from time import monotonic
 
 from django.db import Error, connections, router, transaction
 
 from cacheguard.core.client.diagnosis import diagnose
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.databases.ledger import unusable_tables
 from cacheguard.databases.process import current

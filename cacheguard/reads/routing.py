@@ -1,16 +1,19 @@
 """From a model and a queryset's choice of database to the slots that may answer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 
 from django.apps import apps
-from django.db import DEFAULT_DB_ALIAS, router
+from django.db import DEFAULT_DB_ALIAS, Error, connections, router
 
 from cacheguard import conf
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass
-from cacheguard.databases.database import Database
+from cacheguard.databases.database import REFUSAL_LIFE, Database
 from cacheguard.databases.process import current
+from cacheguard.databases.replicas import is_replica
 from cacheguard.memo import Memo
 from cacheguard.reads.admission import Admission, admit
 from cacheguard.reads.rows import CachedModel
@@ -22,6 +25,8 @@ from cacheguard.schema.types import Hints, ModelClass
 MAX_CACHED_MODELS = 20_000
 
 _models: Memo[CachedModel] = Memo(MAX_CACHED_MODELS)
+# By a primary's alias: until when the reads of its replicas leave it alone.
+_down_until: dict[str, float] = {}
 
 
 def policy_of(model: ModelClass) -> conf.Policy:
@@ -43,35 +48,63 @@ def _policy(model: ModelClass, known: Registry) -> conf.Policy:
     )
 
 
-def route(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, str]:
-    """Return the alias that Django would read from, and that of its primary."""
-    if not (router.routers or using or hints):
-        return DEFAULT_DB_ALIAS, DEFAULT_DB_ALIAS
-    if not router.routers:
-        instance = hints.get("instance")
-        alias = primary = using or (instance is not None and instance._state.db) or DEFAULT_DB_ALIAS
-        usual = DEFAULT_DB_ALIAS
-    else:
-        # Where the routers read from one alias and write to another, the first is a replica of the second.
-        alias = using or router.db_for_read(model, **hints)
+def _primary_of(model: ModelClass, alias: str, hints: Hints | None) -> str:
+    """Return the alias on which to fill what Django would read from `alias`."""
+    primary, usual = alias, DEFAULT_DB_ALIAS
+    if router.routers:
         try:
-            primary = using or router.db_for_write(model, **hints)
-            usual = router.db_for_write(model) if using or hints else primary
+            written = alias if hints is None else router.db_for_write(model, **hints)
+            usual = written if hints == {} else router.db_for_write(model)
         except Exception:  # some routers forbid writes in a read-only request
             raise Bypass(Reason.NO_WRITE_DATABASE) from None
+        if written != alias:
+            with _trying(written):
+                primary = written if is_replica(connections[alias], connections[written]) else alias
     # Any other alias may be a replica, whose writes no connection of ours sees.
     if primary != usual and primary not in current().project.databases:
         raise Bypass(Reason.NOT_LISTED, primary)
-    return alias, primary
+    return primary
+
+
+@contextmanager
+def _trying(primary: str) -> Iterator[None]:
+    """Leave a read to its replica if the primary fails, and for a while don't wait for that again."""
+    if monotonic() < _down_until.get(primary, 0.0):
+        raise Bypass(Reason.DATABASE_DOWN)
+    try:
+        yield
+    except Error:
+        _down_until[primary] = monotonic() + REFUSAL_LIFE
+        raise Bypass(Reason.DATABASE_DOWN) from None
+
+
+def through_replica(cached: CachedModel, alias: str) -> AbstractContextManager[None]:
+    """Surround a read that Django would send to `alias`. The primary's failure is no error of a replica's."""
+    return nullcontext() if alias == cached.alias else _trying(cached.alias)
+
+
+def admitted(model: ModelClass, alias: str, hints: Hints | None) -> tuple[CachedModel, Admission]:
+    """Return the model's slots and the caller's state. `hints` is None if `using()` named the alias."""
+    primary = _primary_of(model, alias, hints) if router.routers or alias != DEFAULT_DB_ALIAS else alias
+    if primary == alias:
+        admission = admit(alias, primary)
+    else:
+        with _trying(primary):
+            admission = admit(alias, primary)
+    cached = _models.get((model, primary, admission.viewpoint))
+    if cached is None or cached.database is not admission.database:
+        cached = model_in(model, admission.database, admission.viewpoint)
+    return cached, admission
+
+
+def _alias_of(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, Hints | None]:
+    return (using, None) if using else (router.db_for_read(model, **hints), hints)
 
 
 def enter(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str, Admission]:
     """Return the model's slots, the alias that Django would read from, and the caller's state."""
-    alias, primary = route(model, using, hints)
-    admission = admit(alias, primary)
-    cached = _models.get((model, primary, admission.viewpoint))
-    if cached is None or cached.database is not admission.database:
-        cached = model_in(model, admission.database, admission.viewpoint)
+    alias, given = _alias_of(model, using, hints)
+    cached, admission = admitted(model, alias, given)
     return cached, alias, admission
 
 
@@ -83,7 +116,8 @@ def require_serving(model: ModelClass) -> None:
 def locate(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str]:
     """Return the model's slots in the primary database, and the alias that Django would read from."""
     require_serving(model)
-    alias, primary = route(model, using, hints)
+    alias, given = _alias_of(model, using, hints)
+    primary = _primary_of(model, alias, given)
     admission = admit(alias, primary, for_request=False)
     return model_in(model, admission.database, admission.viewpoint), alias
 

@@ -1,13 +1,13 @@
 """An audit that stalls, as behind a saturated pooler, holds up nothing else."""
 
 import threading
-from time import monotonic
 from unittest import mock
 
 import pytest
 
 from cacheguard.core import heartbeat
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
 from tests.helpers import runtime
 from tools.servers import wait_until

@@ -4,10 +4,18 @@ import os
 import pwd
 import signal
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tools.servers.process import Server, ServerError, Service, find_program, wait_until
+
+
+def _output(command: Sequence[str | Path], script: str = "") -> str:
+    done = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise ServerError(f"{Path(command[0]).name} failed:\n{done.stderr}")
+    return done.stdout
 
 
 class SQLite(Service):
@@ -63,16 +71,12 @@ class PostgreSQL(Server):
         """Run a script in the database `name` with psql, and return what it selects."""
         return self._client("psql", "-XqAt", "--set=ON_ERROR_STOP=1", name, script=sql).strip()
 
-    def dump(self, name: str) -> str:
+    def dump(self, name: str, *options: str) -> str:
         """Return a script that `execute()` restores the database from."""
-        return self._client("pg_dump", name)
+        return self._client("pg_dump", *options, name)
 
     def _client(self, program: str, *arguments: str, script: str = "") -> str:
-        command = [str(self._program(program)), *self._address(), *arguments]
-        done = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", check=False)
-        if done.returncode:
-            raise ServerError(f"{program} failed:\n{done.stderr}")
-        return done.stdout
+        return _output([self._program(program), *self._address(), *arguments], script)
 
     def _program(self, name: str) -> Path:
         return self.programs()[0].with_name(name)
@@ -131,10 +135,19 @@ class PostgreSQLStandby(PostgreSQL):
 
 
 class MariaDB(Server):
-    @staticmethod
-    def programs() -> list[Path]:
-        names = ("mariadb-install-db", "mariadbd", "mariadb-admin")
-        return [find_program(name, also_in=[Path("/usr/sbin")]) for name in names]
+    # The programs' names begin with this.
+    brand = "mariadb"
+    _admin, _dump = "mariadb-admin", "mariadb-dump"
+    # Snapshot isolation is the default from 11.6 on.
+    _own_options: Sequence[str] = (
+        "--innodb-log-file-size=16M",
+        "--debug-no-sync",
+        "--loose-innodb-snapshot-isolation=ON",
+    )
+
+    @classmethod
+    def programs(cls) -> list[Path]:
+        return [find_program(name, also_in=[Path("/usr/sbin")]) for name in (f"{cls.brand}d", cls._admin)]
 
     def database(self, name: str) -> dict[str, Any]:
         return {
@@ -146,8 +159,16 @@ class MariaDB(Server):
         }
 
     def create(self, name: str) -> dict[str, Any]:
-        self._run(*self._admin_command(), "create", name)
+        self._run(*self._client(self._admin), "create", name)
         return self.database(name)
+
+    def execute(self, name: str, sql: str, user: str = "root") -> str:
+        """Run a script in the database `name` with the server's own client, and return what it selects."""
+        return _output([*self._client(self.brand, user), "--skip-column-names", name], sql).strip()
+
+    def dump(self, name: str, *options: str) -> str:
+        """Return a script that `execute()` restores the database from."""
+        return _output([*self._client(self._dump), *options, name])
 
     def _options(self) -> list[str]:
         return [
@@ -155,20 +176,19 @@ class MariaDB(Server):
             f"--datadir={self.directory / 'data'}",
             # A server that starts deletes the temporary tables it finds, even another server's.
             f"--tmpdir={self.directory}",
-            "--innodb-log-file-size=16M",
             "--innodb-flush-log-at-trx-commit=2",
             "--innodb-flush-method=nosync",
-            "--debug-no-sync",
+            *self._own_options,
             *(["--user=root"] if os.geteuid() == 0 else []),
         ]
 
     def _prepare(self) -> None:
-        install, self._mariadbd, self._admin = self.programs()
+        install = find_program("mariadb-install-db")
         self._run(install, *self._options(), "--auth-root-authentication-method=normal", "--skip-test-db")
 
     def _command(self) -> list[str | Path]:
         return [
-            self._mariadbd,
+            self.programs()[0],
             *self._options(),
             f"--bind-address={self.host}",
             f"--port={self.port}",
@@ -177,12 +197,32 @@ class MariaDB(Server):
             "--max-connections=300",
         ]
 
-    def _admin_command(self) -> list[str | Path]:
-        return [self._admin, "--no-defaults", f"--host={self.host}", f"--port={self.port}", "--user=root"]
+    def _client(self, name: str, user: str = "root") -> list[str | Path]:
+        return [
+            find_program(name),
+            "--no-defaults",
+            f"--host={self.host}",
+            f"--port={self.port}",
+            f"--user={user}",
+        ]
 
     def _is_ready(self) -> bool:
-        ping = subprocess.run([*self._admin_command(), "ping"], capture_output=True, check=False)
+        ping = subprocess.run([*self._client(self._admin), "ping"], capture_output=True, check=False)
         return ping.returncode == 0
+
+
+class MySQL(MariaDB):
+    brand = "mysql"
+    _admin, _dump = "mysqladmin", "mysqldump"
+    _own_options = (
+        "--loose-mysqlx=OFF",
+        "--secure-file-priv=NULL",
+        "--sync-binlog=0",
+        "--log-bin-trust-function-creators",
+    )
+
+    def _prepare(self) -> None:
+        self._run(self.programs()[0], *self._options(), "--initialize-insecure")
 
 
 DATABASE_SERVERS: dict[str, type[SQLite | PostgreSQL | MariaDB]] = {

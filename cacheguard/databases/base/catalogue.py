@@ -8,10 +8,15 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from django.db import Error
+from msgspec import DecodeError
+
 from cacheguard.databases.base.connections import Row, execute_untracked
 from cacheguard.databases.base.metadata import Catalogue, Relations, SessionState
 from cacheguard.schema.types import Connection
 
+# What a catalogue that is refused, or that answers in an unknown form, gives rise to.
+UNREADABLE = (Error, DecodeError, LookupError, TypeError, ValueError)
 # Our triggers are named "cacheguard_<layout>_<event>".
 OUR_TRIGGER = re.compile(r"cacheguard_([0-9a-f]{12})_(\w+)")
 
@@ -69,6 +74,19 @@ class Vendor:
         """Return an expression for a SELECT's JSON value, which another JSON value will hold as a string."""
         return f"(({select}) || '')"
 
+    def unabridged(self, connection: Connection, select: str) -> str:
+        """Return the SELECT in a form whose JSON values no setting of the server cuts short."""
+        return select
+
+    def ask(self, connection: Connection, *selects: str) -> Row:
+        """Run SELECTs of one value each, as one statement."""
+        sql = "SELECT " + ", ".join(f"({select})" for select in selects)
+        return self.select_safely(connection, self.unabridged(connection, sql))[0]
+
+    def select_safely(self, connection: Connection, sql: str) -> list[Row]:
+        """Run one statement of ours. If it fails, the caller's transaction can go on."""
+        return execute_untracked(connection, sql)
+
     def connected(self, connection: Connection) -> None:
         """Prepare a connection that has just been opened."""
 
@@ -84,8 +102,13 @@ class Vendor:
 
     def ask_session(self, connection: Connection) -> SessionState:
         if not self.supported:
-            return SessionState(connection.alias, "", f"{connection.display_name} is not supported")
+            engine = connection.settings_dict["ENGINE"]
+            return SessionState(connection.alias, "", f"the backend {engine} is not supported")
         return self.session(connection, execute_untracked(connection, self.session_sql(connection))[0][0])
+
+    def lineage(self, connection: Connection) -> object:
+        """Return what a server has in common with its replicas, as far as any role may ask."""
+        return None
 
     def relations_sql(self, names: Collection[str]) -> str:
         raise NotImplementedError
@@ -95,7 +118,7 @@ class Vendor:
         raise NotImplementedError
 
     def ask_relations(self, connection: Connection, names: Collection[str]) -> Relations:
-        return self.relations(names, execute_untracked(connection, self.relations_sql(names))[0][0])
+        return self.relations(names, self.ask(connection, self.relations_sql(names))[0])
 
     def ddl_count_sql(self, connection: Connection) -> str:
         """Return a SELECT of how much DDL has begun, or of NULL where the catalogue is cheap to read."""

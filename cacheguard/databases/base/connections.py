@@ -26,13 +26,13 @@ def thread_connection(alias: str) -> Connection:
 
 
 def execute_untracked(connection: Connection, sql: str, params: Sequence[object] | None = None) -> list[Row]:
-    """Run SQL of our own, past the execute wrappers and the query log, and return its last result."""
+    """Run SQL of our own, past the execute wrappers and the query log, and return what it selects."""
     connection.ensure_connection()
     with connection.wrap_database_errors, closing(connection.create_cursor()) as cursor:
         cursor.execute(sql, params)
         flush_pipeline(connection)
         # psycopg 3 starts at the first statement's result, and psycopg2 has only the last one's.
-        while hasattr(cursor, "pgresult") and cursor.nextset():
+        while not cursor.description and hasattr(cursor, "pgresult") and cursor.nextset():
             pass
         return list(cursor.fetchall()) if cursor.description else []
 
@@ -60,6 +60,12 @@ def end_driver_transaction(connection: Connection, commit: bool) -> None:
     """Commit or roll back without Django's or the tracker's knowledge."""
     with connection.wrap_database_errors:
         connection.connection.commit() if commit else connection.connection.rollback()
+
+
+def driver_of(connection: Connection) -> Any:
+    """Return the driver's own connection, which a pool may have wrapped. Its cursors know it."""
+    with closing(connection.connection.cursor()) as cursor:
+        return cursor.connection
 
 
 def has_no_database(connection: Connection) -> bool:
@@ -116,9 +122,8 @@ def on_connection_first(receiver: Callable[..., None]) -> None:
 _observers: "WeakKeyDictionary[object, WeakMethod[Observer]]" = WeakKeyDictionary()
 
 
-def observe_driver(connection: Connection, observer: Observer) -> None:
+def observe_driver(connection: Connection, driver: Any, observer: Observer) -> None:
     """Show the bound method `observer` every statement of the driver's connection, however it is sent."""
-    driver = connection.connection
     is_new = driver not in _observers  # a pool hands out the same ones again
     _observers[driver] = WeakMethod(observer)
     if is_new and connection.vendor == "postgresql":

@@ -11,7 +11,7 @@ from cacheguard.schema.tables import Table, registry
 # The tables of the models `Record` and `Watch`.
 RECORDS, WATCHES = "cacheguard_change", "cacheguard_watch"
 # Raise it when a trigger's SQL or a record's format changes. `migrate` then replaces every trigger.
-TRIGGER_FORMAT = 1
+TRIGGER_FORMAT = 2
 
 
 class SessionState(NamedTuple):
@@ -73,6 +73,12 @@ class Catalogue(NamedTuple):
     has_deferred_triggers: bool = False
     # The schema that holds cacheguard's own tables, on PostgreSQL.
     home: str = ""
+    # Whether this role can add a record. If not, its writes have to be left to the triggers.
+    may_record: bool = False
+    # Each guarded table's generated columns.
+    generated: Mapping[str, frozenset[str]] = {}
+    # False if the catalogue could not be read. Any statement may then write anything.
+    is_known: bool = True
 
 
 def digest(*parts: object) -> str:

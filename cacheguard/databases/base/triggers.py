@@ -122,7 +122,7 @@ class Triggers:
         execute_untracked(connection, f"{insert} ON CONFLICT (name) DO UPDATE SET {assignments}")
 
 
-CLAIMED_COLUMNS = ("root", "cache_id", "claimed_at", "accepts_marks", "fingerprint")
+CLAIMED_COLUMNS = ("root", "cache_id", "claimed_at", "accepts_marks", "version")
 
 
 def id_list(ids: Collection[int]) -> str:

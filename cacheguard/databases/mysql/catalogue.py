@@ -13,7 +13,7 @@ from cacheguard.databases.base.catalogue import (
     lowered,
 )
 from cacheguard.databases.base.connections import Row, execute_untracked, select_rewritten, succeeds
-from cacheguard.databases.base.metadata import Catalogue, Relation, Relations, SessionState, digest
+from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState, digest
 from cacheguard.schema.types import Connection
 
 EVENTS = ("insert", "update", "delete")
@@ -49,15 +49,16 @@ _DDL_COUNT = """SELECT SUM(variable_value) FROM information_schema.global_status
 WHERE variable_name IN ('COM_ALTER_TABLE', 'COM_CREATE_TABLE', 'COM_DROP_TABLE', 'COM_RENAME_TABLE',
 'COM_CREATE_TRIGGER', 'COM_DROP_TRIGGER', 'COM_CREATE_DB', 'COM_DROP_DB', 'COM_CREATE_VIEW')"""
 
-_CATALOGUE = """SELECT JSON_ARRAY(
+_CATALOGUE = f"""SELECT JSON_ARRAY(
 (SELECT JSON_ARRAYAGG(event_object_table) FROM information_schema.triggers
   WHERE event_object_schema = DATABASE() AND LEFT(trigger_name, 11) <> 'cacheguard_'),
 (SELECT JSON_ARRAYAGG(routine_name) FROM information_schema.routines WHERE routine_schema = DATABASE()),
 (SELECT JSON_ARRAYAGG(table_name) FROM information_schema.views WHERE table_schema = DATABASE()),
-({cascades}),
-(SELECT JSON_ARRAYAGG(JSON_ARRAY(table_name, column_name, LOCATE('on update', LOWER(extra))))
-  FROM information_schema.columns
-  WHERE table_schema = DATABASE() AND table_name IN ({names}) AND LOCATE('select', privileges)))"""
+({CASCADES}),
+(SELECT JSON_ARRAYAGG(JSON_ARRAY(table_name, column_name, LOWER(extra))) FROM information_schema.columns
+  WHERE table_schema = DATABASE() AND table_name IN ({{names}}) AND LOCATE('select', privileges)),
+(SELECT JSON_ARRAYAGG(column_name) FROM information_schema.columns
+  WHERE table_schema = DATABASE() AND table_name = '{RECORDS}' AND LOCATE('insert', privileges)))"""
 
 
 class Cascade(NamedTuple):
@@ -97,6 +98,13 @@ class MySQL(Vendor):
 
     def as_text(self, select: str) -> str:
         return f"CONCAT(({select}), '')"
+
+    def unabridged(self, connection: Connection, select: str) -> str:
+        """MariaDB silently cuts JSON_ARRAYAGG short at group_concat_max_len."""
+        connection.ensure_connection()
+        return (
+            f"SET STATEMENT group_concat_max_len = {2**30} FOR {select}" if is_mariadb(connection) else select
+        )
 
     def database_name(self, configured: str, state: SessionState) -> str:
         """A USE may have come first, in this process and not in another."""
@@ -147,16 +155,20 @@ class MySQL(Vendor):
         return _DDL_COUNT if is_mariadb(connection) else "SELECT NULL"
 
     def catalogue_sql(self, names: Collection[str]) -> str:
-        return _CATALOGUE.format(names=self.literals(names), cascades=CASCADES)
+        return _CATALOGUE.format(names=self.literals(names))
 
     def catalogue(self, answer: str) -> Catalogue:
-        triggered, routines, views, cascades, columns = (_unnested(part) for part in json.decode(answer))
-        self_updating = [table for table, _, on_update in columns if on_update]
+        triggered, routines, views, cascades, columns, writable = (
+            _unnested(part) for part in json.decode(answer)
+        )
+        self_updating = [table for table, _, extra in columns if "on update" in extra]
         return Catalogue(
             lowered([*triggered, *routines, *views, *self_updating]),
             lowered(views),
             lowered(Cascade(*row).parent for row in cascades),
             columns=columns_by_table(row[:2] for row in columns),
+            may_record=bool(writable),
+            generated=columns_by_table(row[:2] for row in columns if " generated" in row[2]),
         )
 
     def select_with(
@@ -165,7 +177,7 @@ class MySQL(Vendor):
         """Only MariaDB can send two SELECTs as one statement. On MySQL the check is a second query."""
         if not is_mariadb(connection):
             return super().select_with(connection, sql, params, check)
-        check = check.replace("%", "%%")
+        check = self.unabridged(connection, check).replace("%", "%%")
         found = select_rewritten(
             connection, sql, params, lambda sql: f"BEGIN NOT ATOMIC {sql}; {check}; END", 2
         )

@@ -4,6 +4,7 @@ A trigger can't see its statement's text. So the mark is the value of a harmless
 which is changed for that one statement.
 """
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -37,6 +38,8 @@ from cacheguard.schema.types import Connection
 
 # A mark is from this number to twice as much, which is no limit in practice and is below the default.
 _MARKS = 2**30
+# A hint has to follow the verb, before which an execute wrapper may have put comments.
+_VERB = re.compile(r"^(?:\s|/\*.*?\*/|(?:--|#)[^\n]*\n)*+\w+", re.DOTALL)
 _VERSIONS = {"insert": ["NEW"], "update": ["OLD", "NEW"], "delete": ["OLD"]}
 
 # The share lock makes a cache that takes the database over wait for this write.
@@ -106,7 +109,7 @@ class MySQLTriggers(Triggers):
             layout=int(layout, 16), name=self.vendor.literal(name), share=share
         )
         parts = {event: (name, event, if_marked, self._payload(connection, table, event)) for event in EVENTS}
-        cascades = json.decode(execute_untracked(connection, CASCADES)[0][0] or "[]", type=list[Cascade])
+        cascades = json.decode(self.vendor.ask(connection, CASCADES)[0] or "[]", type=list[Cascade])
         for event, (parent, verb) in cascade_events(name, cascades).items():
             parts[event] = parent, verb, self._pass_if_same(connection, parent) * (verb == "update"), "NULL"
         return {
@@ -162,7 +165,7 @@ class MySQLTriggers(Triggers):
         if is_mariadb(connection):
             yield f"SET STATEMENT {setting} FOR {sql}"
         else:
-            yield sql.replace(" ", f" /*+ SET_VAR({setting}) */ ", 1)
+            yield _VERB.sub(rf"\g<0> /*+ SET_VAR({setting}) */", sql, count=1)
 
     def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
         sql = f"""

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from django.db import Error
 from msgspec import json
 
 from cacheguard.databases.base.catalogue import Vendor, columns_by_table, complete_layouts, lowered
-from cacheguard.databases.base.connections import Row, select_rewritten
+from cacheguard.databases.base.connections import Row, execute_untracked, select_rewritten, succeeds
 from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState, digest
 from cacheguard.schema.types import Connection
 
@@ -74,7 +75,12 @@ ARRAY(
   HAVING bool_and(NOT relrowsecurity AND has_column_privilege(c.oid, attnum, 'SELECT'))
     AND count(*) = (SELECT count(*) FROM pg_class o WHERE o.relname = c.relname AND o.relkind IN ('r', 'p'))),
 EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND {_USERS_TRIGGER}),
-(SELECT min(relnamespace::regnamespace::text) FROM pg_class WHERE relname = '{RECORDS}'))::text"""
+(SELECT min(relnamespace::regnamespace::text) FROM pg_class WHERE relname = '{RECORDS}'),
+EXISTS (SELECT FROM pg_class WHERE relname = '{RECORDS}'
+  AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'INSERT')),
+ARRAY(
+  SELECT json_build_array(relname, attname) FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
+  WHERE relname IN ({{names}}) AND attgenerated <> ''))::text"""
 
 # A pooler gives its clients a process id of its own making.
 _POOL = """SELECT json_build_array(count(*), count(*) FILTER (WHERE state = 'idle'))::text
@@ -108,6 +114,26 @@ class PostgreSQL(Vendor):
     json_array, json_aggregate = "json_build_array", "json_agg"
     _IDLE, _FAILED = 0, 3
     _READY = 1
+
+    def select_safely(self, connection: Connection, sql: str) -> list[Row]:
+        connection.ensure_connection()
+        if not (self.in_transaction(connection, False) or self.begins_transaction(connection, "select")):
+            return execute_untracked(connection, sql)
+        statements = ["SAVEPOINT cacheguard", sql, "RELEASE SAVEPOINT cacheguard"]
+        # One round trip, where the driver returns each statement's result.
+        if hasattr(connection.connection, "pgconn") and not connection.connection.pgconn.pipeline_status:
+            statements = ["; ".join(statements)]
+        had_failed = self.has_failed(connection)
+        try:
+            return [row for each in statements for row in execute_untracked(connection, each)]
+        except Error:
+            if not had_failed:
+                succeeds(connection, "ROLLBACK TO SAVEPOINT cacheguard")
+                succeeds(connection, "RELEASE SAVEPOINT cacheguard")
+            raise
+
+    def lineage(self, connection: Connection) -> object:
+        return self.ask(connection, "SELECT system_identifier FROM pg_control_system()")
 
     def session_sql(self, connection: Connection) -> str:
         return _SESSION
@@ -151,7 +177,9 @@ class PostgreSQL(Vendor):
         return _CATALOGUE.format(names=self.literals(names))
 
     def catalogue(self, answer: str) -> Catalogue:
-        indirect, rules, cascading, columns, has_deferred_triggers, home = json.decode(answer)
+        indirect, rules, cascading, columns, has_deferred_triggers, home, may_record, generated = json.decode(
+            answer
+        )
         return Catalogue(
             lowered([*indirect, *rules]),
             lowered(rules),
@@ -159,6 +187,8 @@ class PostgreSQL(Vendor):
             columns=columns_by_table(columns),
             has_deferred_triggers=has_deferred_triggers,
             home=home or "",
+            may_record=may_record,
+            generated=columns_by_table(generated),
         )
 
     def pool_sql(self, connection: Connection) -> str:

@@ -122,7 +122,7 @@ BEGIN
 END $$"""
 
 _TAKE = f"""
-CREATE OR REPLACE FUNCTION {{home}}.cacheguard_take(asker bigint) RETURNS TABLE (r text, l text, p text)
+CREATE OR REPLACE FUNCTION {{home}}.cacheguard_take_own(asker bigint) RETURNS TABLE (r text, l text, p text)
 {_DEFINER} {_NO_SCAN} AS $$
 DECLARE
   own text := current_setting('{OWN_RECORDS}');
@@ -143,8 +143,9 @@ BEGIN
 END $$"""
 
 _RIGHTS = """
+DROP FUNCTION IF EXISTS {home}.cacheguard_take;
 REVOKE ALL ON FUNCTION {home}.cacheguard_record_change, {home}.cacheguard_merge FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION {home}.cacheguard_is_marked, {home}.cacheguard_take TO PUBLIC"""
+GRANT EXECUTE ON FUNCTION {home}.cacheguard_is_marked, {home}.cacheguard_take_own TO PUBLIC"""
 
 _TRANSITIONS = {
     "insert": "REFERENCING NEW TABLE AS new_rows",
@@ -209,7 +210,9 @@ class PostgreSQLTriggers(Triggers):
 
     def remove_shared(self, connection: Connection) -> None:
         if home := self._home(connection):
-            names = (f"{home}.cacheguard_{name}" for name in ("record_change", "is_marked", "merge", "take"))
+            names = (
+                f"{home}.cacheguard_{name}" for name in ("record_change", "is_marked", "merge", "take_own")
+            )
             execute_untracked(connection, f"DROP FUNCTION IF EXISTS {', '.join(names)} CASCADE")
 
     def drop(self, connection: Connection, trigger: Trigger) -> None:
@@ -228,16 +231,14 @@ class PostgreSQLTriggers(Triggers):
 
     def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
         """It first looks for our function, which may be missing in the middle of `migrate`."""
-        if catalogue.has_deferred_triggers:
-            execute_untracked(connection, "SET CONSTRAINTS ALL IMMEDIATE")
         sql = f"""
-            SELECT pronamespace::regnamespace::text FROM pg_proc WHERE proname = 'cacheguard_take'
+            SELECT pronamespace::regnamespace::text FROM pg_proc WHERE proname = 'cacheguard_take_own'
             AND current_setting('{OWN_RECORDS}', true) <> '' AND has_schema_privilege(pronamespace, 'USAGE')
         """
         homes = execute_untracked(connection, sql)
         if len(homes) != 1:
             return ()
-        return execute_untracked(connection, f"SELECT * FROM {homes[0][0]}.cacheguard_take({cache})")
+        return execute_untracked(connection, f"SELECT * FROM {homes[0][0]}.cacheguard_take_own({cache})")
 
     def claim(self, connection: Connection, insert: str, from_another: bool) -> None:
         wait = f"SET LOCAL lock_timeout = '200ms'; SELECT pg_advisory_xact_lock({_CLAIM_LOCK}); "

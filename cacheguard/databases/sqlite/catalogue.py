@@ -14,7 +14,7 @@ from cacheguard.databases.base.catalogue import (
     lowered,
 )
 from cacheguard.databases.base.connections import execute_untracked
-from cacheguard.databases.base.metadata import Catalogue, Relation, Relations, SessionState
+from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState
 from cacheguard.schema.tables import table_name
 from cacheguard.schema.types import Connection
 
@@ -27,14 +27,16 @@ _RELATIONS = """SELECT json_array(
 (SELECT schema_version FROM pragma_schema_version), json_group_array(json_array(type, name, lower(tbl_name))))
 FROM sqlite_master WHERE type <> 'index' AND lower(tbl_name) IN ({names})"""
 
-_CATALOGUE = """SELECT json_array(
+_CATALOGUE = f"""SELECT json_array(
 json((SELECT json_group_array(tbl_name) FROM sqlite_master
   WHERE type = 'trigger' AND name NOT GLOB 'cacheguard_*')),
 json((SELECT json_group_array(name) FROM sqlite_master WHERE type = 'view')),
 json((SELECT json_group_array(k."table") FROM sqlite_master m, pragma_foreign_key_list(m.name) k
   WHERE m.type = 'table' AND (k.on_delete GLOB '[CS]*' OR k.on_update GLOB '[CS]*'))),
-json((SELECT json_group_array(json_array(m.name, c.name)) FROM sqlite_master m, pragma_table_xinfo(m.name) c
-  WHERE m.type = 'table' AND lower(m.name) IN ({names}))))"""
+json((SELECT json_group_array(json_array(m.name, c.name, c.hidden))
+  FROM sqlite_master m, pragma_table_xinfo(m.name) c
+  WHERE m.type = 'table' AND lower(m.name) IN ({{names}}))),
+EXISTS (SELECT 1 FROM sqlite_master WHERE name = '{RECORDS}'))"""
 
 
 def _inode(path: str) -> tuple[int, int] | None:
@@ -94,12 +96,14 @@ class SQLite(Vendor):
         return _CATALOGUE.format(names=self.literals(lowered(names)))
 
     def catalogue(self, answer: str) -> Catalogue:
-        triggered, views, cascading, columns = json.decode(answer)
+        triggered, views, cascading, columns, may_record = json.decode(answer)
         return Catalogue(
             lowered([*triggered, *views]),
             lowered(views),
             lowered(cascading),
-            columns=columns_by_table(columns),
+            columns=columns_by_table(row[:2] for row in columns),
+            may_record=bool(may_record),
+            generated=columns_by_table(row[:2] for row in columns if row[2]),
         )
 
     def oid_sql(self, quoted_table: str) -> str:
