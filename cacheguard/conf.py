@@ -51,6 +51,8 @@ COPIES = Rule("a whole number from 1 to 16", lambda value: type(value) is int an
 RATE = Rule("a number above 0", lambda value: _is_number(value) and value > 0)
 ALIAS = Rule("an alias from CACHES", lambda value: isinstance(value, str))
 ALIASES = Rule("a list of aliases from DATABASES", _is_names)
+PATHS = Rule('a list of paths such as "/live/"', lambda v: _is_names(v) and all(p[:1] == "/" for p in v))
+NAMES = Rule("a list of dotted names", lambda value: _is_names(value) and all(value))
 MODELS = Rule('a dict such as {"shop.*": {}, "shop.Order": None}', _is_models)
 FALLBACK = Rule('"last_known", a callable or an exception class', _is_fallback)
 
@@ -101,8 +103,12 @@ class Project:
     rebuild_rate: float | None = option(None, RATE.or_none())
     max_missing: int = option(10_000, COUNT)
     max_results: int = option(100_000, COUNT)
+    redis_bytes: int | None = option(None, COUNT.or_none())
     hot_rate: float = option(5, RATE)
     recipes: bool = option(True, FLAG)
+    computed_timeout: float = option(60, SECONDS)
+    computed_exclude: Collection[str] = option((), PATHS)
+    computed_ignore: Collection[str] = option((), NAMES)
 
 
 POLICY_RULES: dict[str, Rule] = {each.name: each.metadata["rule"] for each in fields(Policy)}
