@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
+from unittest import SkipTest
 
 HOST = "127.0.0.1"
 
@@ -26,7 +27,11 @@ REAPER = 'read _; kill -s "$1" "$2"; kill -s CONT "$2"; sleep 1; rm -rf "$3"'
 
 
 class ServerError(RuntimeError):
-    """A server is not installed, did not start, or refused a command."""
+    """A server did not start, or refused a command."""
+
+
+class NotInstalled(ServerError, SkipTest):
+    """A program is missing. A test that needs it is skipped, with this as the reason."""
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = 30) -> None:
@@ -45,7 +50,7 @@ def find_program(*names: str, also_in: Sequence[Path] = ()) -> Path:
     for name in names:
         if found := shutil.which(name, path=path):
             return Path(found)
-    raise ServerError(f"{' or '.join(names)} is not installed.")
+    raise NotInstalled(f"{' or '.join(names)} is not installed.")
 
 
 class Service(ABC):
