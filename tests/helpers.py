@@ -29,9 +29,7 @@ def runtime():
 def slot_key(model, pk):
     """The Redis key of a row's slot."""
     cached, _ = locate(model, None, {})
-    return cached.runtime.link.key(
-        cached.rows.prefix + cached.primary.key.key_of(pk, connections[cached.alias])
-    )
+    return cached.runtime.link.key(cached.rows.slot(cached.primary.key.key_of(pk, connections[cached.alias])))
 
 
 def tier_of(read):

@@ -3,6 +3,10 @@
 from cacheguard.reasons import Reason
 
 
+class CodecError(ValueError):
+    """A value that can't be encoded, or bytes that don't decode."""
+
+
 class Unserved(Exception):
     def __init__(self, reason: str, culprit: str = "") -> None:
         """`culprit` names what is at fault, such as a table or a function. It never holds a value."""

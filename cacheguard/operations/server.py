@@ -13,9 +13,11 @@ from cacheguard.core.client.node import Command, Node
 from cacheguard.core.client.script import Script
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.slots import scripts
+from cacheguard.core.slots.inspection import describe
 from cacheguard.core.slots.quotas import QUOTA_PREFIX
 from cacheguard.operations.targets import guarded_models
 from cacheguard.reads.routing import locate
+from cacheguard.reads.rows import CachedModel
 
 SHOWN = 5
 SAMPLE = 5000
@@ -43,7 +45,7 @@ class SlowCommand:
 @dataclass
 class LargeValue:
     size: int
-    # For a row, its model's label. Other slots are only described: their names hold column values.
+    # For a row, its model's label. Other slots are only described.
     what: str
     database: str = ""
     pk: str = ""
@@ -142,6 +144,14 @@ def _scan(link: Link, node: Node, sample: int) -> Iterator[tuple[list[bytes], bo
             return
 
 
+def _describe_row(size: int, cached: CachedModel, name: str) -> LargeValue:
+    key: str | None = name.removeprefix(cached.rows.prefix)
+    if key and not cached.primary.key.is_numeric:
+        payload = describe(cached.runtime.link, name, cached.rows.variant).payload
+        key = cached.primary.key_stored_in(key, payload or b"")
+    return LargeValue(size, cached.label, cached.alias, key or "")
+
+
 def _describe(size: int, name: str) -> LargeValue:
     if name.startswith("cached:"):
         return LargeValue(size, f"{name.split(':')[1]}(), a result")
@@ -150,7 +160,7 @@ def _describe(size: int, name: str) -> LargeValue:
         with suppress(Unserved, Error):
             cached, _ = locate(model, None, {})
             if name.startswith(cached.rows.prefix):
-                return LargeValue(size, cached.label, cached.alias, name.removeprefix(cached.rows.prefix))
+                return _describe_row(size, cached, name)
             if name.startswith(cached.database.slots.result_prefix(cached.tables[0])):
                 return LargeValue(size, f"{cached.label}, a query's result")
             if any(name.startswith(index.source.prefix) for index in cached.uniques):

@@ -1,22 +1,17 @@
 """The value in a result's slot: its rows, when they hold, and the query that `verify` can run again."""
 
 import hashlib
-import hmac
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from django.core.exceptions import ImproperlyConfigured
-from django.utils.crypto import salted_hmac
 from msgspec import msgpack
 
 from cacheguard.core.slots.source import CodecError, Value
 from cacheguard.reads.assembly import picker
 from cacheguard.schema import codec
 from cacheguard.schema.parameters import pack_parameters, unpack_parameters
-
-_SIGNATURE_LENGTH = 16
 
 
 class Stored(NamedTuple):
@@ -44,7 +39,7 @@ class Layout(NamedTuple):
         params: Sequence[object],
         generations: Sequence[str],
     ) -> Value:
-        query = StoredQuery(sql, params, generations, self).sealed()
+        query = StoredQuery(sql, params, generations, self).pack()
         return (
             query,
             self.digest(rows),
@@ -62,28 +57,25 @@ class Layout(NamedTuple):
 
 
 class StoredQuery(NamedTuple):
-    """It is signed with `SECRET_KEY`, so that writing to Redis doesn't let anyone run SQL."""
+    """It is sealed with the rest of the value, so writing to Redis doesn't let anyone run SQL."""
 
     sql: str
     params: Sequence[object]
     generations: Sequence[str]
     layout: Layout
 
-    def sealed(self) -> bytes:
-        """Return nothing for a query that can't be kept, or a project that has no `SECRET_KEY`."""
+    def pack(self) -> bytes:
+        """Return nothing for a query that can't be kept."""
         try:
             parts = (self.sql, pack_parameters(self.params), self.generations, self.layout)
-            body = zlib.compress(msgpack.encode(parts), 1)
-            return _signature(body) + body
-        except (CodecError, UnicodeError, ImproperlyConfigured):
+            return zlib.compress(msgpack.encode(parts), 1)
+        except (CodecError, UnicodeError):
             return b""
 
     @classmethod
     def of(cls, value: Value) -> "StoredQuery | None":
-        """Return the query of a result's value, or None if it was not kept or another key signed it."""
-        sealed = value[0] if value and isinstance(value[0], bytes) else b""
-        signature, body = sealed[:_SIGNATURE_LENGTH], sealed[_SIGNATURE_LENGTH:]
-        if not sealed or not hmac.compare_digest(signature, _signature(body)):
+        """Return the query of a result's value, or None if it was not kept."""
+        if not (value and isinstance(body := value[0], bytes) and body):
             return None
         sql, params, generations, layout = msgpack.decode(zlib.decompress(body))
         return cls(sql, unpack_parameters(params), generations, Layout(*layout))
@@ -102,7 +94,3 @@ class StoredQuery(NamedTuple):
         by_kept = dict(zip(fresh, rows, strict=True))
         is_same = stored.digest == self.layout.digest([by_kept[each] for each in cached])
         return "" if is_same else "differs in a column that it filters or orders by"
-
-
-def _signature(body: bytes) -> bytes:
-    return salted_hmac("cacheguard.result", body, algorithm="sha256").digest()[:_SIGNATURE_LENGTH]

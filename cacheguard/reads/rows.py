@@ -1,6 +1,5 @@
 """One guarded model in one database, as one kind of connection sees it: its slots, and how to load them."""
 
-import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -18,7 +17,8 @@ from cacheguard.adapters.select import row_query
 from cacheguard.conf import Policy
 from cacheguard.core.errors import Contended
 from cacheguard.core.read.read_through import ReadThrough
-from cacheguard.core.slots.source import Loader, Source, Value, Verdict
+from cacheguard.core.slots.seal import project_seal
+from cacheguard.core.slots.source import SENTINEL, CodecError, Loader, Source, Value, Verdict
 from cacheguard.databases.database import Database
 from cacheguard.databases.process import Process
 from cacheguard.dependencies import ReadSet, TableRead
@@ -71,6 +71,20 @@ class Index:
 
     def key_in(self, row: Value) -> str | None:
         return self.key.spell([row[position] for position in self.positions])
+
+    def shown(self, key: str) -> str:
+        """Return the key as anyone may see it: a number, or else the start of a digest."""
+        return key if self.key.is_numeric else f"#{self.source.seal.digest(key)[:8]}"
+
+    def key_stored_in(self, suffix: str, payload: bytes) -> str | None:
+        """Return the key of the slot `prefix + suffix`, from the row or the sentinel that it holds."""
+        if payload.startswith(SENTINEL):
+            _, _, concealed = payload.decode(errors="replace").partition("\n")
+            return self.source.seal.reveal(concealed) if concealed else suffix
+        try:
+            return self.key_in(self.source.by_suffix().unpack(suffix, payload))
+        except CodecError:
+            return None
 
     def key_for(self, value: object) -> str | None:
         """Return the key that `get(field=value)` asks for, or None to run the normal query."""
@@ -258,9 +272,10 @@ class CachedModel:
             TableRead(table, frozenset(table.columns)) for table in self.tables if table.root != own.root
         ]
         generations = names.read_by(ReadSet((TableRead(own, membership=False), *others)))
+        seal = project_seal()
         return Source(
             prefix=names.row_prefix(own),
-            variant=hashlib.sha256(repr(seen).encode()).hexdigest()[:16],
+            variant=seal.digest(repr(seen))[:16],  # so each SECRET_KEY has its own
             # Under max_stale no process holds the rows, so writers wait for nobody.
             policy=replace(self.policy, local=False) if self.policy.max_stale else self.policy,
             encode=codec.encode,
@@ -270,6 +285,8 @@ class CachedModel:
             label=self.label,
             fleet_name=f"{self.alias}\n{self.label}",
             background=not (self.process.has_tenants or self.database.inline),
+            in_slot=own.key.in_slot,
+            seal=seal,
         )
 
     def _absence(self, generations: Collection[str], *reads: TableRead) -> tuple[str, ...]:
@@ -292,10 +309,19 @@ class CachedModel:
         return names | {"pk"} if names and index is self.primary else names
 
     def _derived(self, prefix: str, length: int | None) -> Source:
-        """Return a source of pointers or of results, whose values have this length or any."""
+        """Return a source of pointers or of results, whose values have this length or any.
+
+        No writer has to name these slots, so their names can depend on SECRET_KEY.
+        """
         policy = replace(self.rows.policy, copies=1)
         return replace(
-            self.rows, prefix=prefix, decode=codec.decoder(length), absence=(), fleet_name="", policy=policy
+            self.rows,
+            prefix=prefix,
+            decode=codec.decoder(length),
+            absence=(),
+            fleet_name="",
+            policy=policy,
+            in_slot=self.rows.seal.digest,
         )
 
     def with_only(self, fields: Iterable[Field]) -> "CachedModel":

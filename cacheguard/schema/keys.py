@@ -13,6 +13,7 @@ from uuid import UUID
 
 from msgspec import json
 
+from cacheguard.core.slots.seal import public_digest
 from cacheguard.schema.conditions import Column, Comparison, Condition
 from cacheguard.schema.types import Connection, Field
 
@@ -95,7 +96,7 @@ class Key:
 
     def in_slot(self, key: str) -> str:
         """Return what stands for the key in the name of its row's slot."""
-        return key
+        return key if self.is_numeric else public_digest(key)
 
     def params(self, key: str) -> list[int | str]:
         parts = [key] if len(self.fields) == 1 else json.decode(key)

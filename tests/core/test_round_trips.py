@@ -239,7 +239,7 @@ def save(shop, meanwhile=lambda: None):
     lock = runtime().write_lock(["product:1"])
     lock.acquire()
     meanwhile()
-    lock.release({"product:1": (shop.products, msgpack.encode((7, "a")))})
+    lock.release({"product:1": (shop.products, shop.products.pack("1", (7, "a")))})
     return lock.stored
 
 
@@ -332,8 +332,8 @@ def test_looking_at_slots_changes_nothing(shop, client):
     shop.product("1")
     client.expire(runtime().link.key("product:1"), 100)
     before = dump()
-    assert inspection.served(runtime().slots, shop.products, ["1", "2"])["1"].payload == msgpack.encode(
-        (1, "a")
+    assert inspection.served(runtime().slots, shop.products, ["1", "2"])["1"].payload == shop.products.pack(
+        "1", (1, "a")
     )
     assert len(inspection.describe(runtime().link, "product:1", "v").holders) == 1
     assert dump() == before

@@ -9,6 +9,7 @@ import pytest
 from cacheguard import signals
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.hotkeys import heat
+from cacheguard.core.hotkeys.names import decode_row
 from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import outcome, received, stock, warm
@@ -110,7 +111,7 @@ def test_a_row_that_no_process_reads_twice_stands_out_of_the_noise(pk, monkeypat
         total.update(dict(heat.sample(counter.turn({}))))
 
     ((member, reads),) = total.most_common(1)
-    assert member.endswith("\nhot")
+    assert decode_row(member)[2] == "hot"
     assert reads == pytest.approx(300, rel=0.3)
 
 

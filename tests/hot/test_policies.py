@@ -1,4 +1,5 @@
 import threading
+from functools import partial
 from time import monotonic
 
 import pytest
@@ -122,7 +123,7 @@ def pinned():
 
 def stored_stocks(client, key):
     """Without reading through the cache, which would fill the slot."""
-    decode = locate(Item, None, {})[0].rows.decode
+    decode = partial(locate(Item, None, {})[0].rows.unpack, key.decode().rpartition(":")[2])
     column = Item._meta.concrete_fields.index(Item._meta.get_field("stock"))
     return [decode(value)[column] for field, value in client.hgetall(key).items() if field.startswith(b"v")]
 

@@ -5,6 +5,7 @@ from django.db import connection
 from django.db.models import Sum
 
 from cacheguard.operations.command import verification
+from cacheguard.reads.results import StoredQuery
 from cacheguard.reads.routing import locate
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, slot_key
@@ -115,11 +116,11 @@ def test_results_are_compared_and_a_repair_drops_only_those_that_differ(cachegua
 
 
 @pytest.mark.once
-def test_results_that_another_key_signed_are_not_run_and_a_repair_drops_them(cacheguard, settings):
+def test_results_whose_query_was_not_kept_are_named_and_a_repair_drops_them(cacheguard, monkeypatch):
+    monkeypatch.setattr(StoredQuery, "pack", lambda query: b"")
     Book.objects.create()
     assert Book.objects.filter(active=True).count() == 1
     behind_djangos_back("UPDATE app_book SET active = false")
-    settings.SECRET_KEY = "another"
     report = cacheguard("verify", "app.book", "app.item", "--json").json
     assert (report["compared"], report["results_not_compared"]) == ({}, ["app.Book"])
     assert "Not compared: results of app.Book" in cacheguard("verify", "book", "--repair")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.msgpack import decode
 
 from cacheguard import signals
+from cacheguard.core.hotkeys.names import decode_row, encode_row
 from cacheguard.core.local.tier import Part
 from cacheguard.core.rng import random
 from cacheguard.core.slots.source import Source
@@ -35,8 +36,8 @@ class HotRow(NamedTuple):
 def parse_ranking(packed: bytes | None) -> list[HotRow]:
     rows = []
     for member, reads, milliseconds in decode(packed) if packed else ():
-        database, model, pk = member.split("\n", 2)
-        rows.append(HotRow(database, model, pk, round(reads), reads * 1000 / milliseconds))
+        if row := decode_row(member):
+            rows.append(HotRow(*row, round(reads), reads * 1000 / milliseconds))
     return rows
 
 
@@ -52,7 +53,7 @@ def sample(counts: dict[Part, int]) -> list[tuple[str, float]]:
     ]
     chosen = heapq.nlargest(REPORTED + 1, rows)
     floor = chosen.pop()[0] if len(chosen) > REPORTED else 0
-    return [(f"{name}\n{key}", max(count, floor)) for _, name, key, count in chosen]
+    return [(encode_row(name, key), max(count, floor)) for _, name, key, count in chosen]
 
 
 class Heat:

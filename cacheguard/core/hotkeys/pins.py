@@ -1,7 +1,7 @@
 """Pinned rows, by hand or by heat. One process at a time refreshes those that are due."""
 
 from collections.abc import Callable
-from time import monotonic, time
+from time import time
 from typing import NamedTuple
 
 from redis.exceptions import ResponseError
@@ -9,13 +9,17 @@ from redis.exceptions import ResponseError
 from cacheguard.conf import Policy
 from cacheguard.core.client.link import Link
 from cacheguard.core.client.node import Command
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.hotkeys.heat import Heat
+from cacheguard.core.hotkeys.names import decode_row, encode_row
 from cacheguard.core.threads import Workers
 from cacheguard.reasons import Reason
 
 MAX_PINS = 1000
 ABSTAIN = 10.0
+# A pin that this process can't read is removed once no other has refreshed it for this long.
+ABANDONED_AFTER = 86400
 _TTL = 30 * 86400
 
 
@@ -32,7 +36,7 @@ class Pin(NamedTuple):
 
     @property
     def member(self) -> str:
-        return "\n".join(self)
+        return f"{self.by}\n" + encode_row(f"{self.database}\n{self.model}", self.pk)
 
 
 class Pins:
@@ -58,15 +62,28 @@ class Pins:
         return replies
 
     def all(self) -> dict[Pin, float]:
+        """Return when each pin is next due. One that was stored under another spelling is stored anew."""
         (flat,) = self._link.pipeline(self.name, [("ZRANGE", self._key, 0, -1, "WITHSCORES")])
-        pairs = zip(flat[::2], flat[1::2], strict=True)
-        return {Pin(*member.decode().split("\n", 3)): float(due) for member, due in pairs}
+        pins: dict[Pin, float] = {}
+        commands: list[Command] = []
+        for member, due in zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True):
+            by, _, name = member.partition("\n")
+            if row := decode_row(name):
+                pins[pin := Pin(by, *row)] = float(due)
+                if pin.member != member:
+                    commands += [("ZADD", self._key, "NX", due, pin.member), ("ZREM", self._key, member)]
+            elif float(due) < time() - ABANDONED_AFTER:
+                commands.append(("ZREM", self._key, member))
+        if commands:
+            self._call(*commands)
+        return pins
 
     def add(self, pins: list[Pin]) -> None:
         by_hand = {pin for pin in [*self.all(), *pins] if pin.by == "hand"}
         if len(by_hand) > MAX_PINS:
             raise ValueError(f"At most {MAX_PINS} rows can be pinned, and this would make {len(by_hand)}.")
-        self._call(*(("ZADD", self._key, "NX", 0, pin.member) for pin in pins), ("EXPIRE", self._key, _TTL))
+        due = int(time()) - 1
+        self._call(*(("ZADD", self._key, "NX", due, pin.member) for pin in pins), ("EXPIRE", self._key, _TTL))
         self.exist = True
 
     def remove(self, pins: list[Pin]) -> None:

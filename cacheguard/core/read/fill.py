@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from time import monotonic
 from typing import NamedTuple
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.local.sizes import unshared
 from cacheguard.core.read.read_slots import Answer, end_of_hold, keep
@@ -78,18 +78,18 @@ class Fill:
         for key in self.keys:
             value = loaded.get(key)
             if value is None:
-                self._payloads[key] = self._answer.sentinel()
+                self._payloads[key] = self._answer.sentinel(key)
             elif value is Verdict.UNCACHEABLE:
                 self._payloads[key], self.refused = UNCACHEABLE, True
             elif value is not Verdict.UNSURE:
                 self.values[key] = value
-                self._payloads[key] = self._payload(self.source, value)
+                self._payloads[key] = self._payload(self.source, key, value)
 
-    def _payload(self, source: Source, value: Value) -> bytes:
+    def _payload(self, source: Source, key: str, value: Value) -> bytes:
         if self._budget < 0:
             return b""
         try:
-            payload = source.encode(value)
+            payload = source.pack(key, value)
         except CodecError as error:
             self._runtime.warn(f"A row of {source.label} is not cached: {error}")
             return UNCACHEABLE
@@ -106,7 +106,7 @@ class Fill:
         for source, (values, is_checked) in self.offered.items():
             is_stamped = answer.generations.keys() >= set(source.generations)
             if is_stamped and (is_checked or answer.reply.position):
-                encoded = {key: self._payload(source, value) for key, value in values.items()}
+                encoded = {key: self._payload(source, key, value) for key, value in values.items()}
                 payloads = {key: each for key, each in encoded.items() if each not in (b"", UNCACHEABLE)}
                 position = None if is_checked else answer.reply.position
                 hold = answer.request.hold if source.policy.local else 0

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from time import monotonic
 
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.local.sizes import is_immutable, size_of, unshared
 from cacheguard.core.local.tier import LocalEntry
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import REFRESH_DUE, Reply, Request, State
-from cacheguard.core.slots.source import SENTINEL, Source, Value
+from cacheguard.core.slots.source import Source, Value
 
 # A hold is counted from before it was asked for, and only this share is used: clocks drift.
 HOLD_USED = 0.95
@@ -33,12 +33,12 @@ class Answer(Struct):
     def stamp(self, source: Source) -> str:
         return "".join([self.generations[name][0] for name in source.generations])
 
-    def sentinel(self) -> bytes:
-        """Return what said, as of this read, that a key does not exist. It is empty if that was not known."""
+    def sentinel(self, key: str) -> bytes:
+        """Return the missing-row marker, stamped with this read's generations, or b"" if one was locked."""
         absence, generations = self.request.source.absence, self.generations
         if any(name not in generations for name in absence):
             return b""
-        return SENTINEL + " ".join(generations[name][0] for name in absence).encode()
+        return self.request.source.sentinel(key, " ".join(generations[name][0] for name in absence))
 
     def held_until(self, generations: Sequence[str]) -> float:
         return min([self.generations[name][1] for name in generations], default=math.inf)

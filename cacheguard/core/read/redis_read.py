@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import repeat
-from time import monotonic
 
 from msgspec import Struct
 
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.hotkeys import copies
 from cacheguard.core.local.sizes import unshared
@@ -160,10 +160,10 @@ class RedisRead:
         values, source = answer.reply.values, fill.source
         if not source.background or State.FILL in values[::3]:
             return False
-        for payload, hold in zip(values[1::3], values[2::3], strict=True):
+        for key, payload, hold in zip(answer.request.keys, values[1::3], values[2::3], strict=True):
             if hold == REFRESH_DUE and not payload.startswith(SENTINEL):
                 try:
-                    source.decode(payload)
+                    source.unpack(key, payload)
                 except CodecError:
                     return False
         return True
@@ -220,7 +220,7 @@ class RedisRead:
                 slots += source.absence
             else:
                 try:
-                    value = source.decode(payload)
+                    value = source.unpack(key, payload)
                 except CodecError:
                     others[key] = (State.ABSENT if payload == UNCACHEABLE else 0, fill)
                     continue

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from time import monotonic
 
 from msgspec.msgpack import encode
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.client.link import FAULTS
+from cacheguard.core.clock import monotonic
 from cacheguard.core.rng import choice
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.scripts import GLANCE
@@ -45,5 +45,5 @@ def read_replica(
     rows = {}
     for key, payload in zip(keys, payloads, strict=True):
         with suppress(CodecError):
-            rows[key] = source.decode(payload or b"")
+            rows[key] = source.unpack(key, payload or b"")
     return rows, as_of if rows else now

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
-from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.msgpack import encode
 
 from cacheguard.core.client.link import Call, Link
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.rng import random
 from cacheguard.core.slots import scripts
@@ -126,7 +126,7 @@ class Slots:
     def _call(
         self, request: Request, keys: Sequence[str], known: Mapping[str, str], token: str, with_log: bool
     ) -> Call:
-        source, prefix = request.source, request.source.prefix
+        source = request.source
         names: list[str] = []
         parts: list[str | int] = []
         for name in request.generations:
@@ -137,7 +137,7 @@ class Slots:
                 parts.append(len(names))
         first, stamped = len(names) + 1, len(source.generations)
         own = stamped + len(source.absence)
-        names += [prefix + key for key in keys]
+        names += map(source.slot, keys)
         options = self._options(
             request, token, parts[:stamped], parts[stamped:own], parts[own:], first, len(names)
         )

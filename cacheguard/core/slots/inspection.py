@@ -40,7 +40,7 @@ def served(slots: Slots, source: Source, keys: Sequence[str]) -> dict[str, Store
         with suppress(CodecError):
             if type(fill) is bytes:
                 if not payload.startswith(SENTINEL):
-                    source.decode(payload)
+                    source.unpack(key, payload)
                 found[key] = Stored(payload, fill, left / 1000)
     return found
 

@@ -1,12 +1,14 @@
 """What the core is told about the values that it keeps."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from msgspec import Raw, msgpack
 
 from cacheguard.conf import Policy
+from cacheguard.core.errors import CodecError as CodecError  # noqa: PLC0414
+from cacheguard.core.slots.seal import Seal, project_seal
 
 Value = tuple[object, ...]
 
@@ -28,13 +30,9 @@ class Verdict(Enum):
 Loader = Callable[[Sequence[str], Mapping[str, str]], Mapping[str, Value | Verdict]]
 
 
-class CodecError(ValueError):
-    """A value that can't be encoded, or bytes that don't decode."""
-
-
 @dataclass(frozen=True, eq=False, slots=True)
 class Source:
-    """A family of slots, named `prefix + key`, that are read under one variant and one policy."""
+    """A family of slots, one for each key, that are read under one variant and one policy."""
 
     prefix: str
     variant: str
@@ -52,6 +50,9 @@ class Source:
     background: bool = True
     # Whether values count against the quota of results.
     is_result: bool = False
+    # What stands for a key in its slot's name, after the prefix. A key that may be secret has a digest.
+    in_slot: Callable[[str], str] = str
+    seal: Seal = field(default_factory=project_seal)
     copies: dict[int, "Source"] = field(default_factory=dict, init=False)
     # The policy as lua/values.lua describes it, ready packed.
     options: Raw = field(init=False)
@@ -61,15 +62,24 @@ class Source:
 
     def slot(self, key: str) -> str:
         """Return the name of a key's slot."""
-        return self.prefix + key
+        return self.prefix + self.in_slot(key)
+
+    def by_suffix(self) -> "Source":
+        """Return the same slots, keyed by what follows the prefix in their names, as a scan finds them."""
+        return replace(self, in_slot=str)
 
     def pack(self, key: str, value: Value) -> bytes:
         """Return the value as it is stored in this key's slot, or raise `CodecError`."""
-        return self.encode(value)
+        return self.seal.encrypt(self.encode(value), self.variant + self.slot(key))
 
     def unpack(self, key: str, payload: bytes) -> Value:
         """Return the value that `pack` stored in this key's slot, or raise `CodecError`."""
-        return self.decode(payload)
+        return self.decode(self.seal.decrypt(payload, self.variant + self.slot(key)))
+
+    def sentinel(self, key: str, stamp: str) -> bytes:
+        """Return the marker of a missing row. If the slot's name hides the key, the marker has it, sealed."""
+        tail = "" if self.in_slot(key) == key else f"\n{self.seal.conceal(key)}"
+        return SENTINEL + (stamp + tail).encode()
 
 
 def _pack(variant: str, policy: Policy) -> Raw:

@@ -10,9 +10,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from time import monotonic, sleep
+from time import sleep
 from typing import NamedTuple
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.slots.inspection import Stored, describe, served
 from cacheguard.core.slots.source import SENTINEL, CodecError, Source, Value, Verdict
 from cacheguard.reads.results import StoredQuery
@@ -38,7 +39,7 @@ class Report:
     differing: int = 0
     differences: list[Difference] = field(default_factory=list)
     repaired: bool = False
-    # The models with results whose query can't be run again, such as those signed with another SECRET_KEY.
+    # The models with results whose query can't be run again, as when a parameter of it can't be stored.
     results_not_compared: list[str] = field(default_factory=list)
 
 
@@ -58,12 +59,19 @@ def _load(index: Index, keys: Sequence[str]) -> dict[str, Value | Verdict]:
     return found
 
 
+def _load_stored(index: Index, values: dict[str, Stored]) -> dict[str, Value | Verdict]:
+    """Load the rows that these slots stand for, and return them under the same names."""
+    keys = {index.key_stored_in(name, stored.payload): name for name, stored in values.items()}
+    loaded = _load(index, [key for key in keys if key is not None])
+    return {keys[key]: row for key, row in loaded.items()}
+
+
 class Check(ABC):
-    """One model's slots of one kind."""
+    """One model's slots of one kind. A slot goes by the end of its name, which may be a digest of its key."""
 
     def __init__(self, cached: CachedModel, source: Source) -> None:
         self.cached = cached
-        self.source = source
+        self.source = source.by_suffix()
 
     def served(self, keys: Sequence[str]) -> dict[str, Stored]:
         return served(self.cached.runtime.slots, self.source, keys)
@@ -72,7 +80,7 @@ class Check(ABC):
     def kind(self, stored: Stored) -> str: ...
 
     @abstractmethod
-    def key(self, key: str) -> str: ...
+    def key(self, key: str, stored: Stored) -> str: ...
 
     @abstractmethod
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
@@ -83,22 +91,22 @@ class Rows(Check):
     def kind(self, stored: Stored) -> str:
         return "sentinels" if stored.payload.startswith(SENTINEL) else "rows"
 
-    def key(self, key: str) -> str:
-        return f"pk={key}"
+    def key(self, key: str, stored: Stored) -> str:
+        return f"pk={self.cached.primary.key_stored_in(key, stored.payload)}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
-        rows = _load(self.cached.primary, list(values))
-        faults = ((key, self._fault(stored.payload, rows.get(key))) for key, stored in values.items())
+        rows = _load_stored(self.cached.primary, values)
+        faults = ((key, self._fault(key, stored.payload, rows.get(key))) for key, stored in values.items())
         return {key: fault for key, fault in faults if fault}
 
-    def _fault(self, payload: bytes, row: Value | Verdict | None) -> str:
+    def _fault(self, key: str, payload: bytes, row: Value | Verdict | None) -> str:
         if payload.startswith(SENTINEL):
             return "" if row is None else "cached as missing, but it exists"
         if row is None or isinstance(row, Verdict):
             return "cached, but it no longer exists"
-        if _encoded(row) == payload:
+        if _encoded(row) == _encoded(cached := self.source.unpack(key, payload)):
             return ""
-        pairs = zip(self.cached.fields, self.source.decode(payload), row, strict=True)
+        pairs = zip(self.cached.fields, cached, row, strict=True)
         names = [each.name for each, old, new in pairs if _encoded((old,)) != _encoded((new,))]
         return f"differs in {', '.join(names)}" if names else ""
 
@@ -124,11 +132,11 @@ class UniqueMisses(Check):
     def kind(self, stored: Stored) -> str:
         return "unique misses"
 
-    def key(self, key: str) -> str:
+    def key(self, key: str, stored: Stored) -> str:
         return f"by {','.join(each.name for each in self.index.key.fields)}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
-        return dict.fromkeys(_load(self.index, list(values)), "cached as missing, but it exists")
+        return dict.fromkeys(_load_stored(self.index, values), "cached as missing, but it exists")
 
 
 class Results(Check):
@@ -142,7 +150,7 @@ class Results(Check):
         for key in keys:
             payload = describe(runtime.link, source.slot(key), source.variant).payload
             with suppress(CodecError):  # then it is not served either
-                if query := StoredQuery.of(source.decode(payload or b"")):
+                if query := StoredQuery.of(source.unpack(key, payload or b"")):
                     found |= served(
                         runtime.slots, replace(source, generations=tuple(query.generations)), [key]
                     )
@@ -153,13 +161,13 @@ class Results(Check):
     def kind(self, stored: Stored) -> str:
         return "results"
 
-    def key(self, key: str) -> str:
+    def key(self, key: str, stored: Stored) -> str:
         return f"result {key[:8]}"
 
     def compare(self, values: dict[str, Stored]) -> dict[str, str]:
         faults = {}
         for key, stored in values.items():
-            if query := StoredQuery.of(value := self.source.decode(stored.payload)):
+            if query := StoredQuery.of(value := self.source.unpack(key, stored.payload)):
                 rows = self.cached.execute(query.sql, query.params, self.cached.tables, {})
                 if difference := query.difference(value, rows):
                     faults[key] = difference
@@ -220,7 +228,9 @@ class Verification:
         report = self._report
         report.differing += len(wrong)
         for key in wrong[: MAX_LISTED - len(report.differences)]:
-            report.differences.append(Difference(check.cached.label, check.key(key), faults[key]))
+            report.differences.append(
+                Difference(check.cached.label, check.key(key, values[key]), faults[key])
+            )
         if report.repaired and wrong:
             self._drop([check.source.slot(key) for key in wrong])
 

@@ -87,7 +87,7 @@ local function value(key)
   if fill and string.sub(payload, 1, 2) == '<>' then
     if not (absent or unknown) then absent, unknown = resolve(absence, ' ', true) end
     if unknown then return unknown, 0, 0 end
-    if payload ~= '<>' .. absent then fill = nil end
+    if string.match(payload, '^[^\n]*') ~= '<>' .. absent then fill = nil end
   end
   if not fill or is_ignored[fill] or (policy[GRACE] > 0 and due + policy[GRACE] <= now) then
     if mode == 'peek' or mode == 'look' then return ABSENT, 0, 0 end

@@ -1,5 +1,6 @@
 -- A slot is a hash. The first letter of a field says what it is:
---   v<variant>  a value, the sentinel "<>", or "!" for a value that can't be cached
+--   v<variant>  a sealed value; the sentinel "<>", then its generations, and perhaps a line with its sealed key;
+--               or "!" for a value that can't be cached
 --   m<variant>  "<its fill token> <logical expiry> <hard deadline or 0> <identity><generations>"
 --   t<variant>  the fill token: "<token> <granted at> <identity>"
 --   s<variant>  "<lock token> <stamp of the row that it dropped>", while nobody else has touched the slot
@@ -17,7 +18,7 @@ local identity = ARGV[1]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
--- A value is a MessagePack array, which starts above 127. The sentinel and "!" don't.
+-- A value starts with a byte above 127. The sentinel and "!" don't.
 local function is_value(payload) return (string.byte(payload) or 0) > 127 end
 
 local function cover(key, ms)

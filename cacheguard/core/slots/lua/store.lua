@@ -4,7 +4,7 @@
 --   checked   none is needed, since every reader checks such a value.
 -- `life`, if not 0, is a hard deadline counted from the token's grant.
 -- Two replies for each key: the stored value's fill token or 0, and for how long the caller may hold it.
-local MAX_FIELDS, MAX_ENTRIES = 8192, 200
+local MAX_FIELDS, MAX_ENTRIES, MAX_EXAMINED = 8192, 200, 8
 local token, holder, longest, generations, life, proof, position, is_result, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
 local variant, stamp, slots = policy[VARIANT], identity .. generations, #ARGV - 2
@@ -52,6 +52,22 @@ for i = 1, slots do
   end
 end
 
+-- Reads of one variant keep the whole slot alive. Drop the others once they are past their logical expiry,
+-- such as those of an earlier release, SECRET_KEY or database server.
+local function drop_expired_variants(key, fields)
+  local examined = 0
+  for _, field in ipairs(fields) do
+    local other = string.match(field, '^m(.+)')
+    if other and other ~= variant then
+      if (tonumber(string.match(redis.call('HGET', key, field), '^%S+ (%d+)')) or 0) < now then
+        redis.call('HDEL', key, field, 'v' .. other)
+      end
+      examined = examined + 1
+      if examined == MAX_EXAMINED then return end
+    end
+  end
+end
+
 local replies = {}
 for i = 1, slots do
   local key, payload, may_hold, fill, deadline, due, ttl = KEYS[i], ARGV[2 + i], unpack(outcomes[i], 1, 5)
@@ -69,6 +85,7 @@ for i = 1, slots do
     if #fields > MAX_FIELDS then
       drop(key, (select(2, survey(key))))
     elseif due then
+      if not alone then drop_expired_variants(key, fields) end
       ttl = life > 0 and life or ttl
       if alone then redis.call('PEXPIRE', key, ttl) else cover(key, ttl) end
       replies[2 * i - 1] = fill
