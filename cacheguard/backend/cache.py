@@ -8,7 +8,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.core.cache.backends.base import DEFAULT_TIMEOUT
+from django.core.cache.backends.base import DEFAULT_TIMEOUT, MEMCACHE_MAX_KEY_LENGTH, BaseCache
 from django_redis.cache import RedisCache
 from django_redis.client import DefaultClient, ShardClient
 from django_redis.util import CacheKey
@@ -80,9 +80,9 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
     def get(
         self, key: str, default: object = None, version: int | None = None, client: Redis | None = None
     ) -> Any:
-        self._check(key, version)
+        name = self._check(key, version)
         try:
-            return self._guarded.get(key, default=default, version=version, **_given(client=client))
+            return self._guarded.get(name, default=default, version=version, **_given(client=client))
         except ERRORS as error:
             self._failed_to_read(error)
         return default
@@ -90,9 +90,10 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
     def get_many(
         self, keys: Iterable[str], version: int | None = None, client: Redis | None = None
     ) -> dict[str, Any]:
-        keys = self._check_all(keys, version)
+        by_name = {self._check(key, version): key for key in keys}
         try:
-            return dict(self._guarded.get_many(keys, version=version, **_given(client=client)))
+            found = self._guarded.get_many(list(by_name), version=version, **_given(client=client))
+            return {by_name[name]: value for name, value in found.items()}
         except ERRORS as error:
             self._failed_to_read(error)
         return {}
@@ -307,8 +308,13 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
         with self._writing():
             yield from self._guarded.iter_keys(*args, **options)
 
-    def _check(self, key: str, version: int | None) -> None:
-        self.validate_key(self._guarded.make_key(key, version=version))
+    def _check(self, key: str, version: int | None) -> str:
+        """Warn of a key as Django does, and return its name in Redis."""
+        name: str = self._guarded.make_key(key, version=version)
+        is_stock = type(self).validate_key is BaseCache.validate_key
+        if not is_stock or len(name) > MEMCACHE_MAX_KEY_LENGTH or " " in name or not name.isprintable():
+            self.validate_key(name)
+        return name
 
     def _check_all(self, keys: Iterable[str], version: int | None) -> list[str]:
         keys = list(keys)

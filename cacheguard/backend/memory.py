@@ -62,9 +62,9 @@ class HeldValues:
         """Return each key's stored bytes, or None for no value. Redis is to be asked for those left out."""
         runtime, in_use = self.runtime, self._in_use
         found: dict[bytes, bytes | None] = {}
-        missed, has_lapsed = [], False
+        missed, has_lapsed, now = [], False, monotonic()
         for key in keys:
-            entry = runtime.local.recall((self, key)) or runtime.lease.recall((self, key))
+            entry = runtime.local.recall((self, key), now) or runtime.lease.recall((self, key))
             if entry is None:
                 missed.append(key)
                 has_lapsed = has_lapsed or (self, key) in runtime.local.entries

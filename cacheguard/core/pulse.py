@@ -56,7 +56,7 @@ class Pulse:
         self._high_offset = math.inf
         self._ranked = self._reports = 0
         self._reads: list[tuple[str, float]] = []
-        self._results: list[str] = []
+        self._has_traffic = False
         # It is sent again until Redis answers.
         self._report = _NO_REPORT
 
@@ -75,17 +75,18 @@ class Pulse:
 
     def collect(self) -> None:
         """Gather what was counted since the last call, for the next report."""
-        reads = self._heat.turn(self._local.sweep())
+        hits = self._local.sweep()
+        self._quotas.note_reads(hits)
+        reads = self._heat.turn(hits)
         for (source, _), count in reads.items():
             if source.fleet_name:
                 self._stats.counts[source.label, "row_reads"] += count
         self._reads = sample(reads)
-        self._results = [source.slot(key) for source, key in reads if source.is_result]
+        self._has_traffic = bool(reads)
         self._stats.collect()
 
     def protect_results(self) -> None:
-        results, self._results = self._results, []
-        self._quotas.protect(results)
+        self._quotas.keep_up(self._has_traffic)
 
     def send(self, audits: Sequence[Audit]) -> list[tuple[float, bool]]:
         """Return for each database when its latest audit began, and whether we are to run the next."""

@@ -67,10 +67,10 @@ class Runtime:
         self.invalidate = self.writers.invalidate
         self.clear = self.writers.clear
 
-        quotas = Quotas(link, project, self.workers, self.writers.empty)
+        self.quotas = quotas = Quotas(link, project, self.workers, self.writers.empty)
         self.slots = Slots(link, tokens, quotas)
         self.flights = Flights()
-        self.limits = Limits(project.max_rebuilds, project.rebuild_rate)
+        self.limits = Limits(project.max_rebuilds, project.rebuild_rate, link.latency.note_database)
 
         self.heat = Heat(project.hot_rate)
         self.pins = Pins(link, self.fleet, self.heat, self.workers)

@@ -3,9 +3,10 @@
 import logging
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import Context
+from queue import Empty, Queue
 from weakref import WeakSet
 
 from django.core.exceptions import SynchronousOnlyOperation
@@ -121,13 +122,14 @@ def keep_renewing(renew: Callable[[], bool], every: float, stop: threading.Event
 
 
 class Workers:
-    """A bounded pool for refreshes. It holds no database connection between jobs."""
+    """A bounded pool for refreshes. A thread closes its database connections once it is idle."""
 
     THREADS = 2
     BACKLOG = 256
+    IDLE_AFTER = 2.0
 
     def __init__(self) -> None:
-        self._jobs: deque[Callable[[], object]] = deque()
+        self._jobs: Queue[Callable[[], object] | None] = Queue()
         # One item for each job that is queued or running.
         self._unfinished: list[None] = []
         self._loops = [Loop(f"worker-{number}", self._work, pause=None) for number in range(self.THREADS)]
@@ -140,31 +142,35 @@ class Workers:
         if self._loops[0].stopped or len(self._unfinished) >= self.BACKLOG:
             return False
         self._unfinished.append(None)
-        self._jobs.append(job)
+        self._jobs.put(job)
         for loop in self._loops:
             loop.wake()
         return True
 
     def _work(self) -> None:
-        while not self._loops[0].stopped:
-            try:
-                job = self._jobs.popleft()
-            except IndexError:
-                return
-            try:
-                job()
-            except (Unserved, SynchronousOnlyOperation):  # heartbeat.py explains the second
-                pass
-            except Exception:
-                logger.exception("A background refresh failed.")
-            try:
-                connections.close_all()
-            finally:
-                self._unfinished.pop()
+        try:
+            with suppress(Empty):
+                while (job := self._jobs.get(timeout=self.IDLE_AFTER)) and not self._loops[0].stopped:
+                    self._run(job)
+        finally:
+            connections.close_all()
+
+    def _run(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except (Unserved, SynchronousOnlyOperation):  # heartbeat.py explains the second
+            pass
+        except Exception:
+            logger.exception("A background refresh failed.")
+            connections.close_all()
+        finally:
+            self._unfinished.pop()
 
     def stop(self) -> None:
         for loop in self._loops:
             loop.stop()
+        for _ in self._loops:
+            self._jobs.put(None)
 
 
 class FillNotifier:

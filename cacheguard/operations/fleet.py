@@ -88,8 +88,11 @@ def _hash_in(reply: object) -> dict[bytes, bytes]:
     return dict(zip(reply[::2], reply[1::2], strict=True)) if isinstance(reply, list) else {}
 
 
-def history(runtime: Runtime, minutes: int, step: int) -> History:
-    """Return the counts in buckets of `step` seconds. The last one is still filling."""
+def history(runtime: Runtime, minutes: int, step: int, blocks: bool = False) -> History:
+    """Return the counts in buckets of `step` seconds. The last one is still filling.
+
+    They are those of the models, or with `blocks` those of computed blocks, whose labels have a colon.
+    """
     now, length = int(time()), minutes * 60 // step
     first = (now // step - length + 1) * step
     starts = range(first, now + 1, BUCKET_SECONDS)
@@ -98,7 +101,8 @@ def history(runtime: Runtime, minutes: int, step: int) -> History:
     for start, reply in zip(starts, runtime.link.pipeline(runtime.fleet, commands), strict=True):
         for name, count in _hash_in(reply).items():
             label, _, event = name.decode().partition(" ")
-            found[label][(start - first) // step][event] += int(count)
+            if (":" in label) == blocks:
+                found[label][(start - first) // step][event] += int(count)
     return dict(found)
 
 

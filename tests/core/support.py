@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from time import monotonic
 from unittest import mock
 
 from django.db import connection, connections
@@ -14,6 +13,7 @@ from msgspec import msgpack
 from cacheguard import explain
 from cacheguard.core import audit as auditing
 from cacheguard.core import heartbeat
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
 from cacheguard.core.local import lease
 from cacheguard.core.write_lock import WriteLock

@@ -1,14 +1,14 @@
 """Memory is served only under the process lease, and writers wait for the holders whose lease is live."""
 
 import math
-from time import monotonic
 from unittest import mock
 
 import pytest
 from django.db import connection
 
 from cacheguard.core import heartbeat
-from cacheguard.core.local import lease
+from cacheguard.core.clock import monotonic
+from cacheguard.core.local import lease, listener
 from cacheguard.core.slots.log import LOG
 from cacheguard.core.write_lock import WriteLock
 from tests.app.models import Item
@@ -338,3 +338,40 @@ def test_nothing_is_held_where_the_listener_may_not_run(pk, client):
     warm(pk)
     assert {outcome(pk)[1] for _ in range(30)} == {"redis"}
     assert holders(client, slot_key(Item, pk)) == []
+
+
+def hold_for(pk, seconds):
+    hold(pk)
+    subscribe()
+    lengthen_lease(seconds)
+
+
+def lateness():
+    return runtime().listener._lateness, runtime().local.rests_until > 0
+
+
+@once
+def test_a_holder_that_is_frozen_at_every_write_soon_keeps_no_writer_waiting(peer, pk):
+    holder = peer()
+    for strikes in range(1, listener.MAX_LATE + 1):
+        holder.call(hold_for, pk, 0.6)
+        holder.freeze()
+        assert waits_of(set_stock, pk, strikes + 1)
+        holder.thaw()
+        wait_until(lambda n=strikes: holder.call(lateness) in ((n, False), (n - 1, True)), "the reproach")
+    for _ in range(10):
+        assert holder.call(outcome, pk)[1] != "memory"
+    assert waits_of(set_stock, pk, 9) == []
+    assert holder.call(stock, pk) == 9
+
+
+@once
+def test_holders_that_have_exited_cost_a_write_one_command_for_each_row(configure, client):
+    pks = [item.pk for item in Item.objects.bulk_create(Item() for _ in range(20))]
+    listed = dict.fromkeys((f"h:cg:to:{number}" for number in range(500)), (client.time()[0] + 60) * 1000)
+    for pk in pks:
+        client.hset(slot_key(Item, pk), mapping=listed)
+    client.config_resetstat()
+    Item.objects.filter(pk__in=pks).update(stock=1)
+    assert sum(each["calls"] for each in client.info("commandstats").values()) < 500 + 40 * len(pks) + 300
+    assert not holders(client, slot_key(Item, pks[0]))

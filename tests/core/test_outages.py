@@ -4,13 +4,13 @@ import signal
 import sys
 import threading
 from itertools import pairwise
-from time import monotonic
 from unittest import mock
 
 import pytest
 
 from cacheguard import signals
 from cacheguard.core.client.node import Wire
+from cacheguard.core.clock import monotonic
 from cacheguard.core.slots import scripts
 from tests.app.models import Book, Item
 from tests.core.support import (
@@ -127,9 +127,9 @@ def test_more_callers_than_a_pool_would_hold_are_no_outage(configure, settings, 
     warm(pk)
     redis.freeze()
     link = runtime().link
-    calls = [in_thread(link.run, scripts.EVICT, ["any"], [""]) for _ in range(120)]
+    calls = [in_thread(link.run, scripts.VERSIONS, ["any"], ["token"]) for _ in range(120)]
     redis.thaw()
-    assert [call.result(30) for call in calls] == [[]] * 120
+    assert [call.result(30) for call in calls] == [[b"token"]] * 120
     assert not runtime().breaker.changed
 
 

@@ -2,13 +2,13 @@
 
 import threading
 from contextlib import suppress
-from time import monotonic
 from unittest import mock
 
 import pytest
 from django.db import OperationalError, transaction
 
 from cacheguard import Unavailable
+from cacheguard.core.clock import monotonic
 from cacheguard.core.read import limits
 from cacheguard.core.read.flights import Flights
 from tests.app.models import Book, Item
@@ -133,7 +133,7 @@ def test_a_caller_in_a_transaction_waits_for_the_limit_only_so_long(configure, p
 
 @once
 def test_a_rebuild_within_a_rebuild_needs_no_second_place():
-    single = limits.Limits(1, None)
+    single = limits.Limits(1, None, lambda seconds: None)
     assert single.run(lambda: single.run(lambda: "row", True, None), True, None) == "row"
 
 
@@ -167,7 +167,7 @@ def test_a_scan_of_missing_ids_adds_only_its_quota_of_keys_and_evicts_no_row(con
         probe(missing)
         assert cached(lambda: stock(pk)) == 1
     wait_until(lambda: len(client.keys("*:row:*")) == 1 + 20, "the evictions")
-    assert client.zcard(":cg:quota:missing") == 20
+    assert client.zcount(":cg:quota:{all}:missing", 1, "+inf") == 20
     cached(lambda: probe(pk + 299))
 
 
@@ -196,12 +196,13 @@ def test_the_quota_does_not_evict_a_row_that_was_created_in_a_sentinels_slot(con
 @once
 def test_the_quota_outlives_a_sentinel_that_reads_keep_alive(configure, client):
     probe(7)
-    assert client.ttl(":cg:quota:missing") > 3600 + client.ttl(slot_key(Item, 7)) - 5
+    assert client.ttl(":cg:quota:{all}:missing") > 3600 + client.ttl(slot_key(Item, 7)) - 5
 
 
 @once
 def test_many_distinct_queries_leave_nothing_once_their_expiry_passes(configure, client):
     brief = {"EXPIRY": 0.3, "EXPIRY_JITTER": 0, "MISSING_EXPIRY": 0.1, "MISSING_JITTER": 0, "LOCAL": False}
+    brief["REFRESH_AFTER"] = 0.3
     configure(brief)
     Book.objects.create()
     for number in range(50):

@@ -2,7 +2,6 @@
 
 import random
 import threading
-from time import monotonic
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ from django.db import DataError, connection
 from redis import Redis
 
 from cacheguard.core import threads as threading_parts
+from cacheguard.core.clock import monotonic
 from cacheguard.core.read import redis_read
 from cacheguard.core.slots.commands import Slots
 from cacheguard.reads.routing import locate

@@ -1,7 +1,6 @@
 """The core's reads and writes on a table that is only a dict, with their round trips counted."""
 
 from dataclasses import replace
-from time import monotonic
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ from msgspec import DecodeError, msgpack
 from cacheguard.conf import Policy
 from cacheguard.core import audit as auditing
 from cacheguard.core.audit import Audit
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.read.read_slots import Kept
 from cacheguard.core.read.read_through import ReadThrough
@@ -300,9 +300,11 @@ def test_one_large_row_among_small_ones_is_still_served(shop):
 
 def test_results_that_are_read_once_displace_none_that_was_read_again(configure, client):
     configure({"MAX_RESULTS": 5})
-    shop, quota = Shop(), runtime().link.key("quota:results")
-    shop.page("useful"), shop.page("useful")
-    wait_until(lambda: client.zscore(quota, "list:useful") > (client.time()[0] + 60) * 1000, "the report")
+    shop, quota = Shop(), runtime().link.key("quota:{all}:results")
+    shop.page("useful")
+    enrolled = client.zscore(quota, "v list:useful")
+    shop.page("useful")
+    wait_until(lambda: client.zscore(quota, "v list:useful") > enrolled, "the report")
     for number in range(30):
         shop.page(str(number))
     wait_until(lambda: len(client.keys("*:list:*")) == 5, "the evictions")

@@ -1,5 +1,7 @@
 """A Redis that is slow, that is blocked again and again, or that has lost one shard."""
 
+from contextlib import nullcontext
+
 import pytest
 from django.core.cache import cache
 
@@ -124,6 +126,26 @@ def test_redis_is_slow_only_beside_the_database_and_beyond_our_own_delay(
         assert is_slow
     else:
         assert not is_slow
+
+
+@pytest.mark.parametrize(("database_ms", "is_slow"), [([], False), ([20], False), ([0.5], True)])
+def test_a_redis_that_has_slowed_is_compared_only_with_the_database_since_then(clock, database_ms, is_slow):
+    judge, node = Latency(DEFAULT_TIMEOUT["TIMEOUT"]), object()
+    judge.note_database(0.0005)
+    clock.advance(1)
+
+    def is_suspect():
+        began = clock()
+        clock.advance(0.02)
+        return judge.is_suspect(node, began, clock())
+
+    assert not is_suspect()
+    for each in database_ms:
+        clock.advance(each / 1000)
+        judge.note_database(each / 1000)
+    assert any(is_suspect() for _ in range(30))
+    with pytest.raises(SlowRedis) if is_slow else nullcontext():
+        judge.check(lambda: clock.advance(0.02))
 
 
 def test_one_dead_shard_costs_only_its_own_keys(configure, settings, servers):

@@ -1,6 +1,5 @@
 import threading
 from functools import partial
-from time import monotonic
 
 import pytest
 from django.db import connection, transaction
@@ -8,6 +7,7 @@ from django.db.backends.signals import connection_created
 from django.db.models import F
 
 from cacheguard import StaleInstanceError, Unavailable, is_stale
+from cacheguard.core.clock import monotonic
 from cacheguard.core.hotkeys import pins
 from cacheguard.core.threads import Workers
 from cacheguard.databases.base.connections import execute_untracked
@@ -61,6 +61,7 @@ def release_refreshes():
     state = runtime()
     state.release.set()
     wait_until(lambda: state.workers.is_idle, "the refreshes to end")
+    wait_until(lambda: not any(each.connection for each in state.connections), "the workers to disconnect")
     return len(state.loads), [each.connection for each in state.connections]
 
 
@@ -79,6 +80,28 @@ def test_a_row_past_its_logical_expiry_is_served_while_one_worker_in_the_fleet_r
 
     assert [reader.call(release_refreshes) for reader in readers] == [(1, [None]), (0, [])]
     assert readers[1].call(outcome, pk) == (2, "redis", "")
+
+
+def connections_to_refresh(pks):
+    Workers.IDLE_AFTER = 600
+    hold_refreshes()
+    runtime().release.set()
+    for pk in pks:
+        wait_until(lambda pk=pk: stock(pk) == 2, "the refresh")
+    return len(runtime().loads), len(runtime().connections)
+
+
+@once
+def test_refreshes_that_follow_each_other_share_their_database_connections(configure, client, peer):
+    configure(local=False)
+    pks, reader = [item.pk for item in Item.objects.bulk_create(Item() for _ in range(20))], peer()
+    for pk in pks:
+        reader.call(warm, pk)
+    for pk in pks:
+        write_unseen(pk, 2)
+        age(client, slot_key(Item, pk))
+    refreshes, connections = reader.call(connections_to_refresh, pks)
+    assert (refreshes, connections <= Workers.THREADS) == (20, True)
 
 
 @once

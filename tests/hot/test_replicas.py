@@ -1,11 +1,10 @@
 """Rows under max_stale, from a real Redis replica."""
 
-from time import monotonic
-
 import pytest
 from django.db import connection, transaction
 
 from cacheguard import is_stale
+from cacheguard.core.clock import monotonic
 from cacheguard.core.read import replicas
 from cacheguard.reads.routing import locate
 from tests.app.models import Item

@@ -1,5 +1,6 @@
 """Tells when Redis is so slow that the database would answer sooner."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from time import sleep
@@ -32,15 +33,22 @@ def _own_delay() -> float:
 class Latency:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._database: deque[float] = deque(maxlen=16)
+        # When each of the database's latest answers was asked for, and how long it took.
+        self._database: deque[tuple[float, float]] = deque(maxlen=16)
         # For each server whose last trip was slow: when its run of slow trips began, and their number.
         self.slow_runs: dict[Node, tuple[float, int]] = {}
+        # Answers from before this time don't count.
+        self._since = 0.0
         self.limit = timeout * MOST_SHARE
 
     def note_database(self, seconds: float) -> None:
         """Hear how long the database took to answer a query."""
-        self._database.append(seconds)
-        limit = TIMES_THE_DATABASE * min(self._database.copy())
+        self._database.append((monotonic() - seconds, seconds))
+        self._set_limit()
+
+    def _set_limit(self) -> None:
+        quickest = min((took for at, took in self._database.copy() if at >= self._since), default=math.inf)
+        limit = TIMES_THE_DATABASE * quickest
         self.limit = min(max(limit, self._timeout * LEAST_SHARE), self._timeout * MOST_SHARE)
 
     def is_suspect(self, node: Node, began: float, ended: float) -> bool:
@@ -50,6 +58,9 @@ class Latency:
             return False
         since, trips = self.slow_runs.pop(node, (began, 0))
         if trips + 1 >= SLOW_TRIPS and ended - since >= SLOW_SPAN:
+            # What has slowed Redis may have slowed the database too, so its earlier answers prove nothing.
+            self._since = since
+            self._set_limit()
             return True
         self.slow_runs[node] = since, trips + 1
         return False

@@ -24,7 +24,7 @@ USED = 0.95
 # 50 ms, since the thread waits 5 ms for the GIL after each system call.
 RENEW_AT = 0.3
 # How long a slot lists a holder. A young process gets less, since a job that exits leaves its name behind.
-FIRST_HOLD, LONGEST_HOLD = 120.0, 1800.0
+FIRST_HOLD, LONGEST_HOLD = 15.0, 1800.0
 
 
 class ProcessLease:
@@ -62,7 +62,7 @@ class ProcessLease:
 
     def follows_log(self) -> bool:
         """Return whether there is a position to follow the log from. Nothing can be kept without one."""
-        if self.loop.stopped or not self._log.is_up:
+        if self.loop.stopped or monotonic() < self._local.rests_until or not self._log.is_up:
             return False
         if self._seen is None:
             with suppress(RedisAway):
@@ -77,7 +77,7 @@ class ProcessLease:
         """Renew the lease, unless another thread has made it last beyond `needed_until` meanwhile."""
         local = self._local
         with self._renewing:
-            if needed_until < local.leased_until or self.loop.stopped:
+            if needed_until < local.leased_until or self.loop.stopped or monotonic() < local.rests_until:
                 return
             asked = monotonic()
             seen, logged = self._log.renew(LENGTH, self._seen)

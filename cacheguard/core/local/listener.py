@@ -19,6 +19,11 @@ from cacheguard.core.threads import FillNotifier, Loop, logger
 BATCH = 500
 # An acknowledgement can come before its writer waits for it, or after. This many are kept.
 MAX_ACKNOWLEDGED = 4096
+# A holder is told that it was late if it has kept a writer waiting for this many seconds, and never answered.
+LATE = 0.05
+# A process that is late so much more often than not, as when it is frozen between requests, serves nothing
+# from memory for this many seconds.
+MAX_LATE, REST = 4, 30.0
 
 _decode_drop = Decoder(tuple[str, str, list[str]]).decode
 
@@ -34,7 +39,7 @@ class Listener:
         self._log = log
         self._local = local
         self._fill_notifier = fill_notifier
-        self._unanswered = 0
+        self._unanswered = self._lateness = 0
         self._acknowledged: OrderedDict[Wakeup, None] = OrderedDict()
         self._changed = threading.Condition()
         self.is_subscribed = False
@@ -46,10 +51,15 @@ class Listener:
 
     def wait_for(self, woken: Mapping[Wakeup, float]) -> None:
         """Return once each wakeup has been acknowledged, or its deadline has passed."""
+        began = monotonic()
         with self._changed:
             for wakeup, deadline in woken.items():
                 while wakeup not in self._acknowledged and (left := deadline - monotonic()) > 0:
                     self._changed.wait(left)
+            unanswered = [each for each in woken if each not in self._acknowledged]
+        if late := {each.holder for each in unanswered if each.holder and woken[each] - began >= LATE}:
+            with suppress(RedisAway):
+                self._log.reproach(late)
 
     def _listen(self) -> None:
         if self._link.breaker.is_open:
@@ -79,11 +89,14 @@ class Listener:
 
     def _hear(self, connection: AbstractConnection) -> None:
         requests: list[tuple[str, str]] = []
+        was_late = False
         for _ in range(BATCH):
             *_, message = connection.read_response()
             verb, _, body = message.partition(b" ") if isinstance(message, bytes) else (b"", b"", b"")
             if verb == b"filled":
                 self._fill_notifier.ring()
+            elif verb == b"late":
+                was_late = True
             elif verb == b"dropped":
                 self._note(Wakeup(*body.decode().split(" ", 1)))
             elif verb == b"drop":
@@ -94,9 +107,20 @@ class Listener:
             if not connection.can_read(0):
                 break
         self._unanswered, self.is_subscribed = 0, True
+        self._note_lateness(was_late, was_woken=bool(requests))
         if requests:
             with suppress(RedisAway):
                 self._log.acknowledge(requests)
+
+    def _note_lateness(self, was_late: bool, was_woken: bool) -> None:
+        """Messages that piled up in one pause are heard together, and count once."""
+        if was_late:
+            self._lateness += 1
+        elif was_woken:
+            self._lateness = max(0, self._lateness - 1)
+        if self._lateness >= MAX_LATE:
+            # One more strike after the rest is enough for the next.
+            self._lateness, self._local.rests_until = MAX_LATE - 1, monotonic() + REST
 
     def _note(self, wakeup: Wakeup) -> None:
         with self._changed:

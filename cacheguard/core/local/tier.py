@@ -97,6 +97,8 @@ class LocalTier:
         # The process lease sets these three. The first hit after `renew_at` calls `renew_ahead`.
         self.leased_until = self.renew_at = 0.0
         self.renew_ahead: Callable[[], object] = lambda: None
+        # The lease is not renewed before this time. The listener sets it, if writers have had to wait.
+        self.rests_until = 0.0
 
     def recall(self, key: Hashable, now: float = 0.0) -> LocalEntry | None:
         """Return the entry if it can be served with no I/O. `now` may be any moment of the caller's call."""

@@ -40,7 +40,8 @@ class Fill:
         self._timeout = timeout
         self._payloads = dict.fromkeys(keys, b"")
         self._is_open = bool(keys)
-        self._budget: float = MAX_READ_BYTES
+        # How many more bytes it may store.
+        self._room: float = min(MAX_READ_BYTES, runtime.quotas.budget)
         # For each stored key of each source: its fill token, and until when this process holds it.
         self._stored: dict[tuple[Source, str], tuple[bytes, float]] = {}
         self.source = answer.request.source
@@ -55,7 +56,7 @@ class Fill:
         """Unless `store_all`, a read that is too large stores only enough for the next one to notice."""
         policy = self.source.policy
         if store_all:
-            self._budget = math.inf
+            self._room = math.inf
         try:
             shed = policy.shed or policy.fallback is not None
             self._encode(self._runtime.limits.run(lambda: self._load(load), shed, self._timeout))
@@ -66,10 +67,7 @@ class Fill:
             self.end()
 
     def _load(self, load: Loader) -> Mapping[str, Value | Verdict]:
-        began = monotonic()
-        loaded = load(self.keys, {name: value for name, (value, _) in self._answer.generations.items()})
-        self._runtime.link.latency.note_database(monotonic() - began)
-        return loaded
+        return load(self.keys, {name: value for name, (value, _) in self._answer.generations.items()})
 
     def offer(self, source: Source, values: Mapping[str, Value], is_checked: bool) -> None:
         self.offered.setdefault(source, _Offered({}, is_checked)).values.update(values)
@@ -86,7 +84,7 @@ class Fill:
                 self._payloads[key] = self._payload(self.source, key, value)
 
     def _payload(self, source: Source, key: str, value: Value) -> bytes:
-        if self._budget < 0:
+        if self._room <= 0:
             return b""
         try:
             payload = source.pack(key, value)
@@ -98,7 +96,7 @@ class Fill:
                 f"A row of {source.label} is not cached: it is over {source.policy.max_bytes} bytes."
             )
             return UNCACHEABLE
-        self._budget -= len(payload)
+        self._room -= len(payload)
         return payload
 
     def _offers(self) -> list[Offer]:

@@ -15,7 +15,9 @@ T = TypeVar("T")
 class Limits:
     """For one process, so that they hold while Redis is away."""
 
-    def __init__(self, concurrent: int, rate: float | None) -> None:
+    def __init__(self, concurrent: int, rate: float | None, note_time: Callable[[float], object]) -> None:
+        """`note_time` hears how many seconds each query took."""
+        self._note_time = note_time
         self._places = threading.Semaphore(concurrent)
         self._interval = 1 / rate if rate else 0.0
         # A second's worth of queries may start at once.
@@ -35,7 +37,10 @@ class Limits:
             raise Overloaded(Reason.REBUILD_LIMIT)
         try:
             self._thread.is_inside = True
-            return query()
+            began = monotonic()
+            result = query()
+            self._note_time(monotonic() - began)
+            return result
         finally:
             self._thread.is_inside = False
             if placed:

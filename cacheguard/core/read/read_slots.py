@@ -120,7 +120,6 @@ def keep(
 ) -> None:
     """Keep one slot's value in memory, or None for its sentinel."""
     part = (source, key)
-    parts = (part,) if source.fleet_name or source.is_result else ()
     kept = Kept(()) if value is None else Kept((value,), is_immutable(value))
-    entry = LocalEntry(kept, size_of(value), frozenset(slots), expires, audit, parts, fill)
+    entry = LocalEntry(kept, size_of(value), frozenset(slots), expires, audit, (part,), fill)
     runtime.local.keep(part, entry, version)

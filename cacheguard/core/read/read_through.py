@@ -143,8 +143,7 @@ class ReadThrough:
         for step in steps:
             until = min(until, step.held_until)
             slots += step.slots
-            if step.source.fleet_name or step.source.is_result:
-                parts += [(step.source, each) for each in step.fills]
+            parts += [(step.source, each) for each in step.fills]
         if until > self.began:
             entry = LocalEntry(kept, size_of(kept.values), frozenset(slots), until, self._audit, parts)
             self.runtime.local.keep(key, entry, min([step.version for step in steps]))

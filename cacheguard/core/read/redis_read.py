@@ -237,8 +237,7 @@ class RedisRead:
         if fills:
             step = Step(origin, fills, slots, held_until, answer.version, tuple(answer.request.known))
             self._validation.add(step, answer.reply.is_atomic, asked)
-            if source.is_result:
-                self._runtime.heat.note(source, fills)
+            self._runtime.quotas.note_hits(source, fills)
         return others
 
     def _sort_out(self, want: Want, others: dict[str, tuple[int, bytes | int]]) -> None:

@@ -243,7 +243,7 @@ class Slots:
                 names = [part.source.slot(key) for key in keys]
                 calls.append((scripts.STORE, names + log, [options, *(part.payloads[key] for key in keys)]))
                 owners.append((found, keys))
-        enrolment = None if life else self._quotas.enrolment(source, payloads)
+        enrolment = None if life else self._quotas.enrolment(part[:2] for part in parts)
         replies = self._link.run_all([*calls, enrolment] if enrolment else calls)
         for (found, keys), reply in zip(owners, replies, strict=False):
             for key, fill, length in zip(keys, reply[::2], reply[1::2], strict=True):
@@ -251,7 +251,7 @@ class Slots:
                     found[key] = (fill, length)
         if enrolment:
             with suppress(RedisAway):
-                self._quotas.evict(source, replies[-1])
+                self._quotas.evict(replies[-1])
         return stored
 
     def versions(self, names: Sequence[str]) -> list[bytes]:

@@ -224,6 +224,10 @@ class InvalidationLog:
         ]
         self._link.pipeline(LOG, commands, repeatable=True)
 
+    def reproach(self, holders: Iterable[str]) -> None:
+        """Tell these processes that they let a writer wait until their lease ran out."""
+        self._link.pipeline(LOG, [("PUBLISH", holder, "late") for holder in holders], repeatable=True)
+
 
 def _deadlines(request: str, woken: Sequence[tuple[str, int]]) -> dict[Wakeup, float]:
     return {Wakeup(request, holder): monotonic() + left / 1000 for holder, left in woken}

@@ -1,22 +1,44 @@
-"""Bounds the slots that a stranger's requests could add without end: sentinels and results."""
+"""Bounds what is kept in Redis: one budget in bytes, and the number of results and of sentinels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from functools import partial
+from itertools import islice, repeat
+from typing import Any
+
+from msgspec.msgpack import encode
 
 from cacheguard.conf import Project
 from cacheguard.core.client.link import Call, Link
 from cacheguard.core.clock import monotonic
 from cacheguard.core.slots import scripts
+from cacheguard.core.slots.budget import budget_for, memory_of
 from cacheguard.core.slots.scripts import BATCH
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, Source, milliseconds
 from cacheguard.core.threads import Workers
 
+
+class Quota(IntEnum):
+    ROWS = 1
+    RESULTS = 2
+    MISSING = 3
+
+
 QUOTA_PREFIX = "quota:"
-_RESULTS, _MISSING = f"{QUOTA_PREFIX}results", f"{QUOTA_PREFIX}missing"
-# A result that is read again makes way for a new one only after this long without a read.
+_NAMES = [f"{QUOTA_PREFIX}{{all}}:{quota.name.lower()}" for quota in Quota]
+# Beside a value, Redis needs about this many bytes for its slot, one holder and its place in a quota,
+# and this many for each generation that it is stamped with. The allocator rounds the value's own size up.
+OVERHEAD, GENERATION_OVERHEAD, ROUNDING = 800, 16, 1.2
+# A value that is read again makes way for a new one only after this long without a read.
 HEAD_START = 3600.0
-# Each result's reads are reported once in this time, and at most this many results are remembered for it.
-REPORT_AFTER, MAX_REPORTED = 600.0, 20_000
+# Each value's reads are reported once in this time. At most so many are remembered, and sent at once.
+REPORT_AFTER, MAX_REPORTED, MAX_UNREPORTED = 600.0, 50_000, 2000
+# A process with traffic asks Redis for its memory after this many seconds, or after storing this many bytes.
+MEASURE_AFTER, MEASURE_AFTER_BYTES = 10.0, 256 * 1024
+
+
+def _quota_of(source: Source) -> Quota:
+    return Quota.RESULTS if source.is_result else Quota.ROWS
 
 
 class Quotas:
@@ -25,46 +47,91 @@ class Quotas:
     ) -> None:
         """`drop` empties slots as a writer would, which is the only way to be rid of their holders."""
         self._link = link
-        self._project = project
+        self._limits = (0, project.max_results, project.max_missing)
+        self._most_bytes = project.redis_bytes
         self._workers = workers
         self._drop = drop
-        self._reported: set[str] = set()
+        self.budget = budget_for([], 0, self._most_bytes)
+        self._read_again: set[tuple[Source, str]] = set()
+        self._reported: set[int] = set()
         self._reported_since = monotonic()
+        self._measure_at = 0.0
+        self._stored_bytes = 0
 
-    def enrolment(self, source: Source, payloads: Mapping[str, bytes]) -> Call | None:
-        """Return the call that counts these values against their quota. Its reply is for `evict`."""
-        policy = source.policy
-        if source.is_result:
-            keys = [key for key, payload in payloads.items() if payload]
-            quota, limit, life = _RESULTS, self._project.max_results, policy.expiry + policy.expiry_jitter
-        else:
-            keys = [key for key, payload in payloads.items() if payload.startswith((SENTINEL, UNCACHEABLE))]
-            # Reads keep a sentinel alive, but only until its refresh, which enrols it again.
-            life = policy.refresh_after + policy.missing_expiry + policy.missing_jitter
-            quota, limit = _MISSING, self._project.max_missing
-        names = [source.slot(key) for key in keys]
-        return (scripts.ENROL, [quota], (limit, milliseconds(life), 0, *names)) if names else None
+    def enrolment(self, stored: Iterable[tuple[Source, Mapping[str, bytes]]]) -> Call | None:
+        """Return the call that counts these payloads of each source. Its reply is for `evict`."""
+        values: list[tuple[Quota, str, int]] = []
+        life = 0.0
+        for source, payloads in stored:
+            policy, own = source.policy, _quota_of(source)
+            # Reads keep a value alive, but only until its refresh, which enrols it again.
+            expiries = policy.expiry + policy.expiry_jitter, policy.missing_expiry + policy.missing_jitter
+            life = max(life, policy.refresh_after + max(expiries))
+            overhead = OVERHEAD + GENERATION_OVERHEAD * len(source.generations)
+            for key, payload in payloads.items():
+                if payload:
+                    is_missing = not source.is_result and payload.startswith((SENTINEL, UNCACHEABLE))
+                    member = f"{source.variant} {source.slot(key)}"
+                    size = overhead + 2 * len(member) + int(ROUNDING * len(payload))
+                    values.append((Quota.MISSING if is_missing else own, member, size))
+                    self._stored_bytes += size
+        # If the quotas' shard is away, the other shards' rows are still worth storing.
+        return self._call(values, life) if values and self._link.is_up(_NAMES[0]) else None
 
-    def evict(self, source: Source, oldest: Sequence[bytes]) -> None:
-        """Remove the slots that fell out of the source's quota. A worker does it, if one is free."""
-        if oldest:
-            job = partial(self._evict, [name.decode() for name in oldest], "all" if source.is_result else "")
-            if not self._workers.submit(job):
+    def _call(self, values: Sequence[tuple[object, ...]], life: float = 1) -> Call:
+        options = (self.budget, self._limits, milliseconds(life), milliseconds(HEAD_START), values)
+        return scripts.ENROL, _NAMES, [encode(options)]
+
+    def evict(self, reply: Sequence[Any]) -> None:
+        """Remove what an enrolment displaced. Only idle workers take it over, so no backlog builds up."""
+        if evicted := reply[1]:
+            job = partial(self._evict, evicted)
+            if not (self._workers.is_idle and self._workers.submit(job)):
                 job()
 
-    def _evict(self, names: Sequence[str], what: str) -> None:
-        link = self._link
+    def _evict(self, evicted: Sequence[tuple[int, bytes]]) -> None:
+        link, calls = self._link, []
         size = 1 if link.sharded else BATCH
-        calls = [(scripts.EVICT, names[at : at + size], [what]) for at in range(0, len(names), size)]
+        for at in range(0, len(evicted), size):
+            names, what = [], []
+            for quota, member in evicted[at : at + size]:
+                variant, _, name = member.decode().partition(" ")
+                names.append(name)
+                what.append((variant, quota == Quota.MISSING))
+            calls.append((scripts.EVICT, names, [encode(what)]))
         if held := [key.decode().removeprefix(link.prefix) for keys in link.run_all(calls) for key in keys]:
-            self._drop(held)
+            self._drop(list(dict.fromkeys(held)))
 
-    def protect(self, results: Iterable[str]) -> None:
-        """Put results that were read again behind those that never were."""
-        if monotonic() - self._reported_since > REPORT_AFTER or len(self._reported) > MAX_REPORTED:
-            self._reported, self._reported_since = set(), monotonic()
-        if names := list(set(results) - self._reported):
-            head_start = milliseconds(HEAD_START)
-            batches = (names[at : at + BATCH] for at in range(0, len(names), BATCH))
-            self._link.run_all([(scripts.ENROL, [_RESULTS], (0, 0, head_start, *each)) for each in batches])
-            self._reported.update(names)
+    def note_hits(self, source: Source, keys: Iterable[str]) -> None:
+        self.note_reads(zip(repeat(source), keys))
+
+    def note_reads(self, values: Iterable[tuple[Source, str]]) -> None:
+        """Hear that these stored values were read, which puts them behind those that never were."""
+        if (room := MAX_UNREPORTED - len(self._read_again)) > 0:
+            reported = self._reported
+            self._read_again.update(islice((each for each in values if hash(each) not in reported), room))
+
+    def keep_up(self, has_traffic: bool) -> None:
+        """In the background: report the reads, and follow the room that Redis has."""
+        now = monotonic()
+        if now - self._reported_since > REPORT_AFTER or len(self._reported) > MAX_REPORTED:
+            self._reported, self._reported_since = set(), now
+        read, self._read_again = self._read_again, set()
+        if values := list(read):
+            members = [(_quota_of(source), f"{source.variant} {source.slot(key)}") for source, key in values]
+            calls = [self._call(members[at : at + BATCH]) for at in range(0, len(members), BATCH)]
+            for reply in self._link.run_all(calls):
+                self.evict(reply)
+            self._reported.update(map(hash, values))
+        is_due = now >= self._measure_at and (has_traffic or self._stored_bytes)
+        if is_due or self._stored_bytes >= MEASURE_AFTER_BYTES:
+            self._measure_at, self._stored_bytes = now + MEASURE_AFTER, 0
+            self._measure()
+
+    def _measure(self) -> None:
+        counted, evicted = self._link.run(*self._call([]))
+        if evicted:
+            self._evict(evicted)
+        self.budget = budget_for(memory_of(self._link), counted, self._most_bytes)
+        if evicted or counted > self.budget:  # the next beat goes on with it
+            self._measure_at = 0.0

@@ -38,10 +38,12 @@ local function hold(key, holder, length, policy, reads)
   if added ~= 1 then return added == 0 and length or 0 end
   local fields = redis.call('HLEN', key)
   if (fields <= 64 and fields % 8 == 0) or (fields > 64 and now % 32 == 0) then
+    local holders = {}
     for _, other in ipairs(redis.call('HKEYS', key)) do
-      if string.sub(other, 1, 1) == 'h' and (tonumber(redis.call('HGET', key, other)) or 0) <= now then
-        fields = fields - redis.call('HDEL', key, other)
-      end
+      if string.sub(other, 1, 1) == 'h' then holders[#holders + 1] = other end
+    end
+    for at, deadline in ipairs(redis.call('HMGET', key, unpack(holders))) do
+      if (tonumber(deadline) or 0) <= now then fields = fields - redis.call('HDEL', key, holders[at]) end
     end
   end
   if fields <= MAX_FIELDS then return length end

@@ -9,9 +9,10 @@ ask('HDEL', KEYS[1], 'n')
 -- Note the copies of slot i, and its holders other than this process. Returns whether it has any.
 local function note_holders(i, listed)
   local key, found = KEYS[i], false
-  for _, field in ipairs(listed) do
+  local deadlines = listed[1] and redis.call('HMGET', key, unpack(listed))
+  for at, field in ipairs(listed) do
     local holder = string.sub(field, 2)
-    if holder ~= process and (tonumber(redis.call('HGET', key, field)) or 0) >= now then
+    if holder ~= process and (tonumber(deadlines[at]) or 0) >= now then
       found = true
       if string.sub(holder, 1, 1) == '#' then
         copies[#copies + 1] = {i - 1, string.sub(holder, 2)}
