@@ -17,6 +17,7 @@ class Reason(StrEnum):
     NOT_A_KEY_LOOKUP = "not a key lookup"
     UNGUARDED_TABLE = "unguarded table"
     UNCACHEABLE_MODEL = "uncacheable model"
+    SHORTCUT_OFF = "shortcut off"
     NOT_LISTED = "database not listed"
     NO_WRITE_DATABASE = "no database for writes"
     # The query.

@@ -1,20 +1,20 @@
 """Finds what a SELECT depends on, by watching Django compile it.
 
-Every expression and join that ends up in the SQL passes through `SQLCompiler.compile`: those of subqueries,
-of orderings, and those that another package's `Query` adds at the last moment. The outcome holds for the SQL
-whatever its parameters are, so it is worked out once for each text. Only its `getters` belong to the query.
+Every expression and join that ends up in the SQL passes through `SQLCompiler.compile`, those of subqueries
+and of orderings too. The outcome holds for the SQL whatever its parameters are, so it is worked out once for
+each text. Only what it says of compiling the query again belongs to the query.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from django.db.models import ForeignKey, Lookup, Subquery, Transform, lookups
+from django.db.models import ForeignKey, Lookup, Subquery, lookups
 from django.db.models.expressions import Col, RawSQL, Ref
 from django.db.models.functions.datetime import TimezoneMixin
 from django.db.models.sql import Query
@@ -23,12 +23,12 @@ from django.db.models.sql.datastructures import BaseTable, Join
 from django.utils import timezone
 
 from cacheguard.adapters.context import Getter, is_generic, is_restricted
-from cacheguard.adapters.determinism import refusal_of
+from cacheguard.adapters.determinism import is_known_class, refusal_of, require_stock
 from cacheguard.adapters.where import children_of, conjuncts, operator_of
 from cacheguard.core.errors import Bypass
 from cacheguard.reasons import Reason
-from cacheguard.recipes.resolving import is_ordered_alike_again
 from cacheguard.schema import fragments
+from cacheguard.schema.tables import registry, table_name
 from cacheguard.schema.types import Connection, Field, ModelClass
 from cacheguard.schema.uses import Analysis, Instant, TableUse
 
@@ -38,13 +38,13 @@ SQL = tuple[str, Sequence[object]]
 KNOWN_ATTRIBUTES = frozenset(
     """
     alias_cols alias_map alias_prefix alias_refcount annotation_select_mask annotations base_table
-    combinator combinator_all combined_queries conditional contains_aggregate contains_column_references
-    contains_over_clause contains_subquery convert_value default_cols default_ordering deferred_loading
-    distinct distinct_fields external_aliases extra extra_order_by extra_select_mask extra_tables
-    filter_is_sticky group_by high_mark inner_query low_mark max_depth model order_by select
-    select_for_update select_related selected standard_ordering subq_aliases subquery table_map
-    used_aliases values_select where _annotation_select_cache _db _extra_select_cache _filtered_relations
-    _lookup_joins _output_field_or_none _output_field_resolved_to_none
+    combinator combinator_all combined_queries compiler conditional contains_aggregate
+    contains_column_references contains_over_clause contains_subquery convert_value default_cols
+    default_ordering deferred_loading distinct distinct_fields external_aliases extra extra_order_by
+    extra_select_mask extra_tables filter_is_sticky group_by high_mark inner_query low_mark max_depth
+    model order_by select select_for_update select_related selected standard_ordering subq_aliases subquery
+    table_map used_aliases values_select where _annotation_select_cache _db _extra_select_cache
+    _filtered_relations _lookup_joins _output_field_or_none _output_field_resolved_to_none
     """.split()
 )
 _DJANGOS_ATTRIBUTES = frozenset(dir(Query(None)))
@@ -89,9 +89,11 @@ class _Recorder:
         self.instants: list[tuple[_Place, Lookup[object]]] = []
         self.is_static = True
         self.getters: set[Getter] = set()
+        self.orderings: list[object] = []
 
     @contextmanager
     def entering(self, query: Query) -> Iterator[None]:
+        require_stock(type(query))
         if query.select_for_update:
             raise Bypass(Reason.FOR_UPDATE)
         if query.extra_tables:
@@ -125,7 +127,7 @@ class _Recorder:
             return
         if (refusal := refusal_of(node)) and not isinstance(node, Subquery):  # see check_template()
             raise refusal
-        self.is_static &= not isinstance(node, Transform) or type(node).__module__.startswith("django.")
+        self.is_static &= is_known_class(type(node))
         if isinstance(node, TimezoneMixin):
             self.getters.add(timezone.get_current_timezone)
         if isinstance(node, Col):
@@ -159,7 +161,7 @@ class _Recorder:
 
     def _note_ordering_of(self, model: ModelClass | None) -> None:
         """Django uses a model's own ordering by default, and for an ordering by a relation to it."""
-        self.is_static &= model is None or is_ordered_alike_again(model._meta.ordering or ())
+        self.orderings.append(model and model._meta.ordering)
 
     def _visit_link_column(self, level: _Level, raw: RawSQL) -> bool:
         """Recognise the `extra(select=)` by which a many-to-many prefetch selects its link table's key."""
@@ -219,6 +221,8 @@ def _is_plain_key(join: Join) -> bool:
 
 @cache
 def _recording(stock: type) -> type:
+    require_stock(stock)
+
     class Recording(stock):  # type: ignore[misc]
         @property
         def recorder(self) -> _Recorder:
@@ -255,22 +259,16 @@ def _recording(stock: type) -> type:
     return Recording
 
 
-def stock_class(compiler: type) -> type:
-    """Return Django's own compiler class behind one that another package may have put in its place."""
-    return next(base for base in compiler.__mro__ if base.__module__.startswith("django."))
-
-
 def analyse(query: Query, connection: Connection, elide_empty: bool, sql: str, from_slots: bool) -> Analysis:
     """Return what the query depends on, or raise `Bypass`. `sql` is what it really compiles to.
 
     `from_slots` says that the query selects model rows, which will be taken from their own slots.
     """
     recorder, operations = _Recorder(connection, from_slots), connection.ops
-    find, before = operations.compiler, dict(vars(operations))
+    find: Callable[[str], Any] = operations.compiler
+    before = dict(vars(operations))
     # A connection belongs to one thread, so no other query is compiled meanwhile.
-    vars(operations).update(
-        cacheguard_recorder=recorder, compiler=lambda name: _recording(stock_class(find(name)))
-    )
+    vars(operations).update(cacheguard_recorder=recorder, compiler=lambda name: _recording(find(name)))
     try:
         compiler = query.get_compiler(connection.alias, elide_empty=elide_empty)
         recorded, params = compiler.as_sql()
@@ -278,10 +276,19 @@ def analyse(query: Query, connection: Connection, elide_empty: bool, sql: str, f
         for name in ("cacheguard_recorder", "compiler"):
             del vars(operations)[name]
         vars(operations).update(before)
-    added = sql.removeprefix(recorded).strip()
-    if not recorder.levels or (added and not (added.startswith("/*") and added.find("*/") == len(added) - 2)):
-        raise Bypass(Reason.UNSUPPORTED_QUERY, "a compiler that changes the SQL")
-    return _conclude(recorder, params, compiler.select or ())
+    if not recorder.levels or recorded != sql:
+        raise Bypass(Reason.UNSUPPORTED_QUERY, "SQL that differs each time it is compiled")
+    analysis = _conclude(recorder, params, compiler.select or ())
+    _check_against_text(analysis, sql)
+    return analysis
+
+
+def _check_against_text(analysis: Analysis, sql: str) -> None:
+    """SQL can name a table past the compiler, as in an `output_field`'s type or a template."""
+    known = registry()
+    named = known.tables.keys() & known.mentions.findall(sql.lower())
+    if unseen := named.difference(table_name(use.db_table) for use in analysis.uses):
+        raise Bypass(Reason.UNSUPPORTED_QUERY, f"the SQL names {min(unseen)}, which the query doesn't show")
 
 
 def _conclude(recorder: _Recorder, params: Sequence[object], select: Sequence[tuple[Any, ...]]) -> Analysis:
@@ -289,17 +296,17 @@ def _conclude(recorder: _Recorder, params: Sequence[object], select: Sequence[tu
     for position, param in enumerate(params):
         if isinstance(param, _Marked):
             positions[id(param.lookup)].append(position)
-    pins: dict[_Place, tuple[int, ...]] = {}
+    equalities: dict[_Place, tuple[int, ...]] = {}
     uses: dict[tuple[_Level, str], TableUse] = {}
     for level in recorder.levels:  # outer ones first
-        _find_pins(level, positions, pins)
+        _find_equalities(level, positions, equalities)
         for alias, fields in level.fields.items():
             uses[level, alias] = TableUse(
                 db_table=level.query.alias_map[alias].table_name,
                 columns=None
                 if any(each.generated for each in fields)
                 else {str(each.column) for each in fields},
-                pins={place[2]: at for place, at in pins.items() if place[:2] == (level, alias)},
+                equalities={place[2]: at for place, at in equalities.items() if place[:2] == (level, alias)},
                 membership=not _is_reached_by_enforced_key(level, alias),
             )
     top = recorder.levels[0].fields
@@ -316,10 +323,14 @@ def _conclude(recorder: _Recorder, params: Sequence[object], select: Sequence[tu
             if type(col) is Col and col.target in top.get(col.alias, ())
         ],
         getters=recorder.getters if recorder.is_static else None,
+        nodes=[node for level in recorder.levels for node in level.visited.values()],
+        orderings=recorder.orderings,
     )
 
 
-def _find_pins(level: _Level, positions: dict[int, list[int]], pins: dict[_Place, tuple[int, ...]]) -> None:
+def _find_equalities(
+    level: _Level, positions: dict[int, list[int]], equalities: dict[_Place, tuple[int, ...]]
+) -> None:
     """Add the columns that the WHERE clause confines to some parameters, also through joins and OuterRef."""
     equal: list[tuple[_Place, _Place]] = []
     for node in conjuncts(level.query.where):
@@ -327,15 +338,15 @@ def _find_pins(level: _Level, positions: dict[int, list[int]], pins: dict[_Place
             if other := _place_of(level, node.rhs):
                 equal.append((place, other))
             elif place[0] is level and positions[id(node)]:
-                pins.setdefault(place, tuple(positions[id(node)]))
+                equalities.setdefault(place, tuple(positions[id(node)]))
     for alias, join in level.query.alias_map.items():
         if isinstance(join, Join) and alias in level.fields and _is_plain_key(join):
             ((theirs, ours),) = join.join_cols
             equal.append(((level, join.parent_alias, theirs), (level, alias, ours)))
     for _ in equal:  # as many rounds as the longest chain has links
         for known, other in (*equal, *(pair[::-1] for pair in equal)):
-            if known in pins and other[0] is level:
-                pins.setdefault(other, pins[known])
+            if known in equalities and other[0] is level:
+                equalities.setdefault(other, equalities[known])
 
 
 def _is_reached_by_enforced_key(level: _Level, alias: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from django.db.models import ForeignObject
 
-from cacheguard.schema.policies import is_djangos
+from cacheguard.schema.stock import is_djangos
 
 Getter = Callable[[], object]
 # Each getter, and the object that it gave.
@@ -25,10 +25,12 @@ def is_current(context: Context) -> bool:
 def is_restricted(relation: object) -> bool:
     """Return whether a relation adds a condition to its joins, which may depend on who is calling."""
     method = getattr(type(relation), "get_extra_restriction", ForeignObject.get_extra_restriction)
-    return method is not ForeignObject.get_extra_restriction
+    return method is not ForeignObject.get_extra_restriction or not is_djangos(
+        relation, "get_extra_restriction"
+    )
 
 
 def is_generic(relation: object) -> bool:
     """Return whether all that restricts a relation is its content type."""
     methods = ("get_content_type", "get_extra_restriction")
-    return all(hasattr(relation, name) and is_djangos(relation, name) for name in methods)
+    return all(hasattr(relation, name) for name in methods) and is_djangos(relation, *methods)

@@ -3,11 +3,11 @@
 They are listed by name, so that whatever a future Django adds goes to the database until it is listed here.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from cacheguard.core.errors import Bypass
 from cacheguard.reasons import Reason
-from cacheguard.schema.policies import is_djangos
+from cacheguard.schema.stock import foreign_methods, is_djangos, is_stock
 
 _DETERMINISTIC = frozenset(
     """
@@ -60,8 +60,29 @@ _OWN_SQL = frozenset({"arg_joiner", "function", "template"})
 _CHOSEN_BY_DJANGO = ("COVAR_POP", "COVAR_SAMP", "STDDEV_POP", "STDDEV_SAMP", "VAR_POP", "VAR_SAMP")
 
 
+def is_known_class(kind: type) -> bool:
+    """Return whether it is one of the ORM's own classes, unchanged, or one that the project vouches for."""
+    return (kind.__module__.startswith(_MODULES) and is_stock(kind)) or _is_vouched_for(kind)
+
+
+def _is_vouched_for(kind: type) -> bool:
+    return f"{kind.__module__}.{kind.__qualname__}" in _vouched_for()
+
+
+@cache
+def _vouched_for() -> frozenset[str]:
+    return frozenset()
+
+
+def forget_classes() -> None:
+    _vouched_for.cache_clear()
+    _reason_against.cache_clear()
+
+
 @lru_cache(maxsize=2000)
 def _reason_against(kind: type) -> Reason | None:
+    if foreign_methods(kind):
+        return Reason.UNKNOWN
     for base in kind.__mro__:
         if base.__module__.startswith(_MODULES):
             if base.__name__ in _DETERMINISTIC:
@@ -88,5 +109,12 @@ def _has_own_sql(node: object) -> bool:
     if any(name in own and own[name] not in _CHOSEN_BY_DJANGO for name in _OWN_SQL):
         return True
     field = vars(node).get("output_field")
-    methods = ("select_format", "get_placeholder", "get_placeholder_sql")
-    return field is not None and not all(is_djangos(field, name) for name in methods if hasattr(field, name))
+    return field is not None and not is_djangos(
+        field, "select_format", "get_placeholder", "get_placeholder_sql"
+    )
+
+
+def require_stock(kind: type) -> None:
+    """Refuse a query or a compiler whose class is another package's. It may add anything to the SQL."""
+    if not is_stock(kind):
+        raise Bypass(Reason.UNSUPPORTED_QUERY, f"{kind.__module__}.{kind.__name__}")

@@ -1,44 +1,39 @@
 """One of Django's SELECT queries, as far as the cache needs to know it."""
 
-from collections.abc import Collection, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connections
-from django.db.models import OneToOneField, OrderBy, Subquery
+from django.db.models import Lookup, OneToOneField, OrderBy, Subquery
 from django.db.models.query import MAX_GET_RESULTS
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.datastructures import Join
 
 from cacheguard.adapters import analysis
-from cacheguard.adapters.context import Context, capture, is_current
+from cacheguard.adapters.determinism import refusal_of, require_stock
 from cacheguard.adapters.selection import Selection
-from cacheguard.adapters.where import Values, conditions_of, walk
+from cacheguard.adapters.where import Values, conditions_of, conjuncts, operator_of, walk
 from cacheguard.core.errors import Bypass
 from cacheguard.reasons import Reason
-from cacheguard.recipes.copying import copy_to_compile
-from cacheguard.recipes.freezing import RECIPE, VALUES
-from cacheguard.recipes.parameters import Template
-from cacheguard.recipes.recipe import Recipe
-from cacheguard.recipes.resolving import is_resolved_alike_again
 from cacheguard.schema.conditions import Condition
-from cacheguard.schema.policies import is_djangos
+from cacheguard.schema.stock import is_stock
 from cacheguard.schema.types import Field, ModelClass
 from cacheguard.schema.uses import Analysis
 
 
 class SimpleQuery(NamedTuple):
-    """A query for a model's rows that filters and orders them by their own columns alone."""
+    """A query for a model's rows that filters them by their own columns alone."""
 
     conditions: list[Condition]
-    # Each column's attname or "pk", and whether it descends. None if an ordering is of any other kind.
-    ordering: list[tuple[str, bool]] | None
+    ordering: Sequence[object]
+    # Whether its ordering names nothing but columns of the row. Any other may add joins, or be invalid.
+    orders_by_own_columns: bool
     start: int
     stop: int | None
-    # Equal for queries that select the same columns and relations. None is the whole row, and no relation.
-    shape: Hashable
+    # Whether it selects each of the model's columns, and no relation.
+    is_whole_row: bool
 
 
 class Compiled(NamedTuple):
@@ -50,16 +45,20 @@ class Compiled(NamedTuple):
 class Select:
     """Never changes the query that it is given."""
 
-    def __init__(self, query: Query, alias: str, elide_empty: bool = True, limit: int | None = None) -> None:
-        """`limit` is for a caller that could not hold any number of rows."""
+    def __init__(
+        self,
+        query: Query,
+        alias: str,
+        elide_empty: bool = True,
+        limit: int | None = None,
+        values: Values = (),
+    ) -> None:
+        """`limit` is for a caller that could not hold any number of rows. `values` is a recipe's."""
         assert query.model is not None
         self.model: ModelClass = query.model
         self.limit = limit
-        # A deferred query would be built by every look inside it.
-        state = vars(query)
-        self._recipe: Recipe | None = state.get(RECIPE)
-        self._values: Values = state.get(VALUES, ())
-        self._query = self._recipe.query if self._recipe else query
+        self._query = query
+        self._values = values
         self._alias = alias
         self._elide_empty = elide_empty
 
@@ -69,39 +68,34 @@ class Select:
         query = self._query
         return query.default_cols and not query.combinator and query.compiler == "SQLCompiler"
 
-    @property
-    def is_stock(self) -> bool:
-        """Whether no other package has a say in its SQL."""
-        compiler = connections[self._alias].ops.compiler(self._query.compiler)
-        return (
-            type(self._query).__module__.startswith("django.") and analysis.stock_class(compiler) is compiler
-        )
-
     def as_simple(self) -> SimpleQuery | None:
         query = self._query
+        require_stock(query.__class__)
         if not self.gives_instances or not self._joins_only_parents() or query.distinct or query.group_by:
             return None
         if query.annotations or query.extra or query.extra_tables or query.extra_order_by:
             return None
-        if not analysis.KNOWN_ATTRIBUTES.issuperset(name for name in vars(query) if "cacheguard" not in name):
+        if not analysis.KNOWN_ATTRIBUTES.issuperset(
+            name for name in list(vars(query)) if "cacheguard" not in name
+        ):
             return None
         terms = _ordering_of(query)
-        ordering = [
-            (term.removeprefix("-"), term.startswith("-") == query.standard_ordering)
-            for term in terms
-            if type(term) is str
-        ]
-        names, is_deferring = query.deferred_loading
-        is_whole = not (query.select_related or names)
+        own = {"pk", *(each.attname for each in self.model._meta.concrete_fields)}
         return SimpleQuery(
             conditions_of(query, connections[self._alias], self._values),
-            ordering if len(ordering) == len(terms) else None,
+            terms,
+            all(type(term) is str and term.removeprefix("-") in own for term in terms),
             query.low_mark,
             query.high_mark,
-            None
-            if is_whole
-            else (repr(query.select_related), query.max_depth, frozenset(names), is_deferring),
+            is_whole_row=not (query.select_related or query.deferred_loading[0]),
         )
+
+    def primary_key(self) -> object:
+        """Return the value that the query's only condition compares the primary key with, or else None."""
+        first, *others = [*conjuncts(self._query.where), None]
+        if len(others) != 1 or not isinstance(first, Lookup) or not operator_of(first):
+            return None
+        return first.rhs if first.lookup_name == "exact" and first.lhs.target is self.model._meta.pk else None
 
     def _joins_only_parents(self) -> bool:
         """Return whether every table in the query holds a part of the queried row itself."""
@@ -112,43 +106,16 @@ class Select:
             if isinstance(join, Join) and query.alias_refcount[alias]
         )
 
-    def unfiltered(self) -> Compiled:
-        """Return a simple query's SELECT of all rows, in no order, also of those whose relation dangles."""
-        bare = Query(self.model)
-        bare.select_related, bare.max_depth = self._query.select_related, self._query.max_depth
-        bare.deferred_loading = self._query.deferred_loading
-        bare.clear_ordering(force=True)
-        self._compile(bare)  # which adds the joins, and the next compile uses them again
-        own = {bare.base_table}
-        for alias, join in bare.alias_map.items():
-            if isinstance(join, Join) and join.parent_alias in own and _is_to_parent(join):
-                own.add(alias)
-            elif isinstance(join, Join):
-                bare.alias_map[alias] = join.promote()
-        return self._compile(bare)
-
     def compile(self) -> Compiled:
-        if self._recipe and (known := self._recipe.memo.get(self._variant)):
-            sql, template, selection, context = known
-            params = template.params_for(self._values, connections[self._alias])
-            if params is not None and is_current(context):
-                return Compiled(sql, params, selection)
+        """Raises `Bypass` before any of a project's own expressions is compiled, so that none runs twice."""
+        for node in (each for term in (self._query, *_ordering_of(self._query)) for each in walk(term)):
+            if isinstance(node, Query):
+                require_stock(node.__class__)
+            elif not (is_stock(type(node)) or isinstance(node, str | Subquery)) and (
+                refusal := refusal_of(node)
+            ):
+                raise refusal
         return self._compile(self._built())
-
-    def reuse(self, compiled: Compiled, context: Context) -> None:
-        """Have `compile` give this SQL for the same calls with other values, if Django would."""
-        recipe, connection = self._recipe, connections[self._alias]
-        if recipe is None or not self._values or self._variant in recipe.memo or not self.is_repeatable():
-            return
-        with suppress(Bypass):
-            sql, params, _ = self._compile(recipe.build_template())
-            template = Template(params, connection)
-            if (sql, template.params_for(self._values, connection)) == (compiled.sql, tuple(compiled.params)):
-                recipe.memo[self._variant] = sql, template, compiled.selection, context
-
-    @property
-    def _variant(self) -> Hashable:
-        return self._alias, self._elide_empty, self.limit
 
     def _compile(self, query: Query) -> Compiled:
         try:
@@ -164,42 +131,10 @@ class Select:
 
     def analyse(self, sql: str, from_slots: bool) -> Analysis:
         query, connection = self._finished(self._built()), connections[self._alias]
-        found = analysis.analyse(query, connection, self._elide_empty, sql, from_slots)
-        if self._recipe:
-            self._recipe.memo[Analysis, self._variant] = sql, found.getters
-        return found
-
-    def context(self, sql: str, from_slots: bool) -> Context | None:
-        """Return what must stay the same for these calls to compile alike, or None if that is unknown."""
-        if self._recipe is None:
-            return None
-        analysed, getters = self._recipe.memo.get((Analysis, self._variant), ("", None))
-        if analysed != sql:
-            getters = self.analyse(sql, from_slots).getters
-        return None if getters is None else capture(getters)
-
-    def is_repeatable(self) -> bool:
-        """Return whether the same calls would give the same SQL and parameters to any other caller."""
-        memo = self._recipe.memo if self._recipe else {}
-        if self._alias not in memo:
-            memo[self._alias] = self._is_repeatable()
-        return bool(memo[self._alias])
-
-    def _is_repeatable(self) -> bool:
-        vendor_method = f"as_{connections[self._alias].vendor}"
-        terms = [self._query, *_ordering_of(self._query)]
-        return self.is_stock and all(
-            is_resolved_alike_again(node)
-            and not (
-                isinstance(node, Subquery)
-                and (hasattr(node, vendor_method) or not is_djangos(node, "as_sql"))
-            )
-            for term in terms
-            for node in walk(term)
-        )
+        return analysis.analyse(query, connection, self._elide_empty, sql, from_slots)
 
     def _built(self) -> Query:
-        return self._recipe.build(self._values) if self._recipe else copy_to_compile(self._query)
+        return copy_to_compile(self._query)
 
     def _finished(self, query: Query) -> Query:
         # DISTINCT ON sorts by its own columns, which leave no ties, and refuses any other before them.
@@ -208,6 +143,15 @@ class Select:
         if self.limit is not None:
             query.set_limits(high=self.limit)
         return query
+
+
+def copy_to_compile(query: Query) -> Query:
+    """Return a clone with its own copy of the two parts which `clone()` shares and Django changes."""
+    clone = query.clone()
+    clone.table_map = {table: list(aliases) for table, aliases in clone.table_map.items()}
+    if clone.selected:  # compiling a union adds the columns that it is ordered by
+        clone.selected = dict(clone.selected)
+    return clone
 
 
 def _is_to_parent(join: Join) -> bool:

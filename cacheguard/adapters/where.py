@@ -10,9 +10,10 @@ from django.db.models.expressions import Col, ColPairs
 from django.db.models.fields import related_lookups, tuple_lookups
 from django.db.models.sql import Query
 from django.db.models.sql.subqueries import AggregateQuery
-from django.db.models.sql.where import AND, OR, WhereNode
+from django.db.models.sql.where import AND, WhereNode
 
-from cacheguard.schema.conditions import Column, Comparison, Condition, Junction
+from cacheguard.schema.conditions import Column, Comparison, Condition
+from cacheguard.schema.stock import is_stock
 from cacheguard.schema.types import Connection
 
 _MODULES = frozenset(module.__name__ for module in (lookups, related_lookups, tuple_lookups))
@@ -23,7 +24,7 @@ Values = tuple[object, ...]
 
 
 class Parameter:
-    """Stands for `values[index]` in a lookup of a recipe's query. See parameters.py."""
+    """Stands for `values[index]` in a lookup of a recipe's query. See recipes/parameters.py."""
 
     __slots__ = ("index",)
 
@@ -77,9 +78,15 @@ def conjuncts(node: object) -> Iterator[object]:
 
 def operator_of(node: object) -> str | None:
     """Return the `Comparison.operator` of one of Django's plain lookups on a column, or else None."""
-    if isinstance(node, Lookup) and type(node).__module__ in _MODULES and type(node.lhs) in (Col, ColPairs):
-        return _OPERATORS.get(str(node.lookup_name))
-    return None
+    if (
+        not isinstance(node, Lookup)
+        or type(node).__module__ not in _MODULES
+        or type(node.lhs) not in (Col, ColPairs)
+    ):
+        return None
+    return (
+        _OPERATORS.get(str(node.lookup_name)) if is_stock(type(node)) and is_stock(type(node.lhs)) else None
+    )
 
 
 def conditions_of(query: Query, connection: Connection, values: Values = ()) -> list[Condition]:
@@ -88,9 +95,6 @@ def conditions_of(query: Query, connection: Connection, values: Values = ()) -> 
 
 
 def _condition(node: object, connection: Connection, values: Values) -> Condition:
-    if type(node) is WhereNode and node.children and node.connector in (AND, OR):
-        parts = tuple(_condition(child, connection, values) for child in node.children)
-        return Junction(parts, node.connector == OR, node.negated)
     if isinstance(node, Lookup) and (operator := operator_of(node)):
         with suppress(Exception):  # a field that rejects the value does so again when Django compiles it
             return _comparison(node, rhs_of(node, values), operator, connection)

@@ -7,20 +7,12 @@ from django.apps import apps
 from django.core.checks import CheckMessage, Error
 from django.db.models import Manager, Model, QuerySet
 
-from cacheguard.core.errors import Bypass
+from cacheguard.adapters.querysets import links_of, manager_for, uncached
 from cacheguard.orm import maintenance
-from cacheguard.patches import queryset_methods
-from cacheguard.patches.querysets import bypassing
-from cacheguard.reasons import Reason
+
+__all__ = ["GuardedManager", "GuardedQuerySet", "uncached"]
 
 M = TypeVar("M", bound=Model)
-
-_METHODS = ("uncached", "warm", "invalidate", "pin", "unpin")
-
-
-def uncached(queryset: QuerySet[M]) -> QuerySet[M]:
-    """Return a queryset like this one that always asks the database."""
-    return bypassing(queryset, Bypass(Reason.UNCACHED))
 
 
 class GuardedQuerySet(QuerySet[M]):
@@ -31,7 +23,7 @@ class GuardedQuerySet(QuerySet[M]):
 
     @classmethod
     def as_manager(cls, **policy: object) -> Any:
-        return queryset_methods.manager_for(GuardedManager, cls, **policy)
+        return manager_for(GuardedManager, cls, **policy)
 
     as_manager.__func__.queryset_only = True  # type: ignore[attr-defined]
 
@@ -57,9 +49,6 @@ class GuardedQuerySet(QuerySet[M]):
     warm.alters_data = invalidate.alters_data = pin.alters_data = unpin.alters_data = True  # type: ignore[attr-defined]
 
 
-queryset_methods.add_to_django(GuardedQuerySet, _METHODS)
-
-
 class GuardedManager(Manager[M]):
     """Guards its model. Keyword arguments set the model's policy, and are validated by a system check."""
 
@@ -78,11 +67,11 @@ class GuardedManager(Manager[M]):
         def unpin(self) -> int: ...
 
     def count(self, *args: object, **kwargs: object) -> int:
-        links = queryset_methods.links_of(self, GuardedManager)
+        links = links_of(self, GuardedManager)
         return super().count(*args, **kwargs) if links is None else links.count()
 
     def exists(self, *args: object, **kwargs: object) -> bool:
-        links = queryset_methods.links_of(self, GuardedManager)
+        links = links_of(self, GuardedManager)
         return super().exists(*args, **kwargs) if links is None else links.exists()
 
     def check(self, **kwargs: Any) -> list[CheckMessage]:

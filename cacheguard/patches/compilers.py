@@ -1,257 +1,237 @@
 """Serves any SELECT at the point where Django's compiler would execute it."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
-from django.core.exceptions import EmptyResultSet
-from django.db.models import QuerySet
+from django.db.models import Model
 from django.db.models.sql import Query, RawQuery
 from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGLE
 
-from cacheguard.adapters.context import is_current
+from cacheguard.adapters.determinism import require_stock
+from cacheguard.adapters.querysets import UNCACHED
 from cacheguard.adapters.select import Select
 from cacheguard.core.errors import Bypass
-from cacheguard.patches.patching import patch, wrap
 from cacheguard.profiling.profiler import note_select
 from cacheguard.reads import fallbacks
-from cacheguard.reads.admission import Admission
-from cacheguard.reads.executor import answer
+from cacheguard.reads.admission import Admission, bypassing
+from cacheguard.reads.executor import Served, answer
 from cacheguard.reads.explain import listeners
-from cacheguard.reads.planner import forecast, new_plan, plan_for, plans
+from cacheguard.reads.planner import forecast, plan_for
 from cacheguard.reads.plans import Plan
 from cacheguard.reads.reporting import report_bypass
-from cacheguard.reads.routing import enter, require_serving
+from cacheguard.reads.routing import admitted, require_serving, through_replica
 from cacheguard.reasons import Reason
-from cacheguard.recipes.deferred import DeferredQuery, deferred, query_for_get
-from cacheguard.recipes.freezing import RECIPE, VALUES, Unfreezable, freeze
+from cacheguard.recipes import aggregates
+from cacheguard.recipes.deferred import DeferredQuery
+from cacheguard.recipes.plans import plan_by_recipe
+from cacheguard.recipes.state import state_of
+from cacheguard.schema.stock import foreign_methods, is_djangos
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Hints
+from cacheguard.shortcuts import RECIPES, SERVING
 
-# Attributes of a query, which its clones inherit: why it must go to the database, and what is at fault.
-BYPASS, CULPRIT = "_cacheguard_bypass", "_cacheguard_culprit"
-# Marks the query of an aggregate that is only being looked at. See `_query_of_aggregate`.
-_DRY_RUN = "_cacheguard_dry_run"
-# On the query that such a run gives: the option of its compiler.
-_ELIDE_EMPTY = "_cacheguard_elide_empty"
+T = TypeVar("T")
+
 _SELECTS = ("SQLCompiler", "SQLAggregateCompiler")
 # A smaller chunk_size says that the rows are too large to hold many of them.
 _USUAL_CHUNK_SIZE = 2000
 
-# The queryset that is being evaluated, where a compiler could not tell how it was routed.
-evaluating: ContextVar[QuerySet[Any] | None] = ContextVar("cacheguard_evaluating", default=None)
+
+@dataclass(slots=True)
+class Evaluation:
+    """A queryset that is being evaluated. Django tells a compiler nothing of it."""
+
+    queryset: Any
+    # Whether Django's own loop makes instances of the rows. Only then can they be marked as cached or stale.
+    makes_instances: bool = False
+    # What the cache has answered, if it has.
+    served: Served | None = None
 
 
-class _Unsent(Exception):
-    """Ends a dry run, with the compiler that was about to execute."""
+evaluating: ContextVar[Evaluation | None] = ContextVar("cacheguard_evaluating", default=None)
+# The model whose get_or_create() is running.
+getting_or_creating: ContextVar[type[Model] | None] = ContextVar("cacheguard_getting", default=None)
 
 
-def install() -> None:
-    execute = SQLCompiler.execute_sql
-
-    def execute_sql(
-        compiler: SQLCompiler,
-        result_type: str = MULTI,
-        chunked_fetch: bool = False,
-        chunk_size: int = GET_ITERATOR_CHUNK_SIZE,
-    ) -> object:
-        query = compiler.query
-        if _DRY_RUN in vars(getattr(query, "inner_query", query)):
-            raise _Unsent(compiler)
-        run = partial(execute, compiler, result_type, chunked_fetch, chunk_size)
-        if (
-            query.compiler not in _SELECTS
-            or result_type not in (MULTI, SINGLE)
-            or query.explain_info
-            or not query.model
-        ):
-            return run()
-        try:
-            rows = _serve(compiler, chunk_size if chunked_fetch else None)
-        except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
-            refusal = Bypass(bypass.reason, bypass.culprit)
-        else:
-            return [rows] if result_type == MULTI else next(iter(rows), None)
-        return _ask_database(compiler, run, refusal)
-
-    patch(SQLCompiler, "execute_sql", execute_sql)
-    wrap(RawQuery, "_execute_query", _execute_raw)
-    DeferredQuery.get_aggregation = _get_aggregation  # type: ignore[assignment,method-assign]
-    DeferredQuery.get_count = _get_count  # type: ignore[assignment,method-assign]
+def execute_sql(
+    execute: Callable[..., object], compiler: SQLCompiler, /, *args: Any, **kwargs: Any
+) -> object:
+    query = compiler.query
+    if getattr(query, "compiler", None) not in _SELECTS or not query.model or query.explain_info:
+        return execute(compiler, *args, **kwargs)
+    aggregates.stop_dry_run(compiler)
+    try:
+        return _execute_in_cache(compiler, *args, **kwargs)
+    except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
+        reason, culprit = bypass.reason, bypass.culprit
+    return _ask_database(compiler, partial(execute, compiler, *args, **kwargs), Bypass(reason, culprit))
 
 
-def mark_bypass(query: Query, bypass: Bypass) -> None:
-    setattr(query, BYPASS, str(bypass.reason))
-    setattr(query, CULPRIT, bypass.culprit)
+def _execute_in_cache(
+    compiler: SQLCompiler,
+    result_type: str = MULTI,
+    chunked_fetch: bool = False,
+    chunk_size: int = GET_ITERATOR_CHUNK_SIZE,
+    *more: object,
+    **options: object,
+) -> object:
+    query = compiler.query
+    if query.model not in registry().served:
+        raise Bypass(Reason.UNGUARDED_TABLE, query.get_meta().label)
+    if not SERVING.is_on():
+        raise Bypass(Reason.SHORTCUT_OFF, SERVING.cause)
+    if more or options or result_type not in (MULTI, SINGLE):
+        raise Bypass(Reason.UNSUPPORTED_QUERY, "an argument of execute_sql()")
+    require_stock(type(compiler))
+    if not is_djangos(compiler, "as_sql"):
+        raise Bypass(Reason.UNSUPPORTED_QUERY, "a compiler whose as_sql() was replaced")
+    elide_empty = vars(compiler)["elide_empty"]
+    served = _serve(query, compiler.connection.alias, elide_empty, chunk_size if chunked_fetch else None)
+    served.selection.restore(compiler)
+    return [served.rows] if result_type == MULTI else next(iter(served.rows), None)
 
 
-def begin(
-    query: Query,
-    using: str | None,
-    hints: Hints,
-    elide_empty: bool = True,
-    chunk_size: int | None = None,
-    is_get: bool = False,
-) -> tuple[Plan, str, Admission]:
-    """Return the query's plan, the alias that Django would read from, and the caller's state.
+def _serve(query: Query, alias: str, elide_empty: bool, chunk_size: int | None = None) -> Served:
+    """Return the query's rows, or raise `Bypass`. `chunk_size` is given for an iterator."""
+    model, evaluation = query.get_meta().model, evaluating.get()
+    if evaluation is not None and evaluation.queryset.model is not model:
+        evaluation = None
+    queryset: Any = evaluation and evaluation.queryset
+    _refuse_by_options(query, chunk_size)
+    is_for_write = queryset is not None and queryset._for_write
+    if is_for_write and getting_or_creating.get() is not model:
+        raise Bypass(Reason.FOR_A_WRITE)
+    is_marked = evaluation is not None and evaluation.makes_instances and queryset.query is query
+    if query.default_cols and query.compiler == "SQLCompiler" and not is_marked:
+        raise Bypass(Reason.UNSUPPORTED_QUERY, "rows that Django doesn't make instances of")
+    try:
+        cached, admission = admitted(model, alias, None if queryset is None else hints_of(queryset))
+    except fallbacks.DATABASE_DOWN as error:
+        _refuse_unsent(query, alias)
+        fallbacks.without_database(model, error, Select(query, alias).primary_key() if is_marked else None)
+    except AssertionError:  # a SimpleTestCase forbids the connection
+        _refuse_unsent(query, alias)
+        raise
+    limit = chunk_size and cached.policy.max_rows + 1
+    if type(query) is DeferredQuery and not RECIPES.cause:
+        plan = plan_by_recipe(cached, query, elide_empty, limit)
+    else:
+        plan = plan_for(cached, Select(query, cached.alias, elide_empty, limit))
+    served = answer_for(alias, plan, admission, allows_stand_ins=is_marked)
+    if is_for_write and not served.rows:  # only the database can say that a row has to be created
+        raise Bypass(Reason.FOR_A_WRITE)
+    if evaluation is not None and is_marked:
+        evaluation.served = served
+    return served
 
-    `chunk_size` is given for an iterator, which can't hold any number of rows. With `is_get`, the plan is
-    for `get()` of the query.
-    """
-    state = query.__dict__
-    marks = vars(state["inner_query"]) if "inner_query" in state else state
-    if BYPASS in marks:
-        raise Bypass(marks[BYPASS], marks[CULPRIT])
+
+def answer_for(alias: str, plan: Plan, admission: Admission, allows_stand_ins: bool = True) -> Served:
+    """Answer a read that Django would send to `alias`, which may be a replica."""
+    if alias == plan.cached.alias:
+        return answer(plan, admission, allows_stand_ins)
+    with through_replica(plan.cached, alias):
+        return answer(plan, admission, allows_stand_ins, True)
+
+
+def bypass_for(reason: str, method: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+    """Call the method, and leave all of its reads to the database."""
+    token = bypassing.set(reason)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        bypassing.reset(token)
+
+
+def hints_of(queryset: Any) -> Hints | None:
+    """Return what the routers are told of a queryset, or None if it has chosen its database by itself."""
+    return None if queryset._db or "db" in foreign_methods(type(queryset)) else queryset._hints
+
+
+def _refuse_by_options(query: Query, chunk_size: int | None) -> None:
+    if reason := bypassing.get():
+        raise Bypass(reason)
+    if UNCACHED in state_of(state_of(query).get("inner_query", query)):
+        raise Bypass(Reason.UNCACHED)
     if query.select_for_update:
         raise Bypass(Reason.FOR_UPDATE)
-    model, recipe = query.model, state.get(RECIPE)
-    assert model is not None
-    if recipe is None:  # only a model that is served has recipes
-        require_serving(model)
+    if type(query) is not DeferredQuery:  # only a model that is served has those
+        require_serving(query.get_meta().model)
     # An iterator's rows are limited, and Django compiles a union differently once it has a limit.
     if chunk_size is not None and (chunk_size < _USUAL_CHUNK_SIZE or query.combinator):
         raise Bypass(Reason.TOO_LARGE, "iterator()")
-    try:
-        cached, alias, admission = enter(model, using, hints)
-    except fallbacks.DATABASE_DOWN as error:
-        _refuse_unsent(query, using)
-        fallbacks.without_database(model, error)
-        raise
-    except AssertionError:  # a SimpleTestCase forbids the connection
-        _refuse_unsent(query, using)
-        raise
-    limit = chunk_size and cached.policy.max_rows + 1
-    key = recipe and (recipe, state[VALUES], cached, limit, is_get)
-    plan = plans.get(key)
-    if plan is None or (not isinstance(plan, tuple) and plan.context and not is_current(plan.context)):
-        select = Select(query_for_get(query) if is_get else query, cached.alias, elide_empty, limit)
-        plan = new_plan(key, cached, select) if key else plan_for(cached, select)
-    if isinstance(plan, tuple):
-        raise Bypass(*plan)
-    return plan, alias, admission
 
 
-def _refuse_unsent(query: Query, using: str | None) -> None:
+def _refuse_unsent(query: Query, alias: str) -> None:
     """Django needs no database for a query that is empty or invalid."""
     with suppress(*fallbacks.DATABASE_DOWN):
-        Select(query, using or "default").compile()
-
-
-def _routing(query: Query, alias: str) -> tuple[str | None, Hints]:
-    queryset: Any = evaluating.get()
-    if queryset is None or queryset.model is not query.model:
-        return alias, {}
-    if queryset._for_write:
-        raise Bypass(Reason.FOR_A_WRITE)
-    return queryset._db, queryset._hints
-
-
-def _serve(compiler: SQLCompiler, chunk_size: int | None) -> list[tuple[object, ...]]:
-    query = compiler.query
-    assert query.model is not None
-    if query.model not in registry().served:
-        raise Bypass(Reason.UNGUARDED_TABLE, query.model._meta.label)
-    routing = _routing(query, compiler.connection.alias)
-    plan, _, admission = begin(query, *routing, vars(compiler)["elide_empty"], chunk_size)
-    # Whoever makes instances of these rows would not mark stale ones.
-    rows = answer(
-        plan, admission, allows_stale=not query.default_cols or query.compiler != "SQLCompiler"
-    ).rows
-    plan.selection.restore(compiler)
-    return list(rows)
+        Select(query, alias).compile()
 
 
 def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Bypass) -> object:
-    try:
-        sql, params = compiler.as_sql()
-    except EmptyResultSet:
-        sql, params = "", ()
-    run = partial(_run_compiled, compiler, run, (sql, params))
-    if not sql:
-        return run()
-    model, known = compiler.query.model, registry()
-    assert model is not None
-    if model in known.served or (listeners.get() and known.mentioned_in(sql.lower())):
-        report_bypass(model._meta.label, sql, refusal, is_counted=model in known.served)
+    """Have Django execute the caller's own query, and report what it sends."""
+    sent: list[tuple[str, Sequence[object]]] = []
+
+    def watch(execute: Callable[..., object], sql: object, params: Any, *args: object) -> object:
+        sent.append((str(sql), params or ()))
+        return execute(sql, params, *args)
+
     began = perf_counter()
-    result = run()
-    alias, footprint = compiler.connection.alias, None
+    try:
+        with compiler.connection.execute_wrapper(watch):
+            return run()
+    finally:
+        if sent or refusal.reason == Reason.ASYNC:
+            _report(compiler, *(sent[-1] if sent else ("", ())), perf_counter() - began, refusal)
+
+
+def _report(
+    compiler: SQLCompiler, sql: str, params: Sequence[object], seconds: float, refusal: Bypass
+) -> None:
+    meta, known, alias = compiler.query.get_meta(), registry(), compiler.connection.alias
+    if meta.model in known.served or (listeners.get() and known.mentioned_in(sql.lower())):
+        report_bypass(meta.label, sql, refusal, is_counted=meta.model in known.served)
+    footprint = None
     if refusal.reason == Reason.NOT_SERVING:
         footprint = partial(forecast, Select(compiler.query, alias, vars(compiler)["elide_empty"]), alias)
-    note_select(
-        model._meta.label, sql, params, perf_counter() - began, refusal.reason, refusal.culprit, footprint
-    )
-    return result
+    note_select(meta.label, sql, params, seconds, refusal.reason, refusal.culprit, footprint)
 
 
-def _run_compiled(compiler: SQLCompiler, run: Callable[[], object], compiled: object) -> object:
-    """Keep Django from compiling the query again."""
-    vars(compiler)["as_sql"] = lambda: compiled
-    try:
-        return run()
-    finally:
-        del vars(compiler)["as_sql"]
-
-
-def _execute_raw(execute: Callable[[RawQuery], None], query: RawQuery) -> None:
+def execute_raw(
+    execute: Callable[..., object], query: RawQuery, /, *args: object, **kwargs: object
+) -> object:
     if listeners.get() and (tables := registry().mentioned_in(str(query.sql).lower())):
         label = min(table.label for table in tables)
         report_bypass(label, str(query.sql), Bypass(Reason.RAW_SQL, "raw()"), is_counted=False)
-    execute(query)
+    return execute(query, *args, **kwargs)
 
 
-def _get_count(query: Query, using: str) -> object:
-    return _aggregate(query, using, "count", lambda built: {"__count": Query.get_count(built, using)})[
-        "__count"
-    ]
-
-
-def _get_aggregation(query: Query, using: str, aggregates: dict[str, object]) -> Mapping[str, object]:
-    try:
-        step = freeze(aggregates)
-    except Unfreezable:
-        step = None
-    return _aggregate(query, using, step, lambda built: Query.get_aggregation(built, using, aggregates))
-
-
-def _aggregate(
-    query: Query, alias: str, step: Hashable, by_django: Callable[[Query], Mapping[str, object]]
+def get_aggregation(
+    aggregate: Callable[..., Mapping[str, object]], query: Query, /, *args: Any, **kwargs: Any
 ) -> Mapping[str, object]:
     """Answer by the recipe of the query that Django made for the same calls before."""
-    state = vars(query)
-    if RECIPE not in state:
-        return by_django(query)
-    recipe, values, refusal = state[RECIPE], state[VALUES], None
-    may_serve = step is not None and BYPASS not in state
-    if may_serve and (found := recipe.derived(step, partial(_query_of_aggregate, by_django))):
-        try:
-            final = deferred(found.state_with(values))
-            plan, alias, admission = begin(final, *_routing(query, alias), found.state[_ELIDE_EMPTY])
-            if not plan.selection.has_composite_values:
-                return plan.selection.aggregates(answer(plan, admission).rows, alias)
-        except Bypass as bypass:
-            refusal = Bypass(bypass.reason, bypass.culprit)
-    built = recipe.build(values)
-    if refusal is not None:
-        mark_bypass(built, refusal)
-    return by_django(built)
-
-
-def _query_of_aggregate(by_django: Callable[[Query], object], query: Query) -> Query | None:
-    """Return the query that Django would execute. It has no method that only makes it."""
-    vars(query)[_DRY_RUN] = True
+    by_django = partial(aggregate, query, *args, **kwargs)
+    if (
+        type(query) is not DeferredQuery
+        or kwargs
+        or len(args) != 2
+        or hasattr(query, UNCACHED)
+        or not RECIPES.is_on()
+    ):
+        return by_django()
+    alias = args[0]
+    if (final := aggregates.final_query(aggregate, query, *args)) is None:
+        return by_django()
     try:
-        by_django(query)
-    except _Unsent as unsent:
-        (compiler,) = unsent.args
-        final: Query = compiler.query
-        del vars(getattr(final, "inner_query", final))[_DRY_RUN]
-        vars(final)[_ELIDE_EMPTY] = compiler.elide_empty
-        return final
-    except Exception:  # Django raises it again, in its own place
-        return None
-    return None
+        served = _serve(final, alias, getattr(final, aggregates.ELIDE_EMPTY))
+        if not served.selection.has_composite_values:
+            return served.selection.aggregates(served.rows, alias)
+    except Bypass as bypass:
+        if not bypass.culprit:  # one that has a culprit is found again without asking Redis
+            by_django = partial(bypass_for, bypass.reason, by_django)
+    return by_django()

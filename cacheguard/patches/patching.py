@@ -1,15 +1,63 @@
-"""Replaces methods of Django's for which it has no hook."""
+"""Replaces one function of Django's, for which it has no hook."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
+from typing import Any, NamedTuple
+
+from cacheguard.schema.stock import foreign_module
+from cacheguard.shortcuts import Shortcut
 
 
-def patch(owner: type, name: str, replacement: Callable[..., object]) -> None:
-    method = getattr(owner, name)
-    setattr(owner, name, wraps(method)(replacement))
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Call `around` in place of the function, with that function as its first argument."""
+    found = inspect.getattr_static(owner, name)
+    original: Any = found.__func__ if type(found) is classmethod else getattr(owner, name)
+
+    def call(*args: object, **kwargs: object) -> object:
+        return around(original, *args, **kwargs)
+
+    async def call_async(*args: object, **kwargs: object) -> object:
+        return await around(original, *args, **kwargs)
+
+    wrapper = wraps(original)(call_async if inspect.iscoroutinefunction(around) else call)
+    setattr(owner, name, classmethod(wrapper) if type(found) is classmethod else wrapper)
 
 
-def wrap(owner: type, name: str, around: Callable[..., object]) -> None:
-    """Call `around` in place of the method, with the method as its first argument."""
-    method = getattr(owner, name)
-    patch(owner, name, lambda *args, **kwargs: around(method, *args, **kwargs))
+class Patch(NamedTuple):
+    owner: Any
+    name: str
+    # The names of the leading parameters, which `around` relies on. It passes any others on.
+    signature: str
+    around: Callable[..., Any]
+    # What can't run without this patch.
+    shortcut: Shortcut
+    # Whether the shortcut runs in place of the function, or counts on what it returns. Then no other
+    # package's patch may lie beneath ours.
+    stands_in: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.owner.__name__.rpartition('.')[2]}.{self.name}"
+
+    def install(self) -> None:
+        if fault := self._fault():
+            self.shortcut.faults.append(fault)
+        else:
+            wrap(self.owner, self.name, self.around)
+
+    def _fault(self) -> str:
+        found = inspect.getattr_static(self.owner, self.name, None)
+        if found is None:
+            return f"this Django has no {self}"
+        if self.stands_in and (module := foreign_module(found)):
+            return f"{module} has patched {self}"
+        expected = self.signature.split()
+        parameters = inspect.signature(getattr(found, "__func__", found)).parameters.values()
+        names = [each.name for each in parameters]
+        # Another package's wrapper may pass its arguments on as `*args`, without naming them.
+        if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+            names = expected
+        # The first is `self`, by whatever name.
+        return (
+            "" if names[1 : len(expected)] == expected[1:] else f"{self} has other parameters than expected"
+        )

@@ -21,10 +21,9 @@ def picker(positions: Sequence[int]) -> Callable[[Value], Value]:
 
 
 class Assembly:
-    def __init__(self, root: CachedModel, selection: Selection, also: Iterable[Field] = ()) -> None:
-        """`also` is fields that the queried model's rows must hold although they are not selected."""
+    def __init__(self, root: CachedModel, selection: Selection) -> None:
         self.parts = selection.parts
-        self.models = [root.with_only([*self.parts[0].fields.values(), *also])]
+        self.models = [root.with_only(self.parts[0].fields.values())]
         self.models += [
             related_model(root, part.model).with_only(part.fields.values()) for part in self.parts[1:]
         ]
@@ -64,22 +63,11 @@ class Assembly:
             for positions, cached in zip(found, self.models, strict=True)
         ]
 
-    @property
-    def has_whole_rows(self) -> bool:
-        return None not in self._pickers
-
-    def offer(self, reading: ReadThrough, rows: Sequence[Value], start: int = 0) -> None:
-        """Have the rows stored, which the query has just read, of the models from `start` on."""
-        for cached, pick in zip(self.models[start:], self._pickers[start:], strict=True):
+    def offer(self, reading: ReadThrough, rows: Sequence[Value]) -> None:
+        """Have the rows stored, which the query has just read."""
+        for cached, pick in zip(self.models, self._pickers, strict=True):
             if pick:
                 cached.primary.offer(reading, map(pick, rows), even_if_held=False)
-
-    def split(self, reading: ReadThrough, rows: Sequence[Value]) -> list[Value]:
-        """Offer the related models' rows, and return the queried model's."""
-        self.offer(reading, rows, start=1)
-        pick = self._pickers[0]
-        assert pick is not None
-        return list(map(pick, rows))
 
 
 def _positions(part: Part, fields: Iterable[Field]) -> list[int]:

@@ -43,7 +43,8 @@ class _Template:
     def __init__(self, root: CachedModel, select: Select, compiled: Compiled) -> None:
         self.sql, self.selection = compiled.sql, compiled.selection
         from_slots = select.gives_instances and not self.selection.has_composite_values
-        self.analysis = analysis = select.analyse(self.sql, from_slots)
+        analysis = select.analyse(self.sql, from_slots)
+        self.instants = analysis.instants
         read = guarded_tables([use.db_table for use in analysis.uses])
         self.reads = list(zip(read, analysis.uses, strict=True))
         self.assembly = assembly = Assembly(root, self.selection) if from_slots else None
@@ -75,17 +76,21 @@ class _Template:
 
 def _scope_of(table: Table, use: TableUse, params: Sequence[object]) -> Scope | None:
     """Return the narrowest scope that the parameters confine this use of the table to."""
-    columns = [column for column in use.pins if column in table.scope_columns]
+    columns = [column for column in use.equalities if column in table.scope_columns]
     if not columns or not trusts_scopes(table):
         return None
-    column = min(columns, key=lambda each: (len(use.pins[each]), each not in table.key_columns, each))
-    values = [table.scope_columns[column].spell([params[position]]) for position in use.pins[column]]
+    column = min(columns, key=lambda each: (len(use.equalities[each]), each not in table.key_columns, each))
+    values = [table.scope_columns[column].spell([params[position]]) for position in use.equalities[column]]
     return None if None in values else Scope(column, frozenset(filter(None, values)))
 
 
 # Holds a refusal's reason and culprit for a text that is not served.
 _templates: Memo[_Template | tuple[str, str]] = Memo(MAX_TEMPLATES)
 _sources: Memo[Source] = Memo(MAX_SOURCES)
+
+
+def forget_analyses() -> None:
+    _templates.clear()
 
 
 def _template_of(root: CachedModel, select: Select, compiled: Compiled) -> _Template:
@@ -121,11 +126,8 @@ class Result(Plan):
         if self.selection is not template.selection and template.selection.is_like(self.selection):
             self.selection = template.selection
         self.tables = template.tables
-        self.context = select.context(compiled.sql, template.assembly is not None)
-        if self.context is not None:
-            select.reuse(Compiled(compiled.sql, params, self.selection), self.context)
         keyed, self._instants = list(params), []
-        for instant in template.analysis.instants:
+        for instant in template.instants:
             if (
                 minutes := instants.minutes_from_now(params[instant.position], connections[root.alias])
             ) is not None:
@@ -146,7 +148,7 @@ class Result(Plan):
         return _source_of(self.cached, tuple(dict.fromkeys(generations)))
 
     def assemble(self, reading: ReadThrough) -> Answer:
-        source = self._source
+        source, reading.may_lag = self._source, False  # a replica's rows could be older than the result
         stored = self._read(reading, source)
         if not instants.are_within(self.instants, stored.intervals):
             reading.reject(source, [self._name])

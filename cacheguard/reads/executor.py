@@ -4,14 +4,15 @@ from collections.abc import Hashable, Sequence
 from datetime import datetime
 from functools import partial
 
-from django.db.models import Model
 from msgspec import Struct
 
+from cacheguard.adapters.selection import Selection
 from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
 from cacheguard.core.local.sizes import is_immutable, unshared
 from cacheguard.core.read.read_slots import Kept
 from cacheguard.core.read.read_through import ReadThrough
 from cacheguard.core.slots.source import Value
+from cacheguard.core.trace import tracing
 from cacheguard.reads import fallbacks, instants
 from cacheguard.reads.admission import Admission
 from cacheguard.reads.explain import Tier
@@ -31,10 +32,9 @@ _OUTCOMES: list[tuple[str, Tier, str]] = [
 
 class Served(Struct):
     rows: Sequence[Value]
+    selection: Selection
     # Whether they may be older than the database's, as the model's policy allows.
     is_stale: bool = False
-    # What a fallback callable gave, in place of any rows.
-    stand_ins: list[Model] | None = None
 
 
 def recall(
@@ -56,28 +56,40 @@ def recall(
     return kept.values if kept.is_immutable else kept.unshared()
 
 
-def answer(plan: Plan, admission: Admission, allows_stale: bool = True) -> Served:
-    """Return the plan's rows, or raise `Bypass`. `allows_stale` says that the caller can mark stale rows."""
+def answer(
+    plan: Plan, admission: Admission, allows_stand_ins: bool = True, has_replica: bool = False
+) -> Served:
+    """Return the plan's rows, or raise `Bypass`. Every read that is served leaves through here.
+
+    With `allows_stand_ins`, the caller wants instances, so the model's fallback may raise `StandIns`. With
+    `has_replica`, Django would read from a replica, which then answers whatever won't be stored.
+    """
+    if (trace := tracing.get()) is not None:
+        return trace.served(_answer, plan, admission, allows_stand_ins, has_replica)
+    return _answer(plan, admission, allows_stand_ins, has_replica)
+
+
+def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replica: bool) -> Served:
     cached, policy = plan.cached, plan.cached.policy
     if (rows := recall(cached, plan.key, admission, plan.instants)) is not None:
         report(plan, "memory", "memory")
-        return Served(rows)
-    may_lag = bool(policy.max_stale) and plan.may_be_stale and allows_stale and not admission.in_transaction
+        return Served(rows, plan.selection)
+    may_lag = bool(policy.max_stale) and plan.may_be_stale and not admission.in_transaction
     if may_lag and (rows := fallbacks.within_max_stale(plan)) is not None:
         report(plan, "memory", "memory", Reason.MAX_STALE)
-        return Served(rows, is_stale=True)
+        return Served(rows, plan.selection, is_stale=True)
     timeout = policy.wait if admission.in_transaction else None
     reading = ReadThrough(cached.runtime, cached.database.audit, admission.written, timeout)
     reading.may_lag = may_lag
     try:
-        rows = _fetch(plan, reading)
+        rows = _fetch(plan, reading, has_replica)
     except (RedisAway, Overloaded, *DATABASE_DOWN) as trouble:
-        return _degrade(plan, reading, trouble, allows_stale)
+        return _degrade(plan, reading, trouble, allows_stand_ins, has_replica)
     fallbacks.keep(plan, rows, reading.began, may_lag)
-    return Served(rows, may_lag)
+    return Served(rows, plan.selection, may_lag)
 
 
-def _fetch(plan: Plan, reading: ReadThrough) -> Sequence[Value]:
+def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> Sequence[Value]:
     policy = plan.cached.policy
     try:
         plan.cached.database.refuse_known(plan.tables)
@@ -90,7 +102,9 @@ def _fetch(plan: Plan, reading: ReadThrough) -> Sequence[Value]:
         # No stand-in shows a transaction its own writes.
         if isinstance(contended, RedisAway) and policy.fallback is not None and reading.written is None:
             raise
-        return _share(plan, reading, contended.reason, shed=policy.shed or policy.fallback is not None)
+        return _share(
+            plan, reading, contended.reason, has_replica, shed=policy.shed or policy.fallback is not None
+        )
     report(plan, *_OUTCOMES[reading.tier])
     return _remember(plan, reading, assembled)
 
@@ -98,13 +112,14 @@ def _fetch(plan: Plan, reading: ReadThrough) -> Sequence[Value]:
 def _remember(plan: Plan, reading: ReadThrough, assembled: Answer) -> Sequence[Value]:
     """Keep the rows ready for `recall`, and return rows that are the caller's own."""
     kept = Kept(assembled.rows, all(map(is_immutable, assembled.rows)), assembled.intervals)
-    if plan.comes_again and plan.cached.is_recalled and not plan.is_one_slot:
+    if plan.cached.is_recalled and not plan.is_one_slot:
         reading.remember(plan.key, kept)
     return kept.unshared()
 
 
-def _share(plan: Plan, reading: ReadThrough, reason: str, shed: bool) -> Sequence[Value]:
-    if reading.written is not None:
+def _share(plan: Plan, reading: ReadThrough, reason: str, has_replica: bool, shed: bool) -> Sequence[Value]:
+    # A shared SELECT runs on the primary, and reads the catalogue as the audit does.
+    if reading.written is not None or has_replica or plan.cached.database.audit.failure:
         raise Bypass(reason)
     cached, runtime = plan.cached, plan.cached.runtime
     query = partial(runtime.limits.run, partial(plan.select, reason), shed, reading.timeout)
@@ -114,21 +129,23 @@ def _share(plan: Plan, reading: ReadThrough, reason: str, shed: bool) -> Sequenc
     return list(map(unshared, rows))
 
 
-def _degrade(plan: Plan, reading: ReadThrough, trouble: Exception, allows_stale: bool) -> Served:
+def _degrade(
+    plan: Plan, reading: ReadThrough, trouble: Exception, allows_stand_ins: bool, has_replica: bool
+) -> Served:
     policy, is_down = plan.cached.policy, isinstance(trouble, DATABASE_DOWN)
     reason = getattr(trouble, "reason", Reason.DATABASE_DOWN)
     if is_down and (policy.fallback is None or reading.timeout is not None):
         raise trouble  # in a transaction, the error has broken that too
-    if allows_stale and (rows := fallbacks.last_known(plan, reason)) is not None:
-        return Served(rows, is_stale=True)
-    if allows_stale and (stand_ins := fallbacks.stand_ins(plan, reason)) is not None:
-        return Served((), True, stand_ins)
+    if (rows := fallbacks.last_known(plan, reason)) is not None:
+        return Served(rows, plan.selection, is_stale=True)
+    if allows_stand_ins:
+        fallbacks.offer_stand_ins(plan, reason)
     fallbacks.refuse_if_policy_says(plan, reason, trouble)
     if is_down:
         raise trouble
     try:
-        rows = _share(plan, reading, reason, shed=policy.shed)
+        rows = _share(plan, reading, reason, has_replica, shed=policy.shed)
     except Overloaded as overloaded:
-        return _degrade(plan, reading, overloaded, allows_stale)
+        return _degrade(plan, reading, overloaded, allows_stand_ins, has_replica)
     fallbacks.keep(plan, rows, reading.began, may_lag=False)
-    return Served(rows, reading.may_lag)
+    return Served(rows, plan.selection, reading.may_lag)

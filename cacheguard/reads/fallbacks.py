@@ -1,6 +1,7 @@
 """The answers that a model's policy allows in place of a fresh one: `max_stale` and `fallback`."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from django.db import InterfaceError, OperationalError
 from django.db.models import Model
@@ -9,12 +10,14 @@ from cacheguard import signals
 from cacheguard.core.errors import Overloaded
 from cacheguard.core.local.sizes import size_of, unshared
 from cacheguard.core.slots.source import Value
+from cacheguard.core.trace import tracing
 from cacheguard.exceptions import Unavailable, refusal_of
 from cacheguard.reads.plans import Plan
 from cacheguard.reads.reporting import report
 from cacheguard.reads.routing import policy_of
 from cacheguard.reasons import Reason
 from cacheguard.schema.types import ModelClass
+from cacheguard.writes import staleness
 
 DATABASE_DOWN = (OperationalError, InterfaceError)
 
@@ -47,12 +50,23 @@ def last_known(plan: Plan, reason: str) -> Sequence[Value] | None:
     return list(map(unshared, rows))
 
 
-def stand_ins(plan: Plan, reason: str) -> list[Model] | None:
-    """Return what the model's fallback callable gives for the keys that the plan asks for."""
+class StandIns(Exception):
+    """Carries what a model's fallback callable gave, past the code that would make instances of rows."""
+
+    def __init__(self, instances: list[Model]) -> None:
+        self.instances = instances
+        for instance in instances:
+            staleness.mark(instance)
+        if trace := tracing.get():
+            trace.refuse(Reason.DATABASE_DOWN)
+
+
+def offer_stand_ins(plan: Plan, reason: str) -> None:
+    """Raise `StandIns` if the model's fallback callable answers for the keys that the plan asks for."""
     found = _call_fallback(plan.cached.model, [plan.cached.pk_from(key) for key in plan.bare_keys or ()])
     if found is not None:
         _announce(plan, reason)
-    return found
+        raise StandIns(found)
 
 
 def _call_fallback(model: ModelClass, pks: Sequence[object]) -> list[Model] | None:
@@ -73,14 +87,14 @@ def refuse_if_policy_says(plan: Plan, reason: str, trouble: Exception) -> None:
         raise refusal_of(refusal or Unavailable, plan.cached.label, reason) from cause
 
 
-def without_database(model: ModelClass, error: Exception, pk: object = None) -> list[Model]:
-    """Answer in a process that can't reach the database, and so can't even name the slots."""
+def without_database(model: ModelClass, error: Exception, pk: object) -> NoReturn:
+    """Raise what the policy says, in a process that can't reach the database to name the slots."""
     fallback = policy_of(model).fallback
     if isinstance(fallback, type):
         raise refusal_of(fallback, model._meta.label, Reason.DATABASE_DOWN) from error
     if (found := _call_fallback(model, [] if pk is None else [model._meta.pk.to_python(pk)])) is None:
         raise error
-    return found
+    raise StandIns(found)
 
 
 def _announce(plan: Plan, reason: str) -> None:

@@ -54,14 +54,14 @@ def neighbours_query(
     for position, use, name in instants:
         moment, column = moment_of(params[position]), quote(name)
         assert moment is not None
-        pins = "".join(
-            f" AND {quote(pin)} IN ({', '.join(['%s'] * len(at))})" for pin, at in use.pins.items()
+        confined = "".join(
+            f" AND {quote(other)} IN ({', '.join(['%s'] * len(at))})" for other, at in use.equalities.items()
         )
-        pinned = [params[each] for at in use.pins.values() for each in at]
+        equal = [params[each] for at in use.equalities.values() for each in at]
         for function, bounds in (("MAX", (moment - REACH, moment)), ("MIN", (moment, moment + REACH))):
-            rows = f"{quote(use.db_table)} WHERE {column} BETWEEN %s AND %s{pins}"
+            rows = f"{quote(use.db_table)} WHERE {column} BETWEEN %s AND %s{confined}"
             parts.append(f"(SELECT {function}({column}) FROM {rows})")
-            values += [*(map(str, bounds) if isinstance(params[position], str) else bounds), *pinned]
+            values += [*(map(str, bounds) if isinstance(params[position], str) else bounds), *equal]
     return f"SELECT {', '.join(parts)}", values
 
 

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from cacheguard.adapters.context import Context
 from cacheguard.adapters.selection import Selection
 from cacheguard.core.errors import Bypass
 from cacheguard.core.read.read_through import ReadThrough
@@ -41,12 +40,8 @@ class Plan(ABC):
     key: Hashable
     # The query's values of the current time, which `key` leaves out.
     instants: Sequence[datetime] = ()
-    # Whether another call is likely to have this key.
-    comes_again = True
     # Whether `key` names one slot's value in the local tier, so that the answer needs no entry of its own.
     is_one_slot = False
-    # The same calls on a queryset lead to this plan while this is current. None if they may not.
-    context: Context | None = ()
     # Whether the model's max_stale covers all that is read.
     may_be_stale = False
     # The primary keys asked for, if nothing else is asked. A fallback callable can then stand in.

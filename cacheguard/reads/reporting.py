@@ -15,15 +15,15 @@ def report(plan: Plan, event: str, tier: Tier, reason: str = "") -> None:
         tell(cached.label, *plan.describe(), tier, reason)
 
 
-def report_bypass(label: str, sql: str, bypass: Bypass, is_counted: bool) -> None:
+def count(label: str, event: str) -> None:
     current = process.current()
-    if (
-        is_counted
-        and is_observed.get()
-        and current.runtime is not None
-        and (not current.under_tests or tests.serving)
-    ):
+    if is_observed.get() and current.runtime is not None and (not current.under_tests or tests.serving):
         current.runtime.start()
-        current.runtime.stats.counts[label, f"bypass:{bypass.reason}"] += 1
+        current.runtime.stats.counts[label, event] += 1
+
+
+def report_bypass(label: str, sql: str, bypass: Bypass, is_counted: bool) -> None:
+    if is_counted:
+        count(label, f"bypass:{bypass.reason}")
     if listeners.get():
         tell(label, "query", sql, "database", bypass.reason, bypass.culprit)

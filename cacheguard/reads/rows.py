@@ -28,7 +28,8 @@ from cacheguard.profiling.shadow import Footprint
 from cacheguard.reasons import Reason
 from cacheguard.schema import codec
 from cacheguard.schema.keys import Key, innermost, integers_of
-from cacheguard.schema.policies import has_stock_lookups, is_djangos
+from cacheguard.schema.policies import has_stock_lookups
+from cacheguard.schema.stock import is_djangos
 from cacheguard.schema.tables import Table, family_of, registry, table_of
 from cacheguard.schema.types import Connection, Field, ModelClass
 

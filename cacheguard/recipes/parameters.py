@@ -27,11 +27,11 @@ Conversion = Callable[[Any], object]
 # Django takes any value of these types as it is, in a plain comparison with such a field.
 _TYPES = {"CharField": str, "SlugField": str, "TextField": str, "UUIDField": UUID, "DateTimeField": datetime}
 # Each has 32 digits, so that its text is also a valid integer and a valid UUID.
-_FIRST_PROBE = 10**31 + secrets.randbelow(10**31)
+_FIRST_MARKER = 10**31 + secrets.randbelow(10**31)
 _FIRST_MOMENT = datetime(1000, 1, 1, tzinfo=UTC) + timedelta(microseconds=secrets.randbits(53))
 
 
-class Probes:
+class Markers:
     """Finds out where a call's values end up, by giving Django unmistakable ones in their place."""
 
     def __init__(self, known: int, new: Sequence[object]) -> None:
@@ -42,30 +42,30 @@ class Probes:
         self.conversions: dict[int, Conversion] = {}
 
     def parameter(self, value: object) -> Parameter:
-        """Return the parameter of the next value. A subquery's needs no probe, since it has its place."""
+        """Return the parameter of the next value. A subquery's needs no marker, since it has its place."""
         index, expected = self.unused.popleft()
         if value is not expected:
             raise ValueError("The values come in another order than they were collected in.")
         return Parameter(index)
 
-    def probe(self, value: object) -> object:
-        """Return the probe of the next value, which has the same type."""
+    def marker(self, value: object) -> object:
+        """Return the marker of the next value, which has the same type."""
         index, kind = self.parameter(value).index, type(value)
-        number = _FIRST_PROBE + index
-        probe = {
+        number = _FIRST_MARKER + index
+        marker = {
             int: number,
             str: str(number),
             UUID: UUID(int=number),
             datetime: _FIRST_MOMENT + timedelta(microseconds=index),
         }[kind]
         self._missing.add(index)
-        self._indexes[kind, probe] = index, None
+        self._indexes[kind, marker] = index, None
         for convert in (int, UUID) if kind is str else ():
             self._indexes[convert, convert(str(number))] = index, convert
-        return probe
+        return marker
 
     def replace_in(self, nodes: Iterable[object]) -> bool:
-        """Put parameters in place of the probes. Return whether each was in a plain comparison."""
+        """Put parameters in place of the markers. Return whether each was in a plain comparison."""
         for node in nodes:
             if isinstance(node, Lookup) and (kind := _type_compared_by(node)):
                 given = node.rhs if type(node.rhs) is list else [node.rhs]

@@ -2,222 +2,214 @@
 
 There is a recipe for each sequence that has succeeded twice, whatever the values of its parameters were. It
 keeps the query that the calls built, and leads to the recipes of the calls that have followed.
+
+A recipe is made only after Django has made the call, and is kept only if it gives the query that Django
+gave. A sample of its later uses is left to Django too, and is compared in the same way.
 """
 
+import logging
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 from django.db.models import Lookup
 from django.db.models.expressions import ResolvedOuterRef
 from django.db.models.sql import Query
-from django.db.models.sql.where import WhereNode
 
-from cacheguard.adapters.where import Values, has_parameters, walk
+from cacheguard.adapters.select import copy_to_compile
+from cacheguard.adapters.where import Parameter, Values, has_parameters, walk
 from cacheguard.core.local.sizes import size_of
 from cacheguard.memo import Memo
-from cacheguard.recipes.copying import can_be_filled, copy_to_compile, unshared
-from cacheguard.recipes.freezing import RECIPE, VALUES, Copier, Unfreezable, freeze, freeze_condition
-from cacheguard.recipes.parameters import Conversion, Probes, with_placeholders, with_values
-from cacheguard.recipes.resolving import is_resolved_alike_again
+from cacheguard.reads.reporting import count
+from cacheguard.recipes.contents import can_be_shared, is_same
+from cacheguard.recipes.copying import Copier, can_be_filled, unshared
+from cacheguard.recipes.parameters import Conversion, Markers, with_placeholders, with_values
+from cacheguard.recipes.state import RECIPE, VALUES, State
 from cacheguard.schema.types import ModelClass
+
+logger = logging.getLogger("cacheguard")
 
 # The memory of all recipes together. One is estimated by its arguments and the nodes of its expressions.
 MAX_BYTES = 32 * 2**20
-_RECIPE_BYTES, _NODE_BYTES = 1500, 300
+_RECIPE_BYTES, _NODE_BYTES = 2500, 300
 # Calls that were seen once. Most of them never come again.
 MAX_SEEN = 100_000
+# Which of a recipe's uses is compared with Django first, and how many lie between one check and the next.
+FIRST_CHECK, CHECK_EVERY = 50, 2000
 
+# The attributes of a query that Django changes in place. A recipe's other attributes have to be immutable.
 MUTABLE = frozenset(
     """alias_map alias_refcount annotation_select_mask annotations combined_queries deferred_loading
-    external_aliases extra extra_select_mask select_related selected table_map used_aliases where
+    external_aliases extra extra_select_mask inner_query select_related selected table_map used_aliases where
     _annotation_select_cache _extra_select_cache _filtered_relations _lookup_joins""".split()
 )
 _IMMUTABLE = (type(None), bool, int, str, tuple, frozenset, type)
 # Django changes a subquery when it compiles it, and a lookup when it resolves the OuterRef in it.
 _CHANGED_IN_PLACE = (Query, ResolvedOuterRef)
 
-# A query's attributes, with RECIPE and VALUES.
-State = dict[str, Any]
+# Makes a call on a query, with arguments from the copier. Returns the resulting query and the call's result.
+Call = Callable[[Query, Copier], tuple[Query, object]]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Method:
-    """A method of `Query` that is followed."""
-
-    function: Callable[..., object]
-    # Whether it changes the query's expressions, and whether its first argument is a filter's condition.
-    resolves: bool = False
-    filters: bool = False
-    freeze: Callable[[object, Any], Hashable] = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "freeze", freeze_condition if self.filters else freeze)
+class _NoRecipe(Enum):
+    NEVER = auto()
+    # The call's values are more than parameters, so each has a recipe of its own.
+    BY_VALUE = auto()
 
 
-class _Refusal:
-    """Stands for a recipe that can't be kept."""
+def is_check_due(uses: int) -> bool:
+    return uses % CHECK_EVERY == FIRST_CHECK
+
+
+def report_difference(model: ModelClass) -> None:
+    logger.warning("A recipe for %s gave another query than Django, and is off.", model._meta.label)
+    count(model._meta.label, "recipe_off")
 
 
 class Recipe:
     """What one sequence of calls builds. Its query is never changed, and never compiled."""
 
-    __slots__ = ("conversions", "is_new", "is_shallow", "memo", "query", "result", "state")
+    __slots__ = ("__weakref__", "conversions", "is_shallow", "query", "result", "state", "uses")
 
-    def __init__(self, query: Query, result: object = None, is_shallow: bool = True) -> None:
+    def __init__(self, query: Query, result: object = None) -> None:
         self.query = query
-        self.state = vars(query)
-        self.state.update({RECIPE: self, VALUES: ()})
+        self.state: State = {**vars(query), RECIPE: self, VALUES: ()}
         # What the last call returned, and how the values of its parameters are made of its arguments.
         self.result = result
         self.conversions: dict[int, Conversion] = {}
         # Whether a clone of the query shares nothing that has to be changed.
-        self.is_shallow = is_shallow
-        # Until its calls come again. The calls that follow them need not be seen twice themselves.
-        self.is_new = True
-        # What `Select` has worked out of the query.
-        self.memo: dict[Hashable, Any] = {}
+        nodes = list(walk(query))[1:]
+        self.is_shallow = not any(
+            isinstance(each, _CHANGED_IN_PLACE) or has_parameters(each) for each in nodes
+        )
+        self.uses = 0
 
     @classmethod
-    def blank(cls, model: ModelClass) -> "Recipe":
-        recipe = cls(Query(model).chain())
-        recipe.is_new = False
+    def blank(cls, model: ModelClass) -> "Recipe | None":
+        """Return the recipe that a model's querysets begin with, unless their query has an unknown part."""
+        query = Query(model).chain()
+        if not _can_be_kept(query):
+            return None
+        recipe = cls(query)
+        recipe.uses = 1
         return recipe
-
-    def state_with(self, values: Values) -> State:
-        return {**self.state, VALUES: values} if values else self.state
 
     def build(self, values: Values) -> Query:
         """Return the query that Django builds with these values. It shares nothing which Django changes."""
-        return self._copy(partial(with_values, values))
+        return self.copy(partial(with_values, values))
 
     def build_template(self) -> Query:
         """Return a query that compiles to the parameters of a `Template`."""
-        return self._copy(with_placeholders)
+        return self.copy(with_placeholders)
 
-    def _copy(self, fill: Callable[[Any], None] = lambda lookup: None) -> Query:
+    def copy(self, fill: Callable[[Any], None] = lambda lookup: None) -> Query:
         query: Query = copy_to_compile(self.query) if self.is_shallow else unshared(self.query, fill)
-        del vars(query)[RECIPE], vars(query)[VALUES]
         return query
 
-    def follow(
-        self, values: Values, method: Method, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> State | None:
-        """Return the state of the query after this call, or None if Django has to make the call."""
-        new: list[object] = []
-        collected = new if method.resolves else None
-        step: tuple[Hashable, ...] = (self, method)
-        try:
-            for each in args:
-                step += (method.freeze(each, collected),)
-            if kwargs:
-                step = (step, freeze(kwargs, collected))
-            known = _recipes.get(step)
-        except (Unfreezable, RecursionError, TypeError, ValueError):  # the last two for a malformed `Q`
-            return None
-        found = known or self._learn(step, method, args, kwargs, Probes(len(values), new))
-        if new and type(found) is _Refusal:  # they are more than parameters, so each has a recipe of its own
-            step, new = (step, None, *new), []
-            known = _recipes.get(step)
-            found = known or self._learn(step, method, args, kwargs, None)
-        if type(found) is not Recipe:
-            return None
-        found.is_new = known is None
-        if found.conversions:
+    def state_after(self, values: Values, new: list[object]) -> State | None:
+        """Return the state of a query with these earlier values, once the last call has added `new`."""
+        if self.conversions:
+            new = new.copy()
             try:
-                for index, convert in found.conversions.items():
+                for index, convert in self.conversions.items():
                     new[index - len(values)] = convert(new[index - len(values)])
-            except ValueError:
+            except ValueError:  # Django raises its own error
                 return None
-        return {**found.state, VALUES: (*values, *new)} if values or new else found.state
-
-    def _learn(
-        self,
-        step: Hashable,
-        method: Method,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        probes: Probes | None,
-    ) -> "Recipe | _Refusal | None":
-        """Make the call on a copy of our query, unless it is seen for the first time."""
-        if not (self.is_new or _comes_again(hash(step))):
-            return None
-        query, copier = self._copy(), Copier(probes if method.resolves else None)
-        try:
-            given = list(map(copier.copy_condition if method.filters else copier.copy, args))
-            result = method.function(query, *given, **copier.copy(kwargs))
-        except Exception:  # if the real values are at fault too, Django raises it again, in its own place
-            return self._keep(step, None)
-        is_fit = not any(map(has_parameters, walk(result)))
-        if is_fit and method.resolves and probes:
-            is_fit = probes.replace_in(walk(query))
-        conversions = probes.conversions if probes else {}
-        return self._keep(step, query if is_fit else None, result, method.resolves, conversions)
-
-    def derived(self, name: Hashable, derive: Callable[[Query], Query | None]) -> "Recipe | None":
-        """Return the recipe of the query that `derive` makes of ours, for which `name` stands."""
-        step = (self, name)
-        known = _recipes.get(step)
-        found = known or self._keep(step, derive(self._copy()), resolves=True)
-        if type(found) is not Recipe:
-            return None
-        found.is_new = known is None
-        return found
-
-    def _keep(
-        self,
-        step: Hashable,
-        query: Query | None,
-        result: object = None,
-        resolves: bool = False,
-        conversions: dict[int, Conversion] | None = None,
-    ) -> "Recipe | _Refusal":
-        """Keep the query that the step has made of a copy of ours, unless it could turn out otherwise."""
-        size, nodes = _RECIPE_BYTES + 2 * size_of(step), list(walk(query))  # the query holds the values again
-        if query is None or not _can_be_kept(query, nodes, resolves):
-            return _recipes.put(step, _Refusal(), size)
-        state = vars(query)
-        for name in MUTABLE.intersection(state, self.state):  # to save memory
-            if _is_same(state[name], self.state[name]):
-                state[name] = self.state[name]
-        is_shallow = not any(
-            isinstance(each, _CHANGED_IN_PLACE) or has_parameters(each) for each in nodes[1:]
-        )
-        recipe = Recipe(query, result, is_shallow)
-        recipe.conversions = conversions or {}
-        return _recipes.put(step, recipe, size + _NODE_BYTES * len(nodes) * resolves)
+        return {**self.state, VALUES: (*values, *new)} if values or new else self.state
 
 
-_recipes: Memo[Recipe | _Refusal] = Memo(MAX_BYTES)
+_recipes: Memo[Recipe | _NoRecipe] = Memo(MAX_BYTES)
 _seen: set[int] = set()
 
 
-def _comes_again(call: int) -> bool:
-    if call in _seen:
-        return True
-    if len(_seen) >= MAX_SEEN:
-        _seen.clear()
-    _seen.add(call)
-    return False
+def forget_recipes() -> None:
+    _recipes.clear()
 
 
-def _can_be_kept(query: Query, nodes: list[object], resolves: bool) -> bool:
-    parts = (value for name, value in vars(query).items() if name not in MUTABLE and name != "inner_query")
-    if not all(isinstance(each, _IMMUTABLE) for each in parts):
+def follow(key: Hashable, values: Values, new: list[object]) -> State | None:
+    """Return the state of a query after a call, or None if Django has to make the call.
+
+    `key` stands for the query's recipe and the call, apart from `new`, which is the values in its arguments.
+    """
+    found = _recipes.get(key)
+    if found is _NoRecipe.BY_VALUE:
+        found, new = _recipes.get((key, *new)), []
+    if type(found) is not Recipe:
+        return None
+    found.uses += 1
+    return None if is_check_due(found.uses) else found.state_after(values, new)
+
+
+@dataclass
+class Lesson:
+    """A call that Django has just made, on the query that `recipe` built with `values`."""
+
+    recipe: Recipe
+    values: Values
+    key: Hashable
+    new: list[object]
+    call: Call
+    # What Django made of it.
+    query: Query
+    result: object = None
+
+    def learn(self) -> State | None:
+        """Make the call's recipe, or check the one that it has. Return the query's state under it."""
+        if Parameter in map(type, self.values):  # it is a subquery, and the recipe around it is being made
+            return None
+        found = _recipes.get(self.key)
+        if found is None and self._comes_again():
+            found = self._keep(self._new_recipe())
+        elif isinstance(found, Recipe) and not self._agrees_with(found):
+            report_difference(self.query.get_meta().model)
+            found = self._keep(_NoRecipe.NEVER)
+        if found is _NoRecipe.BY_VALUE:
+            self.key, self.new = (self.key, *self.new), []
+            return self.learn()
+        return found.state_after(self.values, self.new) if isinstance(found, Recipe) else None
+
+    def _comes_again(self) -> bool:
+        """The calls that follow a recipe which has just been made need not be seen twice themselves."""
+        if not self.recipe.uses or (call := hash(self.key)) in _seen:
+            return True
+        if len(_seen) >= MAX_SEEN:
+            _seen.clear()
+        _seen.add(call)
         return False
-    if resolves and not all(map(is_resolved_alike_again, nodes)):
-        return False
-    for lookup in (each for each in nodes if isinstance(each, Lookup)):
-        vars(lookup).pop("_constructor_args", None)  # they are the first caller's values, or their probes
-    return can_be_filled(query)
+
+    def _new_recipe(self) -> Recipe | _NoRecipe:
+        """Make the call again, on copies. No code but Django's took part in it, so none runs twice."""
+        if not (_can_be_kept(self.query) and can_be_shared(self.result)):
+            return _NoRecipe.NEVER
+        failure = _NoRecipe.BY_VALUE if self.new else _NoRecipe.NEVER
+        markers = Markers(len(self.values), self.new) if self.new else None
+        try:
+            query, result = self.call(self.recipe.copy(), Copier(markers))
+        except Exception:  # Django has refused a marker
+            return failure
+        if markers and not markers.replace_in(walk(query)):
+            return failure
+        for lookup in (each for each in walk(query) if isinstance(each, Lookup)):
+            vars(lookup).pop("_constructor_args", None)  # they are this caller's values, or their markers
+        recipe = Recipe(query, result)
+        recipe.conversions = markers.conversions if markers else {}
+        return recipe if can_be_filled(query) and self._agrees_with(recipe) else failure
+
+    def _agrees_with(self, recipe: Recipe) -> bool:
+        state = recipe.state_after(self.values, self.new)
+        return state is not None and is_same(
+            (recipe.build(state[VALUES]), recipe.result), (self.query, self.result)
+        )
+
+    def _keep(self, found: Recipe | _NoRecipe) -> Recipe | _NoRecipe:
+        size = _RECIPE_BYTES + 2 * size_of(self.key)  # the query holds the key's values again
+        if isinstance(found, Recipe):
+            size += _NODE_BYTES * len(list(walk(found.query)))
+        return _recipes.put(self.key, found, size)
 
 
-def _is_same(new: object, old: object) -> bool:
-    """By the identity of what they hold: two expressions or joins can be equal and still differ."""
-    if isinstance(new, WhereNode) and isinstance(old, WhereNode):
-        is_alike = (new.connector, new.negated, len(new)) == (old.connector, old.negated, len(old))
-        return is_alike and all(map(_is_same, new.children, old.children))
-    if type(new) is dict and type(old) is dict:
-        return list(new) == list(old) and all(map(_is_same, new.values(), old.values()))
-    return new is old or (type(new) in (set, int) and new == old)
+def _can_be_kept(query: Query) -> bool:
+    others = (value for name, value in vars(query).items() if name not in MUTABLE)
+    return all(isinstance(each, _IMMUTABLE) for each in others) and can_be_shared(query)

@@ -21,13 +21,5 @@ class Comparison(NamedTuple):
     values: tuple[tuple[object, ...], ...]
 
 
-class Junction(NamedTuple):
-    """Holds if all of its parts do or, with `is_or`, if any does."""
-
-    parts: tuple["Condition", ...]
-    is_or: bool
-    negated: bool
-
-
-# None is a condition that only the database can evaluate.
-Condition = Comparison | Junction | None
+# None is a condition of any other kind.
+Condition = Comparison | None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from django.conf import settings
 
+from cacheguard.schema.stock import is_djangos
 from cacheguard.schema.types import Field, ModelClass
 
 Options = Mapping[str, object]
@@ -55,11 +56,6 @@ def why_not_cacheable(model: ModelClass) -> str:
     if not all(map(has_stock_lookups, model._meta.pk_fields)):
         return "its primary key has lookups of its own"
     return ""
-
-
-def is_djangos(instance: object, method: str) -> bool:
-    """Return whether the object's method is one that Django defines, and not an override."""
-    return bool(getattr(type(instance), method).__module__.startswith("django."))
 
 
 def has_stock_lookups(field: Field) -> bool:

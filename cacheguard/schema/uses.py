@@ -11,7 +11,7 @@ class TableUse(NamedTuple):
     # The columns that decide the answer. None means all.
     columns: Collection[str] | None = None
     # For each column that must equal one of some parameters, the positions of those parameters.
-    pins: Mapping[str, Sequence[int]] = {}
+    equalities: Mapping[str, Sequence[int]] = {}
     # Whether a new row can alter the answer.
     membership: bool = True
 
@@ -32,3 +32,6 @@ class Analysis(NamedTuple):
     # The query compiles alike for all callers to whom these give the same, such as their time zone. None if
     # that is not known. Another query with the same SQL may have others, as `__year` has beside `__range`.
     getters: Collection[Callable[[], object]] | None
+    # All that the compiler compiled, and the `Meta.ordering` of each model whose ordering it may have used.
+    nodes: Sequence[object]
+    orderings: Sequence[object]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from django.apps import apps
 from django.contrib.contenttypes.models import ContentType
@@ -6,6 +8,8 @@ from django.db import connection, transaction
 from django.test import modify_settings
 
 from cacheguard import testing
+
+HAS_RECIPES = os.environ.get("TEST_RECIPES") != "off"
 
 # Test modules import its models as they are collected, which Django allows only for an installed app.
 with modify_settings(INSTALLED_APPS={"append": "tests.reads.zoo"}):
@@ -70,7 +74,7 @@ def configure(settings):
     """Sets options. Rows earn a place in memory soon, and a busy machine is not taken for a dead Redis."""
 
     def configure(**options):
-        settings.CACHEGUARD = {"LOCAL_AFTER": 1, "TIMEOUT": 5, **options}
+        settings.CACHEGUARD = {"LOCAL_AFTER": 1, "TIMEOUT": 5, "RECIPES": HAS_RECIPES, **options}
 
     return configure
 

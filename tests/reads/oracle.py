@@ -1,18 +1,21 @@
 """Compares a read with what plain Django gives, by value, type, order and exception."""
 
+import os
+import sys
 from contextlib import ExitStack, contextmanager
 from inspect import isfunction
 from unittest import mock
 
+import pytest
 from django.db import connection
-from django.db.models import Manager, Model, QuerySet
+from django.db.models import Model, QuerySet
 from django.db.models.fields.files import FieldFile
 from django.db.models.query import ModelIterable
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
-from cacheguard import explain
-from cacheguard.recipes.deferred import DeferredQuery
+from cacheguard import explain, shortcuts
+from cacheguard.databases import process
 from tests.helpers import queries, runtime
 from tools.servers import wait_until
 
@@ -29,11 +32,8 @@ def patches_on(owner):
 def plain_django():
     """Take our patches off Django's reads, so that a fault in them can't show on both sides."""
     with ExitStack() as stack:
-        for owner in (QuerySet, Manager, ModelIterable, SQLCompiler):
+        for owner in (QuerySet, Query, ModelIterable, SQLCompiler):
             stack.enter_context(mock.patch.multiple(owner, **patches_on(owner)))
-        # For querysets that were made before.
-        aggregating = {"get_count": Query.get_count, "get_aggregation": Query.get_aggregation}
-        stack.enter_context(mock.patch.multiple(DeferredQuery, **aggregating))
         yield
 
 
@@ -97,6 +97,9 @@ def assert_cached(read):
 
 
 def assert_right(read):
+    """For a read that may go to the database. It fails if the cache is not at work at all."""
+    assert shortcuts.SERVING.is_on()
+    assert not process.current().refusal
     expected = truth(read)
     for _ in range(3):
         tiers_of(read, expected)
@@ -111,3 +114,29 @@ def assert_not_served(read):
 def sql(statement, *params):
     with connection.cursor() as cursor:
         cursor.execute(statement, params or None)
+
+
+@contextmanager
+def djangos_calls(*functions):
+    """Yield a list of those of the functions that are called. A mock would switch our shortcuts off."""
+    names, called = {function.__code__: function.__qualname__ for function in functions}, []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code in names:
+            called.append(names[frame.f_code])
+
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)
+
+
+@contextmanager
+def nothing_built():
+    with djangos_calls(Query.clone, Query.build_filter, SQLCompiler.as_sql) as called:
+        yield
+    assert called == []
+
+
+needs_recipes = pytest.mark.skipif(os.environ.get("TEST_RECIPES") == "off", reason="recipes are off")

@@ -22,7 +22,7 @@ from cacheguard import explain
 from cacheguard.schema.fragments import tables_in
 from tests.app.models import Book, Item, Sale
 from tests.helpers import queries
-from tests.reads.oracle import assert_cached, assert_not_served, assert_served
+from tests.reads.oracle import assert_cached, assert_not_served
 from tests.reads.test_queries import books, ordered  # noqa: F401
 from tests.reads.zoo.models import Specimen
 
@@ -135,27 +135,25 @@ class InStockQuery(Query):
         return super().get_compiler(*args, **kwargs)
 
 
-def test_another_packages_query_class_is_served():
+def test_another_packages_query_class_is_left_to_the_database():
     rows = lambda: QuerySet(Book, InStockQuery(Book))
     reads = [lambda: list(rows().order_by("pk")), lambda: rows().get(pk=3), lambda: rows().count()]
     for stock in (5, 1):
         Book.objects.filter(pk=3).update(stock=stock)
         for read in reads:
-            assert_served(read)
+            assert_not_served(read)
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(
-    ("suffix", "check"), [(" /* caller */", assert_cached), (" LIMIT 1", assert_not_served)]
-)
-def test_another_packages_compiler_is_served_only_if_it_leaves_the_sql_alone(suffix, check):
+@pytest.mark.parametrize("suffix", [" /* caller */", " LIMIT 1"])
+def test_another_packages_compiler_is_left_to_the_database(suffix):
     class Compiler(SQLCompiler):
         def as_sql(self, *args, **kwargs):
             text, params = super().as_sql(*args, **kwargs)
             return text + suffix, params
 
     with mock.patch("django.db.models.sql.compiler.SQLCompiler", Compiler):
-        check(lambda: list(Book.objects.filter(pk__in=[1, 2]).order_by("-pk")))
+        assert_not_served(lambda: list(Book.objects.filter(pk__in=[1, 2]).order_by("-pk")))
 
 
 def test_a_large_iterator_streams_from_the_database(configure):

@@ -107,7 +107,7 @@ from tests.app.models import Shelf
 with connection.schema_editor() as editor:
     editor.create_model(Shelf)
 connection.queries_log.clear()
-counts = [Shelf.objects.uncached().count() + Shelf.objects.count() for _ in range(3)]
+counts = [Shelf.objects.all().count() + Shelf.objects.count() for _ in range(3)]
 print(Shelf.check()[0].id, counts, len(connection.queries))
 """
 

@@ -10,6 +10,7 @@ import pytest
 from psycopg.types.range import Range
 
 from cacheguard.core.slots.source import CodecError
+from cacheguard.reads.routing import locate
 from cacheguard.schema import codec
 from tests.app.models import Item, Restaurant, Stocking
 from tests.helpers import slot_key
@@ -52,7 +53,10 @@ def test_values_are_stored_as_in_the_golden_file():
 def test_a_row_is_stored_as_its_columns_under_its_table_and_key(redis_server):
     Item.objects.create(pk=7, name="lamp", stock=3)
     Item.objects.get(pk=7)
-    assert b"\x97\x07\xa4lamp\xc0\x03\xc3\xa0\xc0" in redis_server.client().hvals(slot_key(Item, 7))
+    stored = locate(Item, None, {})[0].rows
+    sealed = redis_server.client().hget(slot_key(Item, 7), f"v{stored.variant}")
+    row = stored.seal.decrypt(sealed, stored.variant + stored.slot("7"))
+    assert row == b"\x97\x07\xa4lamp\xc0\x03\xc3\xa0\xc0"
     assert slot_key(Item, 7).endswith(b":app_item:row:7")
     assert slot_key(Restaurant, "7").endswith(b":app_place:row:7")
     assert slot_key(Stocking, (1, 2)).endswith(b':app_stocking:row:["1","2"]')

@@ -1,19 +1,17 @@
 """What Django looks up as it builds or compiles a query is not frozen at its first value."""
 
 from datetime import UTC, datetime
-from unittest import mock
 
 import pytest
 from django.contrib.contenttypes.models import ContentType
 from django.db.models import CharField, F, ForeignKey, Transform
 from django.db.models.lookups import GreaterThan, In
-from django.db.models.sql.compiler import SQLCompiler
 from django.test.utils import register_lookup
 from django.utils import timezone, translation
 from django.utils.functional import lazy
 
 from tests.app.models import Book, Shelf
-from tests.reads.oracle import assert_right, assert_served
+from tests.reads.oracle import assert_right, assert_served, needs_recipes, nothing_built
 from tests.reads.zoo.models import Poster, Specimen
 
 pytestmark = pytest.mark.once
@@ -53,14 +51,14 @@ def test_a_generic_relation_follows_its_content_type_to_another_id(method):
         lambda pk: list(Poster.objects.filter(labels__text="a", pk__gt=pk)),
         lambda pk: list(Specimen.objects.filter(datetime__year=2020, pk__gt=pk).values("pk")),
         lambda pk: Specimen.objects.filter(datetime__day=1, pk__gt=pk).count(),
-        lambda pk: list(Book.objects.filter(pk__gt=pk).none()),
     ],
 )
+@needs_recipes
 def test_a_query_is_compiled_again_only_in_another_time_zone(read):
     Specimen.objects.create(pk=9, datetime=NEW_YEAR_IN_TOKYO)
     for _ in range(5):
         expected = read(1)
-    with mock.patch.object(SQLCompiler, "as_sql", side_effect=AssertionError):
+    with nothing_built():
         assert read(1) == expected
     with timezone.override("Asia/Tokyo"):
         assert_right(lambda: read(1))

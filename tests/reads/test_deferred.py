@@ -4,18 +4,15 @@ import copy
 import gc
 import pickle
 import weakref
-from unittest import mock
 
 import pytest
 from django.db.models import Count, Exists, F, Max, OuterRef, Q, QuerySet, Sum
-from django.db.models.sql import Query
-from django.db.models.sql.compiler import SQLCompiler
 from django.utils.functional import SimpleLazyObject
 
 from cacheguard.orm import queryset
 from cacheguard.recipes.deferred import DeferredQuery
 from tests.app.models import Book, Item, Shelf, Tag
-from tests.reads.oracle import assert_right, assert_served, plain_django
+from tests.reads.oracle import assert_right, assert_served, needs_recipes, nothing_built, plain_django
 from tests.reads.zoo.models import Account, Profile
 
 pytestmark = pytest.mark.once
@@ -40,6 +37,7 @@ def tagged():
     return Book.objects.annotate(is_tagged=Exists(Tag.objects.filter(books=OuterRef("pk")))).order_by("pk")
 
 
+@needs_recipes
 def test_a_hit_neither_builds_nor_compiles_a_query():
     for read in [
         lambda: Book.objects.filter(pk=1).get(),
@@ -55,11 +53,7 @@ def test_a_hit_neither_builds_nor_compiles_a_query():
         ),
     ]:
         assert_served(read)
-        with (
-            mock.patch.object(Query, "clone", side_effect=AssertionError),
-            mock.patch.object(Query, "build_filter", side_effect=AssertionError),
-            mock.patch.object(SQLCompiler, "as_sql", side_effect=AssertionError),
-        ):
+        with nothing_built():
             read()
 
 

@@ -11,6 +11,7 @@ from django.db import connection, connections, models
 from django.db.models import Value
 from psycopg.types.range import Range
 
+from cacheguard.reads.routing import locate
 from tests.helpers import keep_in_memory, runtime, slot_key
 from tests.reads.oracle import (
     assert_cached,
@@ -179,7 +180,9 @@ def test_what_the_database_computes_is_what_is_cached():
 def test_redis_holds_a_converted_field_as_the_database_does(redis_server):
     Specimen.objects.create(pk=1, basket=Basket(["apple"]))
     Specimen.objects.get(pk=1)
-    stored = b"".join(redis_server.client().hvals(slot_key(Specimen, 1)))
+    rows = locate(Specimen, None, {})[0].rows
+    sealed = redis_server.client().hget(slot_key(Specimen, 1), f"v{rows.variant}")
+    stored = rows.seal.decrypt(sealed, rows.variant + rows.slot("1"))
     assert b"nccyr" in stored
     assert b"apple" not in stored
 

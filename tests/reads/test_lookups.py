@@ -183,7 +183,7 @@ def test_refreshing_and_validating_reach_the_database(items):
         assert len(seen) == 1
 
 
-def test_simple_conditions_are_answered_from_the_row(items):
+def test_a_lookup_by_key_with_further_conditions_is_served_without_queries_being_on(items):
     assert_served(lambda: Item.objects.in_bulk([1, 2, 3]))
     for condition in [
         Q(active=True),
@@ -199,8 +199,8 @@ def test_simple_conditions_are_answered_from_the_row(items):
         ~Q(shelf=2) & ~Q(stock=5, active=False),
     ]:
         for rows in (Item.objects.filter(condition), Item.objects.exclude(condition)):
-            assert_hit(lambda: list(rows.filter(pk__in=[3, 1, 2]).order_by("-shelf_id")[:2]))
-    assert_hit(lambda: Item.objects.get(pk=1, slug="a"))
+            assert_cached(lambda: list(rows.filter(pk__in=[3, 1, 2]).order_by("-shelf_id")[:2]))
+    assert_cached(lambda: Item.objects.get(pk=1, slug="a"))
 
 
 def test_other_conditions_are_the_databases(items):

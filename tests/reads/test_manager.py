@@ -8,7 +8,6 @@ from asgiref.sync import async_to_sync
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import router, transaction
 from django.db.models import Q, QuerySet, Sum
-from django.db.models.sql.compiler import SQLCompiler
 from django.http import Http404
 from django.shortcuts import get_object_or_404
 from django.views.generic import DetailView
@@ -16,7 +15,14 @@ from django.views.generic import DetailView
 from cacheguard import explain
 from tests.app.models import Book, Item, Shelf, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, redis_trips, runtime, slot_key, tier_of
-from tests.reads.oracle import assert_cached, assert_not_served, assert_right, assert_served
+from tests.reads.oracle import (
+    assert_cached,
+    assert_not_served,
+    assert_right,
+    assert_served,
+    needs_recipes,
+    nothing_built,
+)
 from tests.reads.zoo.models import Day
 
 HOUR = 3600
@@ -55,6 +61,7 @@ def test_a_lookup_by_primary_key_is_served_however_it_is_spelled(item):
 
 
 @pytest.mark.once
+@needs_recipes
 def test_a_hit_compiles_no_sql(item, configure):
     configure(LOCAL=False)
     Book.objects.create(shelf_id=1)
@@ -66,7 +73,7 @@ def test_a_hit_compiles_no_sql(item, configure):
     ]
     for read in reads:
         read(), read()  # a call is remembered once it has come twice
-        with mock.patch.object(SQLCompiler, "__init__", side_effect=AssertionError):
+        with nothing_built():
             read()
 
 

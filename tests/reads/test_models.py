@@ -152,8 +152,8 @@ def test_a_manager_with_a_filter_never_returns_a_warm_row_that_it_excludes():
     Note.objects.bulk_create([Note(pk=1), Note(pk=2, owner=2, deleted_at=timezone.now())])
     assert_served(lambda: Note.objects.in_bulk([1, 2]))
     for rows in (Note.live, Note.mine, Note.mixed.by(1), Note.derived.by(1)):
-        assert_hit(lambda: rows.get(pk=1))
-        assert_hit(lambda: rows.get(pk=2))
+        assert_cached(lambda: rows.get(pk=1))
+        assert_cached(lambda: rows.get(pk=2))
         assert list(rows.in_bulk([1, 2])) == [1]
         assert_not_served(lambda: rows.uncached().get(pk=1))
 

@@ -33,11 +33,11 @@ def in_both(both, function, *args):
     return [each.result() for each in both]
 
 
-def assert_served_and_right(both, package):
+def queries_of_right_answers(both, package):
     (answers, queries), (expected, plain_queries) = in_both(both, child.play, package)
     assert answers == expected
     assert plain_queries
-    assert queries == []
+    return queries
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +47,14 @@ def both(database_server):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("package", ["modeltranslation", "money", "polymorphic", "safedelete"])
+@pytest.mark.parametrize("package", ["modeltranslation", "money", "polymorphic"])
 def test_a_packages_reads_are_served_and_follow_its_writes(both, package):
-    assert_served_and_right(both, package)
+    assert queries_of_right_answers(both, package) == []
+
+
+@pytest.mark.once
+def test_a_package_with_a_query_class_of_its_own_is_left_to_the_database(both):
+    assert queries_of_right_answers(both, "safedelete")
 
 
 @pytest.mark.once
@@ -62,6 +67,6 @@ def test_the_autodetector_sees_what_it_sees_without_cacheguard(both):
 
 @pytest.mark.databases("postgresql")
 @pytest.mark.skipif(not find_spec("psqlextra"), reason="django-postgres-extra doesn't support Django 6 yet")
-def test_reads_through_another_packages_backend_are_served_and_follow_its_upserts(database_server):
+def test_reads_through_another_packages_backend_are_left_to_the_database(database_server):
     with projects(database_server, ENGINE="psqlextra.backend") as both:
-        assert_served_and_right(both, "psqlextra")
+        assert queries_of_right_answers(both, "psqlextra")

@@ -2,21 +2,17 @@
 
 import pickle
 import uuid
-from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from itertools import product
-from unittest import mock
 from zoneinfo import ZoneInfo
 
 import pytest
 from django.db.models import Case, Count, Exists, F, OuterRef, Q, Subquery, Sum, When, Window
 from django.db.models.functions import Abs, Coalesce, RowNumber
-from django.db.models.sql import Query
-from django.db.models.sql.compiler import SQLCompiler
 
 from cacheguard.reads import by_query
 from tests.app.models import Book, Place, Restaurant, Shelf, Stocking, Tag, Ticket
-from tests.reads.oracle import assert_cached, assert_right, outcome, truth
+from tests.reads.oracle import assert_cached, assert_right, needs_recipes, nothing_built, outcome, truth
 from tests.reads.zoo.models import Car, Insured, Specimen
 
 BOOKS = Book.objects
@@ -116,6 +112,7 @@ def test_a_pickled_query_has_nothing_of_an_earlier_callers(name):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", SHARED)
+@needs_recipes
 def test_a_new_value_is_neither_built_nor_compiled(name):
     def read(a, b):
         return [use(SHARED[name](a, b)) for use in USES]
@@ -123,13 +120,12 @@ def test_a_new_value_is_neither_built_nor_compiled(name):
     for _ in range(4):
         read(1, 2)
     expected = truth(lambda: read(3, 5))
-    with ExitStack() as patches:
-        for owner, method in ((Query, "clone"), (Query, "build_filter"), (SQLCompiler, "as_sql")):
-            patches.enter_context(mock.patch.object(owner, method, side_effect=AssertionError))
+    with nothing_built():
         assert outcome(lambda: read(3, 5)) == expected
 
 
 @pytest.mark.once
+@needs_recipes
 def test_a_new_value_is_prefetched_without_a_compile():
     def read(pk):
         return list(Shelf.objects.filter(pk=pk).prefetch_related("books__tags")), Shelf(
@@ -139,7 +135,7 @@ def test_a_new_value_is_prefetched_without_a_compile():
     for _ in range(4):
         read(4)
     expected = truth(lambda: read(5))
-    with mock.patch.object(SQLCompiler, "as_sql", side_effect=AssertionError):
+    with nothing_built():
         assert outcome(lambda: read(5)) == expected
 
 

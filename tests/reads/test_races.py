@@ -8,7 +8,6 @@ import pytest
 from django.db import connection, transaction
 
 from cacheguard.core.read.read_through import ReadThrough
-from cacheguard.patches import querysets as queryset_hooks
 from cacheguard.reads import executor
 from cacheguard.reads.rows import Index
 from tests.app.models import Book, Item, Shelf
@@ -99,7 +98,6 @@ def after_step(number, action):
     with (
         mock.patch.object(ReadThrough, "get_many", step),
         mock.patch.object(executor, "recall", return_value=None),
-        mock.patch.object(queryset_hooks, "recall", return_value=None),
     ):
         yield action
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.app.models import Book, Item, Shelf
-from tests.reads.oracle import assert_cached, assert_not_served, assert_right
+from tests.reads.oracle import assert_cached, assert_not_served, assert_right, assert_served
 
 
 @pytest.fixture(autouse=True)
@@ -46,8 +46,8 @@ def test_with_queries_a_row_whose_text_differs_is_served():
             assert_cached(read)
 
 
-def test_without_queries_a_row_whose_text_differs_is_the_databases():
-    assert_not_served(lambda: Item.objects.exclude(name="draft").get(slug="s1"))
+def test_without_queries_a_row_whose_text_differs_is_a_result():
+    assert_served(lambda: Item.objects.exclude(name="draft").get(slug="s1"))
 
 
 def test_a_slice_is_counted_from_the_cache():

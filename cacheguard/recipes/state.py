@@ -1,0 +1,16 @@
+"""The attributes of a query that has not been built. See deferred.py."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.db.models.expressions import BaseExpression
+from django.db.models.sql import Query
+
+# Its recipe's attributes, with the recipe itself and the values of its parameters under these two names.
+State = dict[str, Any]
+RECIPE, VALUES = "_cacheguard_recipe", "_cacheguard_values"
+
+# `vars(query)` and `query.__class__` would build a deferred query. These go past that.
+state_of: Callable[[Query], State] = vars(BaseExpression)["__dict__"].__get__
+set_state: Callable[[Query, State], None] = vars(BaseExpression)["__dict__"].__set__
+set_class: Callable[[Query, type], None] = vars(object)["__class__"].__set__

@@ -1,0 +1,87 @@
+"""The switches of our shortcuts. A shortcut runs in place of Django's code, so it has to know that code.
+
+`patches/table.py` says what each one skips. A shortcut is off while any of that is not as expected.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from inspect import getattr_static
+from time import monotonic
+
+from cacheguard.schema import stock
+
+# Every class that a shortcut has relied on is looked at again this often, in seconds.
+REVIEW_EVERY = 0.05
+
+
+class Shortcut:
+    def __init__(self, name: str, *needs: "Shortcut") -> None:
+        self.name = name
+        self.needs = needs
+        # Why it is off, or "" if it is on, as of the last look.
+        self.cause = "the app is not ready"
+        # Causes that were found when the patches were installed, and one that the settings give.
+        self.faults: list[str] = []
+        self.by_settings = ""
+        # Each class whose methods it skips, with their names. No names means all of them.
+        self.skips: list[tuple[type, Collection[str]]] = []
+
+    def is_on(self) -> bool:
+        """Ask before each use, since another package may patch Django at any time."""
+        now: list[object] = []
+        for attributes in _watch.views:
+            now += attributes
+        if now != _watch.seen or monotonic() > _watch.review_at:
+            _watch.seen = now
+            review()
+        return not self.cause
+
+    def causes(self) -> Iterable[str]:
+        yield from (each.cause for each in self.needs)
+        yield from (*self.faults, self.by_settings)
+        for owner, names in self.skips:
+            for name in names or sorted(stock.foreign_methods(owner)):
+                if module := stock.foreign_module(getattr_static(owner, name, None)):
+                    yield f"{module} has patched {owner.__name__}.{name}"
+
+
+SERVING = Shortcut("serving reads")
+RECIPES = Shortcut("recipes", SERVING)
+KEY_GET = Shortcut("get() by key", RECIPES)
+COMPUTED = Shortcut("computed output", SERVING)
+NAMED_WRITES = Shortcut("naming the rows of a write")
+ALL = (SERVING, RECIPES, KEY_GET, COMPUTED, NAMED_WRITES)
+
+
+class _Watch:
+    def __init__(self) -> None:
+        # Live views of the attributes of a few classes, which are compared with `seen` at every use.
+        self.views: list[Iterable[object]] = []
+        self.seen: list[object] = []
+        self.review_at = float("inf")
+        self.on_change: Callable[[], None] = lambda: None
+
+
+_watch = _Watch()
+
+
+def watch(classes: Iterable[type], on_change: Callable[[], None]) -> None:
+    """Start the shortcuts. A patch of one of these classes is noticed at once, and any other soon after."""
+    _watch.views, _watch.on_change = [vars(each).values() for each in classes], on_change
+    review()
+
+
+def review() -> None:
+    """Switch each shortcut on or off, and drop whatever was learned from code that has been replaced."""
+    _watch.review_at = monotonic() + REVIEW_EVERY
+    if stock.has_changed():
+        _watch.on_change()
+    for shortcut in ALL:
+        shortcut.cause = next(filter(None, shortcut.causes()), "")
+
+
+def switched_off() -> dict[str, str]:
+    """Return why each shortcut is off, by its name. One that is off only because another is, is left out."""
+    review()
+    return {
+        each.name: each.cause for each in ALL if each.cause and not any(need.cause for need in each.needs)
+    }
