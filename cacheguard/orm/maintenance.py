@@ -1,10 +1,10 @@
-"""Filling and dropping slots on purpose: warm, pin, invalidate, and the read-back after a save."""
+"""Filling and dropping slots on purpose: warm, pin, invalidate, and storing a saved row."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from django.apps import apps
@@ -30,7 +30,6 @@ from cacheguard.reasons import Reason
 from cacheguard.schema.tables import family_of, registry, table_of
 from cacheguard.schema.types import Connection, ModelClass
 from cacheguard.writes.tracker import tracker_of
-from cacheguard.writes.write_set import ReadBack
 
 BATCH = 500
 
@@ -171,29 +170,20 @@ def pinnable(alias: str, label: str) -> Pinnable | None:
         return None
 
 
-def _served_model(instance: object, using: str) -> ModelClass | None:
+def _served_model(instance: Model) -> ModelClass | None:
     """Return the model under which a saved instance is cached, if it is."""
-    if not using or not isinstance(instance, Model):  # the signal was sent by hand
-        return None
     guarded, meta = registry().guarded, instance._meta
     model = meta.model if meta.model in guarded else meta.concrete_model
     return model if model in guarded and not current().refusal and policy_of(model).serve else None
 
 
-def before_save(instance: Model | None = None, using: str = "", **_: object) -> None:
-    """Ask for the row that the save's own statement returns. The instance itself may hold anything."""
-    if instance is not None and (model := _served_model(instance, using)):
-        connection = connections[using]
-        tracker_of(connection).saving = partial(_describe_save, instance, model, connection)
-
-
-def _describe_save(instance: Model, model: ModelClass, connection: Connection) -> Save | None:
-    """Return None where the row has to be read back instead.
+def describe_save(instance: Model, connection: Connection) -> Save | None:
+    """Return how to keep the row that a save writes, or None to leave that to its next reader.
 
     Only a fill can check a tenant's schema or a changed session, and deferred columns may be large.
     """
-    process, session = current(), session_of(connection)
-    if process.has_tenants or session.is_changed or instance.get_deferred_fields():
+    process, session, model = current(), session_of(connection), _served_model(instance)
+    if model is None or process.has_tenants or session.is_changed or instance.get_deferred_fields():
         return None
     return _save_of(model, process.database(connection), session.state())
 
@@ -209,24 +199,19 @@ def _save_of(model: ModelClass, database: Database, state: SessionState) -> Save
     return Save(cached.tables[0], cached.rows, tuple(str(field.column) for field in cached.fields))
 
 
-def read_back(instance: Model | None = None, created: bool = False, using: str = "", **_: object) -> None:
-    """After a save whose statement could not return its row, have the row read from the database."""
-    model = _served_model(instance, using)
-    if instance is None or model is None or (created and not policy_of(model).store_created):
+def store_created(instance: object = None, created: bool = False, using: str = "", **_: object) -> None:
+    """Warm a new row once it has committed, if its policy says so. A signal by hand may lack anything."""
+    model = _served_model(instance) if created and using and isinstance(instance, Model) else None
+    if model is None or not isinstance(instance, Model) or not policy_of(model).store_created:
         return
-    connection, table = connections[using], registry().tables[table_of(model)]
-    tracker = tracker_of(connection)
-    if tracker.may_read_back(not created) and (key := table.key.key_of(instance.pk, connection)):
-        slot = current().database(connection).slots.row(table, key)
-        tracker.read_back(ReadBack(slot, key, not created, _Refill(model, using)))
+    connection, warm_row = connections[using], partial(_warm_row, model, using, instance.pk)
+    if not tracker_of(connection).in_transaction:
+        warm_row()
+    elif connection.in_atomic_block:
+        connection.on_commit(warm_row)
 
 
-@dataclass(frozen=True)
-class _Refill:
-    model: ModelClass
-    alias: str
-
-    def __call__(self, keys: Sequence[str]) -> None:
-        """The save has committed, and must not be reported as failed."""
-        with suppress(Unavailable, Error), reaching(QuerySet(self.model, using=self.alias)) as cached:
-            fill(cached, keys)
+def _warm_row(model: ModelClass, alias: str, pk: object) -> None:
+    """The save has committed, and must not be reported as failed."""
+    with suppress(Unavailable, Error), reaching(QuerySet(model, using=alias)) as cached:
+        fill(cached, keys_of(cached, [pk]))

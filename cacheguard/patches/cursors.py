@@ -52,9 +52,12 @@ def _observer(cursor: CursorWrapper) -> Observer | None:
     return getattr(cursor.db, "cacheguard_tracker", None)
 
 
-def _execute(execute: Method, cursor: CursorWrapper, sql: object, params: object, *_: object) -> object:
-    observer = _observer(cursor)
-    return observer.execute(Call(cursor, execute, sql, params)) if observer else execute(cursor, sql, params)
+def _execute(
+    execute: Method, cursor: CursorWrapper, sql: object, params: object, /, *args: object, **kwargs: object
+) -> object:
+    if (observer := _observer(cursor)) is None:
+        return execute(cursor, sql, params, *args, **kwargs)
+    return observer.execute(Call(cursor, lambda *given: execute(*given, *args, **kwargs), sql, params))
 
 
 def _as_statement(cursor: CursorWrapper, sql: object, run: Callable[[], object]) -> object:

@@ -5,9 +5,11 @@ off. All of those pass through these three compilers.
 """
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from contextvars import ContextVar
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from django.db.models import Model
 from django.db.models.constants import OnConflict
 from django.db.models.expressions import Col, CombinedExpression, Value
 from django.db.models.sql.where import WhereNode
@@ -15,9 +17,21 @@ from django.db.models.sql.where import WhereNode
 from cacheguard.adapters.filters import Filter
 from cacheguard.databases.base.statement import Verb, Where, Write
 from cacheguard.dependencies import MAX_ROWS
+from cacheguard.orm.maintenance import describe_save
+from cacheguard.schema.stock import foreign_module
 from cacheguard.schema.tables import Table, registry, table_of
 from cacheguard.schema.types import Connection, Field, ModelClass
+from cacheguard.shortcuts import NAMED_WRITES
 from cacheguard.writes.tracker import tracker_of
+
+# Django tells a compiler nothing of the instance that it is saving.
+being_saved: ContextVar[Model | None] = ContextVar("cacheguard_being_saved", default=None)
+
+# The methods of a compiler that decide which rows a statement writes, and with which keys.
+_WRITING_SQL = frozenset(
+    "as_sql _as_sql assemble_as_sql compile field_as_sql pre_save_val pre_sql_setup prepare_value".split()
+)
+_foreign_module = lru_cache(1024)(foreign_module)
 
 
 @lru_cache(1024)
@@ -36,8 +50,16 @@ class _Naming:
 
     if TYPE_CHECKING:
 
-        def as_sql(self) -> Any: ...
-        def compile(self, node: object) -> tuple[str, list[object]]: ...
+        def as_sql(self, *args: Any, **kwargs: Any) -> Any: ...
+        def compile(self, node: object, *args: Any, **kwargs: Any) -> tuple[str, list[object]]: ...
+
+    def _is_djangos(self) -> bool:
+        """Another package's statement may write other rows than its query shows, so it counts as raw SQL."""
+        for attributes in (vars(self), *map(vars, type(self).__mro__)):
+            for name in attributes.keys() & _WRITING_SQL:
+                if _foreign_module(attributes[name]):
+                    return False
+        return not NAMED_WRITES.cause
 
     def _describe(self, verb: Verb, sql: str, params: Sequence[object], fields: Sequence[Field]) -> Write:
         """`fields` are those that the statement sets in existing rows."""
@@ -57,9 +79,9 @@ class _Naming:
 
 
 class _Insert(_Naming):
-    def as_sql(self) -> list[tuple[str, Sequence[object]]]:
-        statements: list[tuple[str, Sequence[object]]] = super().as_sql()
-        if len(statements) == 1:
+    def as_sql(self, *args: Any, **kwargs: Any) -> list[tuple[str, Sequence[object]]]:
+        statements: list[tuple[str, Sequence[object]]] = super().as_sql(*args, **kwargs)
+        if not (args or kwargs) and self._is_djangos() and len(statements) == 1:
             query = self.query
             write = self._describe(Verb.INSERT, *statements[0], query.update_fields)
             write.is_whole |= len(query.objs) > MAX_ROWS
@@ -98,13 +120,15 @@ class _UpdateOrDelete(_Naming):
     # The SQL of the query's own WHERE clause, if the statement has it as it is.
     _where: tuple[str, list[object]] | None = None
 
-    def compile(self, node: object) -> tuple[str, list[object]]:
-        sql, params = super().compile(node)
+    def compile(self, node: object, *args: Any, **kwargs: Any) -> tuple[str, list[object]]:
+        sql, params = super().compile(node, *args, **kwargs)
         if type(node) is WhereNode and node is self.query.where:
             self._where = sql, list(params)
         return sql, params
 
-    def as_sql(self) -> tuple[str, Sequence[object]]:
+    def as_sql(self, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not self._is_djangos():
+            return super().as_sql(*args, **kwargs)
         query, table = self.query, registry().tables.get(table_of(self.query.model))
         # Compiling replaces a filter that has joins with one that may or may not name the keys.
         where, chosen = query.where, table and Filter(query, table, self.connection)
@@ -114,6 +138,8 @@ class _UpdateOrDelete(_Naming):
             fields = [field for field, _, _ in values]
             write = self._describe(Verb.UPDATE if fields else Verb.DELETE, sql, params, fields)
             write.is_whole |= not query.where
+            if table and fields and (instance := being_saved.get()) is not None:
+                write.saving = partial(describe_save, instance, self.connection)
             if table and chosen and not write.is_whole:
                 write.only_counts = bool(values) and all(_counts(field, new) for field, _, new in values)
                 write.keys = chosen.named_keys()

@@ -1,6 +1,6 @@
 """Patches to how Django saves, deletes, validates and refreshes. Its reads for those bypass the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TypeVar
 
@@ -10,8 +10,11 @@ from django.db.models.fields.related_descriptors import ReverseManyToOneDescript
 
 from cacheguard.patches.compilers import bypass_for
 from cacheguard.patches.patching import wrap
+from cacheguard.patches.writes import reusable_argument
 from cacheguard.reads.admission import request
+from cacheguard.reads.routing import policy_of
 from cacheguard.reasons import Reason
+from cacheguard.schema.tables import registry
 from cacheguard.writes import staleness
 
 T = TypeVar("T")
@@ -30,10 +33,21 @@ def validate(method: Callable[..., T], /, *args: object, **kwargs: object) -> T:
 
 
 def refresh(method: Callable[..., T], instance: Model, /, *args: object, **kwargs: object) -> T:
-    result = bypass_for(Reason.REFRESH, method, instance, *args, **kwargs)
-    if (args[1] if len(args) > 1 else kwargs.get("fields")) is None:
-        staleness.unmark(instance)
-    return result
+    """Django also loads a deferred field this way, and that is a read like any other."""
+    listed = list(args)
+    fields = reusable_argument(listed, kwargs, 1, "fields")
+    with staleness.refreshing(instance, fields):
+        if _loads_deferred(instance, fields):
+            return method(instance, *listed, **kwargs)
+        return bypass_for(Reason.REFRESH, method, instance, *listed, **kwargs)
+
+
+def _loads_deferred(instance: Model, fields: Collection[str] | None) -> bool:
+    """An answer that a policy allows to be old is left out, since the instance would not be marked for it."""
+    model = type(instance)
+    if not fields or model not in registry().served or not instance.get_deferred_fields().issuperset(fields):
+        return False
+    return not (policy_of(model).max_stale or policy_of(model).fallback)
 
 
 def create_manager(create: Callable[..., type], /, *args: object, **kwargs: object) -> type:

@@ -1,41 +1,55 @@
 """Patches to Django's request handler, which tell a read what kind of request it is part of."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from functools import cache, wraps
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from typing import Any
 
 from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.urls import ResolverMatch
 
-from cacheguard.patches.patching import wrap
+from cacheguard.patches.patching import Patch
 from cacheguard.reads.admission import Request, request
+from cacheguard.shortcuts import SERVING
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
 
 
-@cache
-def install() -> None:
-    wrap(BaseHandler, "get_response", _respond)
-    wrap(BaseHandler, "resolve_request", _resolve)
-    respond: Callable[..., Awaitable[HttpResponseBase]] = BaseHandler.get_response_async
+def patches() -> Iterator[Patch]:
+    yield Patch(BaseHandler, "get_response", "self request", _respond, SERVING)
+    yield Patch(BaseHandler, "get_response_async", "self request", _respond_async, SERVING)
+    yield Patch(BaseHandler, "resolve_request", "", _resolve, SERVING)
 
-    @wraps(respond)
-    async def respond_async(handler: BaseHandler, given: HttpRequest) -> HttpResponseBase:
-        token = request.set(Request(may_write=given.method not in _SAFE_METHODS))
-        try:
-            return _with_streamed_body(await respond(handler, given))
-        finally:
-            request.reset(token)
 
-    BaseHandler.get_response_async = respond_async  # type: ignore[method-assign,assignment]
+def _request_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+    given: HttpRequest = args[1] if len(args) > 1 else kwargs["request"]
+    return Request(may_write=given.method not in _SAFE_METHODS)
 
 
 def _respond(
-    respond: Callable[..., HttpResponseBase], handler: BaseHandler, given: HttpRequest
+    respond: Callable[..., HttpResponseBase], /, *args: object, **kwargs: object
 ) -> HttpResponseBase:
-    token = request.set(Request(may_write=given.method not in _SAFE_METHODS))
+    token = request.set(_request_in(args, kwargs))
     try:
-        return _with_streamed_body(respond(handler, given))
+        return _with_streamed_body(respond(*args, **kwargs))
+    finally:
+        request.reset(token)
+
+
+async def _respond_async(
+    respond: Callable[..., Awaitable[HttpResponseBase]], /, *args: object, **kwargs: object
+) -> HttpResponseBase:
+    token = request.set(_request_in(args, kwargs))
+    try:
+        return _with_streamed_body(await respond(*args, **kwargs))
     finally:
         request.reset(token)
 
@@ -82,10 +96,8 @@ async def _async_parts(body: AsyncIterable[bytes], asking: Request) -> AsyncIter
         yield part
 
 
-def _resolve(
-    resolve: Callable[..., ResolverMatch], handler: BaseHandler, given: HttpRequest
-) -> ResolverMatch:
-    match = resolve(handler, given)
+def _resolve(resolve: Callable[..., ResolverMatch], /, *args: object, **kwargs: object) -> ResolverMatch:
+    match = resolve(*args, **kwargs)
     # Every AdminSite has this application namespace, whatever its name or its address.
     if "admin" in match.app_names and (current := request.get()):
         current.is_admin = True

@@ -82,10 +82,9 @@ def install() -> None:
             shortcut.faults.append(f"Django {django.get_version()} has not been tested")
     for shortcut, skips in SKIPS.items():
         shortcut.skips += skips
-    for patch in patches():
+    for patch in (*patches(), *writes.patches(), *requests.patches()):
         patch.install()
-    writes.install()
-    requests.install()
+    writes.connect_receivers()
     models.forget_related_managers()
     key_get.prepare()
     shortcuts.watch(WATCHED, on_change=forget)

@@ -1,29 +1,84 @@
-"""Has Django use the compilers of `dml`."""
+"""Patches to how Django writes: it gets the compilers of `dml`, and protects instances from the cache."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any
 
+from django.db import connections, router
 from django.db.backends.base.operations import BaseDatabaseOperations
+from django.db.models import Model, QuerySet
+from django.db.models.query_utils import DeferredAttribute
 from django.db.models.signals import post_save, pre_save
 
 from cacheguard.orm import maintenance
-from cacheguard.patches.dml import naming
-from cacheguard.patches.patching import wrap
+from cacheguard.patches.compilers import bypass_for
+from cacheguard.patches.dml import being_saved, naming
+from cacheguard.patches.patching import Patch
+from cacheguard.reasons import Reason
+from cacheguard.shortcuts import NAMED_WRITES, SERVING
 from cacheguard.writes import staleness
+from cacheguard.writes.lost_updates import Writing, protect
+
+_SAVE_PARAMETERS = ("raw", "force_insert", "force_update", "using", "update_fields")
 
 
-@cache
-def install() -> None:
+def patches() -> Iterator[Patch]:
     # On the class, because a connection's first statement is compiled before the connection announces itself.
-    wrap(BaseDatabaseOperations, "compiler", _find_compiler)
-    connect_receivers()
+    yield Patch(BaseDatabaseOperations, "compiler", "self compiler_name", find_compiler, NAMED_WRITES)
+    yield Patch(Model, "save_base", " ".join(("self", *_SAVE_PARAMETERS)), save_base, SERVING)
+    yield Patch(QuerySet, "bulk_update", "self objs fields", bulk_update, SERVING)
+    if hasattr(DeferredAttribute, "fetch_many"):  # its values would reach instances unmarked
+        yield Patch(DeferredAttribute, "fetch_many", "", partial(bypass_for, Reason.REFRESH), SERVING)
 
 
 def connect_receivers() -> None:
     pre_save.connect(staleness.refuse_old_values)
-    pre_save.connect(maintenance.before_save)
-    post_save.connect(maintenance.read_back)
+    post_save.connect(maintenance.store_created)
 
 
-def _find_compiler(find: Callable[..., type], operations: BaseDatabaseOperations, compiler_name: str) -> type:
-    return naming(compiler_name, find(operations, compiler_name))
+def find_compiler(find: Callable[..., type], operations: object, /, *args: Any, **kwargs: Any) -> type:
+    compiler = find(operations, *args, **kwargs)
+    return naming(args[0] if args else kwargs.get("compiler_name"), compiler)
+
+
+def save_base(save: Callable[..., object], instance: Model, /, *args: Any, **kwargs: Any) -> object:
+    if staleness.reads_of(instance):
+        given = dict(zip(_SAVE_PARAMETERS, args, strict=False), **kwargs)
+        if not given.get("force_insert"):
+            using = given.get("using") or router.db_for_write(type(instance), instance=instance)
+            fields = given.get("update_fields")
+            # Django itself names the fields of an instance that has deferred ones.
+            is_deliberate = fields is not None and not instance.get_deferred_fields()
+            may_insert = fields is None and not given.get("force_update")
+            protect([instance], connections[using], Writing(fields, may_insert, is_deliberate))
+    token = being_saved.set(instance)
+    try:
+        return save(instance, *args, **kwargs)
+    finally:
+        being_saved.reset(token)
+
+
+def reusable_argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """Return an argument. An iterator is replaced by a list, so that Django can still go through it."""
+    if position < len(args):
+        if isinstance(args[position], Iterator):
+            args[position] = list(args[position])
+        return args[position]
+    if isinstance(kwargs.get(name), Iterator):
+        kwargs[name] = list(kwargs[name])
+    return kwargs.get(name)
+
+
+def bulk_update(update: Callable[..., int], queryset: QuerySet[Model], /, *args: Any, **kwargs: Any) -> int:
+    listed = list(args)
+    objs, fields = (
+        reusable_argument(listed, kwargs, 0, "objs"),
+        reusable_argument(listed, kwargs, 1, "fields"),
+    )
+    if fields and isinstance(objs, Iterable) and isinstance(fields, Collection):  # or Django raises its error
+        instances = [each for each in objs if isinstance(each, queryset.model._meta.concrete_model or Model)]
+        for instance in instances:
+            staleness.refuse_old_values(instance, fields)
+        if served := list(filter(staleness.reads_of, instances)):
+            protect(served, connections[maintenance.database_of(queryset)], Writing(fields))
+    return update(queryset, *listed, **kwargs)

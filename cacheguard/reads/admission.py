@@ -5,6 +5,7 @@ reason, `admit` is one function.
 """
 
 from asyncio import _get_running_loop
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -18,9 +19,28 @@ from cacheguard.databases.database import Database
 from cacheguard.databases.process import Process, current
 from cacheguard.databases.session import Session, session_of
 from cacheguard.reasons import Reason
+from cacheguard.schema.tables import Table
 from cacheguard.schema.types import Connection
+from cacheguard.writes.staleness import CLOCK_START, Stamp
 from cacheguard.writes.tracker import Tracker, tracker_of
 from cacheguard.writes.write_set import WriteSet
+
+# Outside GET and HEAD, a thread that has read nothing for this many seconds may have heard from another
+# service meanwhile, as a worker does between tasks. Its next read first looks for that service's commits.
+PAUSE = 0.01
+# A thread that has found records waiting looks this often whether they have been replayed.
+LOOK_AGAIN = 0.1
+_NONE: frozenset[str] = frozenset()
+
+
+@dataclass(slots=True)
+class _Look:
+    """A caller's last look at one database's records."""
+
+    # The roots of the tables with a commit that the cache had not heard of, or None for all.
+    waiting: frozenset[str] | None = frozenset()
+    at: float = 0.0
+    last_read: float = 0.0
 
 
 @dataclass(slots=True)
@@ -29,8 +49,7 @@ class Request:
 
     may_write: bool
     is_admin: bool = False
-    # For each database that has been looked at: whether the cache has heard of every commit before the look.
-    looked_at: dict[Database, bool] = field(default_factory=dict)
+    looks: dict[Database, _Look] = field(default_factory=dict)
 
 
 request: ContextVar[Request | None] = ContextVar("cacheguard_request", default=None)
@@ -45,6 +64,20 @@ class Admission(Struct, frozen=True):
     in_transaction: bool
     # What the open transaction has written, if anything.
     written: WriteSet | None
+    tenant: str = ""
+    # The roots of the tables with a commit that the cache had not heard of when this caller looked.
+    waiting: frozenset[str] = frozenset()
+
+    def refuse_waiting(self, tables: Iterable[Table]) -> None:
+        """Raise `Bypass` if a read of these tables could miss such a commit."""
+        for table in tables:
+            if table.root in self.waiting:
+                raise Bypass(Reason.PENDING_RECORDS, table.label)
+
+    def stamp(self, began: float) -> Stamp:
+        """Return what a served instance remembers of its read, once that has its rows."""
+        paused, resumed = self.database.audit.pause
+        return resumed if paused <= began < resumed else began, CLOCK_START, self.database.alias, self.tenant
 
 
 @dataclass(slots=True)
@@ -56,6 +89,8 @@ class _Admitted:
     database: Database
     outside: Admission
     inside: Admission
+    # For reads outside any request.
+    look: _Look = field(default_factory=_Look)
 
 
 def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # noqa: C901
@@ -75,12 +110,8 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
     session = session_of(connection)
     if connection.connection is None:
         session.follow_settings()
-    known = session.admitted
-    if (
-        type(known) is not _Admitted
-        or known.process is not process
-        or monotonic() > known.database.confirmed_until
-    ):
+    known, now = session.admitted, monotonic()
+    if type(known) is not _Admitted or known.process is not process or now > known.database.confirmed_until:
         known = _get_to_know(process, session)
     admission, tracker = known.outside, known.tracker
     if tracker.is_open:
@@ -91,13 +122,21 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
     if alias != primary:
         admission = _through_replica(admission, session, thread_connection(alias))
     if process.has_tenants:
-        admission = structs.replace(admission, viewpoint=admission.viewpoint + process.tenants.current())
-    if asking is not None and asking.may_write:
-        if known.database not in asking.looked_at:
-            asking.looked_at[known.database] = _is_up_to_date(known.database, session)
-        if not asking.looked_at[known.database]:
-            raise Bypass(Reason.PENDING_RECORDS)
-    return admission
+        tenant = process.tenants.current()
+        admission = structs.replace(admission, viewpoint=admission.viewpoint + tenant, tenant=tenant)
+    if not for_request or (asking is not None and not asking.may_write):
+        return admission
+    look = known.look if asking is None else asking.looks.get(known.database)
+    if look is None or now - look.last_read > PAUSE or (look.waiting != _NONE and now - look.at > LOOK_AGAIN):
+        look = _Look(_find_waiting(known.database, session), now := monotonic())
+        if asking is None:
+            known.look = look
+        else:
+            asking.looks[known.database] = look
+    look.last_read = now
+    if look.waiting is None:
+        raise Bypass(Reason.PENDING_RECORDS)
+    return structs.replace(admission, waiting=look.waiting) if look.waiting else admission
 
 
 def _get_to_know(process: Process, session: Session) -> _Admitted:
@@ -121,8 +160,10 @@ def _get_to_know(process: Process, session: Session) -> _Admitted:
     if state.isolation == "read uncommitted":
         raise Bypass(Reason.UNCOMMITTED_READS)
     viewpoint = database.viewpoint(state, "")
-    answers = (Admission(database, viewpoint, in_transaction, None) for in_transaction in (False, True))
-    session.admitted = known = _Admitted(process, tracker_of(connection), database, *answers)
+    outside, inside = (
+        Admission(database, viewpoint, in_transaction, None) for in_transaction in (False, True)
+    )
+    session.admitted = known = _Admitted(process, tracker_of(connection), database, outside, inside)
     return known
 
 
@@ -142,20 +183,23 @@ def _through_replica(admission: Admission, primary: Session, replica: Connection
     )
 
 
-def _is_up_to_date(database: Database, session: Session) -> bool:
-    """Whether the cache has heard of every commit so far, or will have before it answers."""
-    if session.state().role != database.audit_role or monotonic() > database.audit.trusted_until:
-        # Another role may not be allowed to read the records, and an audit is due anyway.
-        database.audit.doubt()
-        database.runtime.lease.lapse()
-        return True
+def _find_waiting(database: Database, session: Session) -> frozenset[str] | None:
+    """Return the tables with a commit that the cache won't have heard of when it answers, or None for all."""
+    audit = database.audit
+    waiting: frozenset[str] | None = None
+    # Another role may not be allowed to read the records.
+    may_ask = not audit.failure and database.audit_role in ("", session.state().role)
     try:
-        are_replayed = database.records.are_replayed(session.connection)
+        waiting = database.records.waiting(session.connection) if may_ask else None
     except Error:
-        database.audit.doubt()
-        if session.vendor.has_failed(session.connection):
-            raise
-        return False
+        may_ask = False
+    if waiting is None or waiting:
+        audit.used = now = (
+            monotonic()
+        )  # so that the records are replayed, though these reads pass the cache by
+        if not may_ask or now > audit.trusted_until:  # the read will wait for an audit that begins after now
+            audit.doubt()
+            waiting = frozenset()
     # A writer can't wait for this process if Redis has lost its slot. The invalidation log tells of those.
     database.runtime.lease.lapse()
-    return are_replayed
+    return waiting

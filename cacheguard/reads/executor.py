@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct
 
 from cacheguard.adapters.selection import Selection
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
 from cacheguard.core.local.sizes import is_immutable, unshared
 from cacheguard.core.read.read_slots import Kept
@@ -21,6 +22,7 @@ from cacheguard.reads.plans import Answer, Loaded, Plan
 from cacheguard.reads.reporting import report
 from cacheguard.reads.rows import CachedModel
 from cacheguard.reasons import Reason
+from cacheguard.writes.staleness import Stamp
 
 # By ReadThrough.tier: the event to count, and what explain() says.
 _OUTCOMES: list[tuple[str, Tier, str]] = [
@@ -35,6 +37,8 @@ class Served(Struct):
     selection: Selection
     # Whether they may be older than the database's, as the model's policy allows.
     is_stale: bool = False
+    # When and where they were read, unless the database itself gave them all during this call.
+    stamp: Stamp | None = None
 
 
 def recall(
@@ -70,10 +74,12 @@ def answer(
 
 
 def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replica: bool) -> Served:
-    cached, policy = plan.cached, plan.cached.policy
+    cached, policy, began = plan.cached, plan.cached.policy, monotonic()
+    if admission.waiting:
+        admission.refuse_waiting(plan.tables)
     if (rows := recall(cached, plan.key, admission, plan.instants)) is not None:
         report(plan, "memory", "memory")
-        return Served(rows, plan.selection)
+        return Served(rows, plan.selection, False, admission.stamp(began))
     may_lag = bool(policy.max_stale) and plan.may_be_stale and not admission.in_transaction
     if may_lag and (rows := fallbacks.within_max_stale(plan)) is not None:
         report(plan, "memory", "memory", Reason.MAX_STALE)
@@ -82,14 +88,15 @@ def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replic
     reading = ReadThrough(cached.runtime, cached.database.audit, admission.written, timeout)
     reading.may_lag = may_lag
     try:
-        rows = _fetch(plan, reading, has_replica)
+        rows, is_from_slots = _fetch(plan, reading, has_replica)
     except (RedisAway, Overloaded, *DATABASE_DOWN) as trouble:
         return _degrade(plan, reading, trouble, allows_stand_ins, has_replica)
     fallbacks.keep(plan, rows, reading.began, may_lag)
-    return Served(rows, plan.selection, may_lag)
+    return Served(rows, plan.selection, may_lag, admission.stamp(began) if is_from_slots else None)
 
 
-def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> Sequence[Value]:
+def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> tuple[Sequence[Value], bool]:
+    """Return the rows, and whether they came through slots."""
     policy = plan.cached.policy
     try:
         plan.cached.database.refuse_known(plan.tables)
@@ -97,16 +104,15 @@ def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> Sequence[Valu
         reading.confirm()
     except Loaded as loaded:
         report(plan, f"bypass:{loaded.reason}", "database", loaded.reason)
-        return loaded.rows
+        return loaded.rows, False
     except Contended as contended:
         # No stand-in shows a transaction its own writes.
         if isinstance(contended, RedisAway) and policy.fallback is not None and reading.written is None:
             raise
-        return _share(
-            plan, reading, contended.reason, has_replica, shed=policy.shed or policy.fallback is not None
-        )
+        shed = policy.shed or policy.fallback is not None
+        return _share(plan, reading, contended.reason, has_replica, shed), False
     report(plan, *_OUTCOMES[reading.tier])
-    return _remember(plan, reading, assembled)
+    return _remember(plan, reading, assembled), True
 
 
 def _remember(plan: Plan, reading: ReadThrough, assembled: Answer) -> Sequence[Value]:

@@ -12,7 +12,7 @@ from cacheguard.core.slots.source import CodecError, Source
 from cacheguard.databases.database import Database
 from cacheguard.profiling.profiler import note_commit
 from cacheguard.schema.types import Connection
-from cacheguard.writes.write_set import ReadBack, WriteSet
+from cacheguard.writes.write_set import WriteSet
 
 
 class Commit:
@@ -33,17 +33,6 @@ class Commit:
     def contended(self) -> Collection[str]:
         """The slots that another process was writing at the same moment."""
         return self._lock.contended
-
-    @property
-    def has_lost_rows(self) -> bool:
-        """Whether the lock has dropped a row that no statement returned."""
-        return not self._lock.had_rows.issubset(self._write_set.returned)
-
-    def needs(self, read_back: ReadBack) -> bool:
-        """Return whether a saved row is worth having in the cache, and is not there yet."""
-        if read_back.slot in self._lock.had_rows:
-            return read_back.slot not in self._write_set.returned
-        return self._locked and not read_back.only_if_cached
 
     def prepare(self, in_transaction: bool) -> None:
         """If this raises, the transaction must not commit."""

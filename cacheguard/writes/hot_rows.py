@@ -8,7 +8,7 @@ and the one call to Redis comes afterwards.
 import os
 import threading
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import sleep
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from django.db import DataError, Error
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
+from cacheguard.core.threads import start_thread
 from cacheguard.databases.base.statement import Verb, Write
 from cacheguard.databases.database import Database
 from cacheguard.databases.postgresql.writes import PostgreSQLExecution
@@ -153,9 +154,7 @@ class HotRows:
             kept.lock.acquire()
             with self._changed:
                 # It is no daemon, so that a process that exits releases the lock first.
-                threading.Thread(
-                    target=self._keep, args=(row, kept), name="cacheguard-kept-lock", daemon=False
-                ).start()
+                start_thread(partial(self._keep, row, kept), "cacheguard-kept-lock", daemon=False)
                 self._kept[row] = kept
         except BaseException:
             kept.lock.abandon()

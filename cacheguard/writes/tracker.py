@@ -1,16 +1,16 @@
 """Sees every statement of one connection, and says whether its open transaction may read from the cache."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-from django.db import Error, NotSupportedError, OperationalError, ProgrammingError
+from django.db import Error, NotSupportedError, OperationalError, ProgrammingError, transaction
 
 from cacheguard.core.errors import Bypass
 from cacheguard.databases import process
-from cacheguard.databases.base.connections import execute_untracked, flush_pipeline
+from cacheguard.databases.base.connections import Row, execute_untracked, flush_pipeline
 from cacheguard.databases.base.cursors import Call
-from cacheguard.databases.base.metadata import RECORDS
-from cacheguard.databases.base.statement import Saving, Write
+from cacheguard.databases.base.metadata import RECORDS, Catalogue
+from cacheguard.databases.base.statement import Write
 from cacheguard.databases.base.writes import Execution
 from cacheguard.databases.database import Database
 from cacheguard.databases.postgresql.writes import PostgreSQLExecution
@@ -30,9 +30,8 @@ from cacheguard.writes.write_set import WriteSet
 class Tracker(Transactions):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        # Django passes nothing from a compiler or a signal to the cursor, so these two wait here for it.
+        # Django passes only the SQL from a compiler to the cursor, so its description waits here.
         self.named: Write | None = None
-        self.saving: Saving | None = None
         self._written: WriteSet | None = None
         self.connected()
 
@@ -62,6 +61,27 @@ class Tracker(Transactions):
     @property
     def in_transaction(self) -> bool:
         return self._in_transaction and not self._test_case.is_innermost()
+
+    def read_before_write(self, sql: str, params: Sequence[object]) -> list[Row]:
+        """Run a SELECT of ours, of rows that the caller is about to write."""
+        connection = self.connection
+        # Making a cursor is when Django checks the connection's health, and a tenant's backend sets its path.
+        with transaction.mark_for_rollback_on_error(connection.alias), connection.cursor():
+            self._database_to_write()
+            # Under a stricter isolation level, a plain SELECT there would make the write fail or deadlock.
+            is_locking = self._in_transaction and connection.vendor == "mysql"
+            try:
+                return execute_untracked(connection, f"{sql} FOR UPDATE" if is_locking else sql, params)
+            except BaseException:
+                self._is_admitted = False
+                self.write_set.returned.clear()
+                raise
+
+    def has_written(self, slots: Iterable[str]) -> bool:
+        """Return whether the open transaction has written any of these slots."""
+        if self._has_records and (database := self._database()):
+            self._add(database.records.take(self.connection, is_final=False))
+        return any(slot in self.write_set for slot in slots)
 
     # Statements
 
@@ -120,7 +140,6 @@ class Tracker(Transactions):
     # Statements that a compiler has described
 
     def _execute_named(self, write: Write, call: Call) -> None:
-        saving, self.saving = self.saving, None
         database, table = self._database_to_write(), write.table
         if database is None:
             call.run()
@@ -129,11 +148,9 @@ class Tracker(Transactions):
         elif table is None:
             call.run()
         else:
-            self._execute_guarded(write, table, call, database, saving)
+            self._execute_guarded(write, table, call, database)
 
-    def _execute_guarded(
-        self, write: Write, table: Table, call: Call, database: Database, saving: Saving | None
-    ) -> None:
+    def _execute_guarded(self, write: Write, table: Table, call: Call, database: Database) -> None:
         execution = EXECUTIONS[self.connection.vendor](write, table, call, self.connection, database)
         is_alone, catalogue = self._prepare_write(write.verb), database.catalogue(self.connection)
         # A COMMIT on the driver's own connection is not seen, so the triggers have to record the write.
@@ -142,9 +159,9 @@ class Tracker(Transactions):
             return
         try:
             if is_alone:
-                self._execute_alone(execution, write, table, database, saving)
+                self._execute_alone(execution, write, table, database)
             else:
-                self._execute_marked(execution, table, False, saving)
+                self._execute_marked(execution, table, False)
         except (ProgrammingError, NotSupportedError):
             # What we added may have failed, if another process has just dropped a column or made a rule.
             database.forget_catalogue()
@@ -157,7 +174,9 @@ class Tracker(Transactions):
         if self._changed_schema:
             return True
         catalogue = database.catalogue(self.connection)
-        if write.name in catalogue.indirect or (write.may_cascade and write.name in catalogue.cascading):
+        if _are_indirect([write.name], catalogue) or (
+            write.may_cascade and write.name in catalogue.cascading
+        ):
             return True
         return bool(catalogue.indirect) and not catalogue.indirect.isdisjoint(classify(write.sql).calls)
 
@@ -166,12 +185,10 @@ class Tracker(Transactions):
         with self._writing_unmarked(write.verb, database, filter(None, (write.table, *cascades))):
             self._run_to_the_end(call)
 
-    def _execute_marked(
-        self, execution: Execution, table: Table, is_alone: bool, saving: Saving | None
-    ) -> Change | None:
+    def _execute_marked(self, execution: Execution, table: Table, is_alone: bool) -> Change | None:
         with self._writing(is_alone):
             try:
-                change = execution.run(is_alone, saving)
+                change = execution.run(is_alone)
             except BaseException as error:
                 if execution.has_run or not isinstance(error, Error):
                     self._add([Change(table)])
@@ -182,20 +199,18 @@ class Tracker(Transactions):
                     self.write_set.keep(execution.returned)
         return change
 
-    def _execute_alone(
-        self, execution: Execution, write: Write, table: Table, database: Database, saving: Saving | None
-    ) -> None:
+    def _execute_alone(self, execution: Execution, write: Write, table: Table, database: Database) -> None:
         runtime = process.current().runtime
         if (
             runtime is None
             or not isinstance(execution, PostgreSQLExecution)
             or not (row := hot_row(write, database))
         ):
-            self._execute_marked(execution, table, True, saving)
+            self._execute_marked(execution, table, True)
             return
         rows, self._last_commit = hot_rows(runtime), None
         if not (rows.is_hot(row) and rows.write(row, execution, self.connection)):
-            change = self._execute_marked(execution, table, True, saving)
+            change = self._execute_marked(execution, table, True)
             # A kept lock covers every column that the statement sets. That is too much for most saves.
             is_exact = change is not None and len(change.columns or ()) == len(write.columns)
             rows.note(
@@ -233,7 +248,7 @@ class Tracker(Transactions):
             return nullcontext()
         catalogue = database.catalogue(self.connection)
         if statement.kind is Kind.READ:
-            if catalogue.indirect.isdisjoint(statement.calls):
+            if not _are_indirect(statement.calls, catalogue):
                 return nullcontext()
             return self._writing_unmarked(statement.verb, database, ())
         text = sql.lower()
@@ -241,7 +256,7 @@ class Tracker(Transactions):
         if RECORDS in words:  # as in `flush`: it may delete what the triggers have recorded so far
             tables = list(registry().tables.values())
             self._changed_schema = database
-        if tables or not (catalogue.indirect.isdisjoint(words) and catalogue.cascading.isdisjoint(words)):
+        if tables or _are_indirect(words, catalogue) or not catalogue.cascading.isdisjoint(words):
             return self._writing_unmarked(statement.verb, database, tables)
         return nullcontext()
 
@@ -297,9 +312,7 @@ class Tracker(Transactions):
         database = self._database()
         if database is None:
             return
-        if statement.may_commit and not database.catalogue(self.connection).indirect.isdisjoint(
-            words_in(text)
-        ):
+        if statement.may_commit and _are_indirect(words_in(text), database.catalogue(self.connection)):
             statement = statement._replace(reach=Reach.EVERYTHING)
         self._add(map(Change, _reached(statement, text)))
         self._has_records, self._changed_schema = True, database
@@ -324,6 +337,11 @@ class Tracker(Transactions):
                 0, self._session_locks + (count if lock is Lock.FOR_SESSION else -count)
             )
         self._set_open(self._in_transaction)
+
+
+def _are_indirect(names: Iterable[str], catalogue: Catalogue) -> bool:
+    """Return whether using these tables or functions may write what the statement doesn't show."""
+    return not (catalogue.is_known and catalogue.indirect.isdisjoint(names))
 
 
 def _reached(statement: Statement, text: str) -> Collection[Table]:

@@ -7,7 +7,12 @@ from functools import partial
 from django.db import Error
 
 from cacheguard.databases import process
-from cacheguard.databases.base.connections import end_driver_transaction, execute_untracked, flush_pipeline
+from cacheguard.databases.base.connections import (
+    driver_of,
+    end_driver_transaction,
+    execute_untracked,
+    flush_pipeline,
+)
 from cacheguard.databases.base.driver import is_closed, is_psycopg3, shadow
 from cacheguard.databases.database import Database
 from cacheguard.databases.session import session_of
@@ -16,7 +21,7 @@ from cacheguard.dependencies import Change
 from cacheguard.schema.types import Connection
 from cacheguard.writes.commits import Commit
 from cacheguard.writes.test_case import TestCaseTransaction
-from cacheguard.writes.write_set import MAX_SAVED, ReadBack, WriteSet
+from cacheguard.writes.write_set import WriteSet
 
 
 class Transactions:
@@ -46,8 +51,6 @@ class Transactions:
         # For SQLite, where a SAVEPOINT can begin a transaction.
         self._release_may_commit = False
         self._last_commit: Commit | None = None
-        self._read_backs: list[ReadBack] = []
-        self._due: list[ReadBack] = []
         shadow(connection, "commit", self._commit)
         shadow(connection, "rollback", self._rollback)
         shadow(connection, "close", self._close)
@@ -56,14 +59,14 @@ class Transactions:
     def connected(self) -> None:
         self._session_locks = 0
         self._end()
-        driver = self.connection.connection
-        if self.vendor.supported and not self.vendor.reports_transactions and driver is not None:
-            shadow(driver, "commit", self._commit_on_driver)
+        is_connected = self.connection.connection is not None
+        if self.vendor.supported and not self.vendor.reports_transactions and is_connected:
+            shadow(driver_of(self.connection), "commit", self._commit_on_driver)
 
-    def _commit_on_driver(self, commit: Callable[[], None]) -> None:
+    def _commit_on_driver(self, commit: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         """MySQL's drivers can't be asked afterwards whether the transaction has ended."""
         self._ended_on_driver = True
-        commit()
+        commit(*args, **kwargs)
 
     def invalidate(self, changes: Iterable[Change]) -> None:
         """Treat these changes as written: now, or with the open transaction."""
@@ -72,19 +75,6 @@ class Transactions:
         self._note_write()
         if not self._in_transaction:
             self._conclude_unseen()
-
-    def may_read_back(self, only_if_cached: bool) -> bool:
-        """Return whether `read_back` could do anything for the latest save."""
-        commit = self._last_commit
-        return self._in_transaction or (commit is not None and (commit.has_lost_rows or not only_if_cached))
-
-    def read_back(self, row: ReadBack) -> None:
-        """Have the row that was just saved read once it has committed, unless it is stored without that."""
-        if not self._in_transaction or self._pretend_commit():
-            if self._last_commit is not None and self._last_commit.needs(row):
-                row.fill([row.key])
-        elif len(self._read_backs) < MAX_SAVED:
-            self._read_backs.append(row)
 
     def _add(self, changes: Iterable[Change]) -> None:
         for change in changes:
@@ -187,7 +177,6 @@ class Transactions:
             return
         locked.run(commit, (lambda: ends) if is_atomic else self._is_over, is_atomic)
         self._last_commit = locked
-        self._due = list(filter(locked.needs, self._read_backs))
 
     def _lock(self) -> Commit | None:
         connection, current = self.connection, process.current()
@@ -214,17 +203,17 @@ class Transactions:
         self._forget_writes()
         return True
 
-    def _commit(self, commit: Callable[[], None]) -> None:
+    def _commit(self, commit: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         if self.write_set or self._has_records:
             self.connection.validate_thread_sharing()
             self.connection.validate_no_atomic_block()
-        self._committing(commit)
+        self._committing(partial(commit, *args, **kwargs))
         self._concluded()
 
-    def _rollback(self, rollback: Callable[[], None]) -> None:
+    def _rollback(self, rollback: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         self._notice_end_on_driver()
         self.write_set.returned.clear()
-        rollback()
+        rollback(*args, **kwargs)
         if self._ended_on_driver and self.connection.connection is not None:
             self._committing(lambda: None, is_atomic=False)
         self._concluded()
@@ -236,9 +225,9 @@ class Transactions:
             self._end()
             session_of(self.connection).transaction_ended()
 
-    def _close(self, close: Callable[[], None]) -> None:
+    def _close(self, close: Callable[..., None], /, *args: object, **kwargs: object) -> None:
         try:
-            close()
+            close(*args, **kwargs)
         finally:
             if is_closed(self.connection):
                 self._session_locks = 0
@@ -250,7 +239,6 @@ class Transactions:
         switch = partial(set_autocommit, autocommit, *args, **kwargs)
         if not autocommit:
             switch()
-            self._due = []
             self._set_open(True)
         elif self.connection.in_atomic_block or self.connection.connection is None:
             switch()
@@ -267,14 +255,11 @@ class Transactions:
             switch()
             return
         self._set_open(False)
-        due, self._due = self._due, []
         try:
             switch()
         except BaseException:
             self._set_open(self._in_transaction or not self.connection.autocommit)
             raise
-        for fill in dict.fromkeys(each.fill for each in due):
-            fill(list(dict.fromkeys(each.key for each in due if each.fill == fill)))
 
     def _forget_writes(self) -> None:
         if self.write_set:
@@ -283,7 +268,6 @@ class Transactions:
             self._changed_schema.forget_catalogue()
         self._wrote = self._has_records = self._holds_lock = False
         self._changed_schema = None
-        self._read_backs = []
 
     def _end(self) -> None:
         self._forget_writes()

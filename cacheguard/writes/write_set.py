@@ -1,25 +1,13 @@
 """The slots that a transaction's writes have to lock, and the saved rows to store afterwards."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from cacheguard.databases.base.statement import ReturnedRow
 from cacheguard.dependencies import MAX_ROWS, Change, SlotNames
 
 # A transaction stores no more of its saved rows than this.
 MAX_SAVED = 100
-
-
-class ReadBack(NamedTuple):
-    """A saved row that has to be read from the database after the COMMIT."""
-
-    slot: str
-    key: str
-    # Whether it is read only if its slot held a row until this write.
-    only_if_cached: bool
-    # Fills the slots of some keys. Rows with equal `fill`s are read together.
-    fill: Callable[[Sequence[str]], object]
 
 
 class WriteSet:

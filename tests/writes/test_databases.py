@@ -154,6 +154,7 @@ def test_rows_can_be_saved_while_they_are_iterated(items):
 
 @pytest.mark.databases("postgresql")
 @pytest.mark.parametrize("option", ["server_side_binding", "pool"])
+@pytest.mark.psycopg3
 def test_psycopgs_options_change_nothing(items, reconnect, option):
     reconnect(OPTIONS={option: True})
     ticket = Ticket.objects.create()

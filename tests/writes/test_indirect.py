@@ -131,6 +131,7 @@ def copy_item(pk):
 
 @postgresql
 @pytest.mark.parametrize("logging", [nullcontext, lambda: CaptureQueriesContext(connection)])
+@pytest.mark.psycopg3
 def test_copy_is_seen_at_once(items, logging):
     for pk, mode in enumerate(MODES, 7):
         warm(Item, [pk])
@@ -142,6 +143,7 @@ def test_copy_is_seen_at_once(items, logging):
 
 
 @postgresql
+@pytest.mark.psycopg3
 def test_copying_out_drops_nothing(items):
     with connection.cursor() as cursor, cursor.copy("COPY app_item (id) TO STDOUT") as copy:
         assert sorted(copy.rows()) == [("1",), ("2",)]
@@ -277,6 +279,7 @@ def test_a_cascade_that_no_model_declares_is_seen_at_once(items, define):
     ],
     ids=["by key", "by a filter", "raw"],
 )
+@pytest.mark.psycopg3
 def test_in_a_pipeline_a_write_has_committed_before_it_unlocks(items, mode, write):
     committed = before_unlock(lambda: Item.objects.uncached().get(pk=1).stock)
     with committed as seen, connection.connection.pipeline(), mode():

@@ -22,7 +22,7 @@ def save_ten():
 
 # To the database and to Redis: on PostgreSQL, MariaDB and SQLite.
 WORK = {
-    "save() of a cached row": (lambda: Pet(pk=1, name="saved").save(), (2, 2), (6, 4), (0, 4)),
+    "save() of a cached row": (lambda: Pet(pk=1, name="saved").save(), (2, 2), (5, 2), (0, 2)),
     "save() of another row": (lambda: Pet(pk=11, name="saved").save(), (2, 2), (5, 2), (0, 2)),
     "create()": (lambda: Pet.objects.create(pk=12), (2, 2), (3, 2), (0, 2)),
     "update() by key": (lambda: Pet.objects.filter(pk=2).update(name="b"), (2, 2), (5, 2), (0, 2)),
@@ -37,7 +37,7 @@ WORK = {
     "delete() of an instance": (lambda: Pet(pk=12).delete(), (2, 2), (4, 2), (0, 2)),
     "delete() by a filter": (lambda: Pet.objects.filter(name="c").delete(), (3, 2), (5, 2), (0, 2)),
     "raw SQL": (lambda: run("UPDATE writes_pet SET name = 'raw' WHERE id = 3"), (5, 2), (5, 2), (0, 2)),
-    "ten saves in a transaction": (save_ten, (12, 2), (34, 4), (0, 4)),
+    "ten saves in a transaction": (save_ten, (12, 2), (33, 2), (0, 2)),
 }
 
 
@@ -52,6 +52,7 @@ def count_each(read):
     return counted
 
 
+@pytest.mark.psycopg3
 def test_each_write_waits_for_as_many_round_trips_as_are_documented(items):
     column = ["postgresql", "mysql", "sqlite"].index(connection.vendor)
     for _ in range(2):  # the first round loads the scripts and the catalogue
@@ -61,6 +62,7 @@ def test_each_write_waits_for_as_many_round_trips_as_are_documented(items):
 
 
 @pytest.mark.databases("postgresql")
+@pytest.mark.psycopg3
 def test_plain_django_waits_for_as_many_as_are_documented(items):
     with plain_django():
         counted = count_each(lambda: None)
@@ -69,6 +71,7 @@ def test_plain_django_waits_for_as_many_as_are_documented(items):
 
 
 @pytest.mark.databases("postgresql", "mariadb")
+@pytest.mark.psycopg3
 def test_a_write_to_an_unguarded_table_waits_for_what_djangos_does(items):
     def write():
         sale = Sale.objects.create(item_id=1)
@@ -84,6 +87,7 @@ def test_a_write_to_an_unguarded_table_waits_for_what_djangos_does(items):
 
 
 @pytest.mark.databases("postgresql", "mariadb")
+@pytest.mark.psycopg3
 def test_cached_reads_in_a_transaction_add_no_query(items):
     @transaction.atomic
     def page():
@@ -130,6 +134,7 @@ def test_a_stored_row_is_what_a_select_would_give():
 
 
 @pytest.mark.databases("postgresql")
+@pytest.mark.psycopg3
 def test_a_row_that_was_returned_in_another_time_zone_is_not_stored():
     noon = datetime(2030, 1, 1, 12, tzinfo=UTC)
     lot = Lot.objects.create(price=1, weight=1, packed=noon.date(), sold=noon)
@@ -138,4 +143,5 @@ def test_a_row_that_was_returned_in_another_time_zone_is_not_stored():
         run("SELECT 1")  # the driver begins the transaction only now
         connection.connection.pgconn.exec_(b"SET LOCAL TIME ZONE 'Asia/Tokyo'")  # as a function might
         lot.save()
+    assert not is_cached(Lot, lot.pk)
     assert cached(lambda: Lot.objects.get(pk=lot.pk)).sold == noon

@@ -7,12 +7,13 @@ from itertools import product
 from unittest import mock
 
 import pytest
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, connection, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import F, TextField
-from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
+from django.db.models.sql.compiler import SQLCompiler, SQLDeleteCompiler, SQLUpdateCompiler
 
 from tests.app.models import Item, Restaurant, Shelf, Ticket
-from tests.writes.support import SERVING, plain_django
+from tests.writes.support import SERVING, plain_django, stock
 
 pytestmark = SERVING
 
@@ -39,8 +40,8 @@ def test_every_save_sends_djangos_statement(items):
     Restaurant.objects.create(pk=1)
     saves = [
         *(
-            Item(pk=pk, slug=slug, stock=stock, shelf=place).save
-            for pk, slug, stock, place in product([1, "1"], [None, "a"], [3, "x", None], [None, shelf])
+            Item(pk=pk, slug=slug, stock=count, shelf=place).save
+            for pk, slug, count, place in product([1, "1"], [None, "a"], [3, "x", None], [None, shelf])
         ),
         lambda: Item(pk=1, stock=F("stock") + 1).save(),
         lambda: Item(pk=1, stock=shelf).save(),
@@ -94,3 +95,47 @@ def test_a_compiled_save_keeps_no_value_alive(items):
     Item(pk=1).save()
     gc.collect()
     assert not alive
+
+
+def also_the_next_row(as_sql):
+    def patched(compiler):
+        sql, params = as_sql(compiler)
+        return f"{sql} OR id = 2", params
+
+    return patched
+
+
+@pytest.mark.parametrize("how", ["patch", "subclass"])
+def test_a_write_is_seen_as_another_packages_compiler_made_it(items, how):
+    compilers = connection.ops.compiler("SQLUpdateCompiler") and connection.ops._cache
+    base = compilers.SQLUpdateCompiler
+    if how == "patch":
+        patch = mock.patch.object(SQLUpdateCompiler, "as_sql", also_the_next_row(SQLUpdateCompiler.as_sql))
+    else:
+        subclass = type("Compiler", (base,), {"as_sql": also_the_next_row(base.as_sql)})
+        patch = mock.patch.object(compilers, "SQLUpdateCompiler", subclass)
+    with patch:
+        Item(pk=1, stock=3).save()
+    assert (stock(1), stock(2)) == (3, 3)
+
+
+def test_a_delete_that_another_package_makes_an_update_keeps_the_row():
+    def soften(compiler):
+        where, params = compiler.compile(compiler.query.where)
+        return f"UPDATE app_ticket SET seat = 9 WHERE {where}", params
+
+    pk = Ticket.objects.create().pk
+    with mock.patch.object(SQLDeleteCompiler, "as_sql", soften):
+        Ticket.objects.get(pk=pk).delete()
+    assert Ticket.objects.get(pk=pk).seat == 9
+
+
+def test_a_package_that_patches_commit_late_sees_every_commit(items):
+    with (
+        mock.patch.object(
+            BaseDatabaseWrapper, "commit", autospec=True, side_effect=BaseDatabaseWrapper.commit
+        ) as commit,
+        transaction.atomic(),
+    ):
+        Item(pk=1, stock=3).save()
+    assert (commit.call_count, stock()) == (1, 3)

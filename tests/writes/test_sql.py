@@ -118,6 +118,7 @@ def test_a_raw_queryset_that_writes_is_seen(items):
 
 
 @pytest.mark.databases("postgresql")
+@pytest.mark.psycopg3
 def test_composed_sql_is_seen(items):
     from psycopg import sql
 

@@ -332,21 +332,22 @@ def test_a_statement_that_a_wrapper_has_rewritten_is_left_to_the_triggers(items)
 
 
 @pytest.mark.parametrize("mode", [nullcontext, transaction.atomic, savepoint, manual])
-def test_a_saved_row_is_read_back_as_the_database_has_it(items, mode):
+def test_a_saved_row_is_stored_as_the_database_has_it(items, mode):
     with mode():
         Item(pk=1, stock="3").save()
     assert cached(stock) == 3
 
 
-def test_a_saved_child_is_read_back():
+def test_a_saved_child_is_left_to_its_next_reader():
     place = Restaurant.objects.create(name="old")
     Restaurant.objects.get(pk=place.pk)
     place.name = "new"
     place.save()
+    assert not is_cached(Restaurant, place.pk)
     assert cached(lambda: Restaurant.objects.get(pk=place.pk)).name == "new"
 
 
-def test_a_save_that_a_savepoint_undid_is_not_what_is_read_back(items):
+def test_a_save_that_a_savepoint_undid_is_not_stored(items):
     with transaction.atomic(), rolled_back():
         Item(pk=1, stock=3).save()
     assert stock() == 10
@@ -367,6 +368,7 @@ def test_a_policy_stores_created_rows(settings, mode):
 
 
 @pytest.mark.databases("postgresql")
+@pytest.mark.psycopg3
 def test_a_transaction_of_the_drivers_own_is_seen(items):
     with connection.connection.transaction():
         set_stock(3), set_stock(4, pk=2)

@@ -1,14 +1,32 @@
 """Getting between Django and the driver at the end of a transaction, for which there is no public API."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 from cacheguard.schema.types import Connection
 
 
+class _Shadow(NamedTuple):
+    connection: object
+    name: str
+    around: Callable[..., object]
+    # What another package had put on the connection itself.
+    own: Callable[..., object] | None
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        method = self.own or getattr(type(self.connection), self.name).__get__(self.connection)
+        return self.around(method, *args, **kwargs)
+
+
 def shadow(connection: object, name: str, around: Callable[..., object]) -> None:
-    """Have `around` called in place of one connection's method, with that method as its first argument."""
-    setattr(connection, name, partial(around, getattr(connection, name)))
+    """Have `around` called in place of one connection's method, with that method as its first argument.
+
+    The method is looked up at each call, so that another package may patch the class later.
+    """
+    own = vars(connection).get(name)
+    if type(own) is _Shadow:  # a pool hands out the same connection again
+        own = own.own
+    setattr(connection, name, _Shadow(connection, name, around, own))
 
 
 def is_closed(connection: Connection) -> bool:

@@ -28,6 +28,15 @@ class Where(NamedTuple):
     depends_on_row_alone: bool
 
 
+class Save(NamedTuple):
+    """How the row that a `save()` writes is kept in the cache."""
+
+    table: Table
+    source: Source
+    # The columns that make up the source's values, in order.
+    columns: tuple[str, ...]
+
+
 class Write(Struct, eq=False):
     verb: Verb
     sql: str
@@ -56,6 +65,9 @@ class Write(Struct, eq=False):
     has_returning: bool = False
     # Whether the cursor's `lastrowid` will name the only row.
     has_row_id: bool = False
+    # For the UPDATE of a `save()`: returns how to keep its row, if it can be kept. It is called only once the
+    # connection is open, and after the project's execute wrappers, which may change the session.
+    saving: Callable[[], Save | None] | None = None
 
     def matches(self, sql: object, params: object) -> bool:
         """Return whether this is what reached the cursor. An execute wrapper may have added comments."""
@@ -63,19 +75,6 @@ class Write(Struct, eq=False):
             return sql is self.sql and params is self.params
         before, same, after = sql.partition(self.sql)
         return bool(same and _COMMENTS.fullmatch(before) and _COMMENTS.fullmatch(after))
-
-
-class Save(NamedTuple):
-    """How the row that a `save()` writes is kept in the cache."""
-
-    table: Table
-    source: Source
-    # The columns that make up the source's values, in order.
-    columns: tuple[str, ...]
-
-
-# Describes a save at the moment of its statement. It gives None if the row can't be kept.
-Saving = Callable[[], Save | None]
 
 
 class ReturnedRow(NamedTuple):

@@ -14,7 +14,7 @@ from cacheguard.databases.base.connections import Row, execute_untracked
 from cacheguard.databases.base.cursors import Call, Sql
 from cacheguard.databases.base.differences import Watched
 from cacheguard.databases.base.metadata import Catalogue
-from cacheguard.databases.base.statement import ReturnedRow, Saving, Verb, Write
+from cacheguard.databases.base.statement import ReturnedRow, Save, Verb, Write
 from cacheguard.dependencies import MAX_ROWS, Change
 from cacheguard.schema.tables import Table
 from cacheguard.schema.types import Connection
@@ -30,6 +30,13 @@ def select_list(columns: Columns, pattern: str, later_pattern: str = "", start: 
     """Return a select list. The columns from `start` on follow `later_pattern`, if there is one."""
     patterns = [pattern] * start + [later_pattern or pattern] * len(columns)
     return ", ".join(map(str.format, patterns, columns))
+
+
+@lru_cache(1024)
+def _merged(first: Columns, second: Columns) -> tuple[Columns, list[int]]:
+    """Return the columns of both, each once, and where those of `second` are among them."""
+    columns = tuple(dict.fromkeys(first + second))
+    return columns, [columns.index(each) for each in second]
 
 
 class WrittenDatabase(Protocol):
@@ -60,14 +67,14 @@ class Execution:
         self._watched = _watched(table, write.columns, present)
         # Whether the statement itself has succeeded, whatever fails after it.
         self.has_run = False
-        # The row of a save, if the statement returned it.
+        # The row of a save, as the database has it.
         self.returned: ReturnedRow | None = None
 
     def can_name_rows(self) -> bool:
         write = self._write
         return write.is_whole or write.keys is not None or write.has_row_id or self.can_ask()
 
-    def run(self, begin: bool, saving: Saving | None) -> Change | None:
+    def run(self, begin: bool) -> Change | None:
         """Execute the statement, after a BEGIN if `begin`, and return what it changed, if anything."""
         if begin:
             execute_untracked(self._connection, self._database.vendor.begin)
@@ -129,12 +136,28 @@ class Execution:
     def _listed(self, columns: Columns) -> str:
         raise NotImplementedError
 
-    def _select(self, where: str) -> str:
+    def _select(self, where: str, listed: str = "") -> str:
         table = self._connection.ops.quote_name(self._write.db_table)
-        return f"SELECT {self._listed(self._watched.columns)} FROM {table} WHERE {where}"
+        return f"SELECT {listed or self._listed(self._watched.columns)} FROM {table} WHERE {where}"
 
-    def _read(self, where: Sql, lock: str = "") -> list[Row]:
-        return execute_untracked(self._connection, f"{self._select(where[0])} {LIMIT} {lock}", where[1])
+    def _read(self, where: Sql, lock: str = "", listed: str = "") -> list[Row]:
+        sql = f"{self._select(where[0], listed)} {LIMIT} {lock}"
+        return execute_untracked(self._connection, sql, where[1])
+
+    def _save(self) -> Save | None:
+        """Return how to keep the row, if this is a `save()` whose row can be stored after the COMMIT."""
+        save = self._write.saving() if self._write.saving and self._write.is_few else None
+        return save if save and save.table is self._table and self._present.issuperset(save.columns) else None
+
+    def _with_saved(self, save: Save | None) -> Columns:
+        """Return the watched columns, followed by the others of the saved row."""
+        return _merged(self._watched.columns, save.columns)[0] if save else self._watched.columns
+
+    def _keep(self, save: Save | None, rows: Sequence[Row] | None) -> None:
+        """`rows` have the columns of `_with_saved`, as the statement left them."""
+        if save and rows and len(rows) == 1 and (key := self._watched.key_of(rows[0])) is not None:
+            positions = _merged(self._watched.columns, save.columns)[1]
+            self.returned = ReturnedRow(save.source, key, tuple([rows[0][at] for at in positions]))
 
     def _returning(self, columns: Columns) -> str:
         return (

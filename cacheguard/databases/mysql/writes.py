@@ -34,9 +34,11 @@ class MySQLExecution(Execution):
         self._send(write.sql)
         if len(before) != self._call.rowcount:
             return self._from_statement()
-        if write.verb is Verb.DELETE or write.only_counts or not before:
+        save = self._save()
+        if write.verb is Verb.DELETE or (write.only_counts and not save) or not before:
             return self._from_rows(None, before)
-        after = self._read(self._among(before), "FOR UPDATE")
+        after = self._read(self._among(before), "FOR UPDATE", self._listed(self._with_saved(save)))
+        self._keep(save, after)
         return self._from_rows(before, after if len(after) == len(before) else None)
 
     def _among(self, rows: Sequence[Row]) -> Sql:

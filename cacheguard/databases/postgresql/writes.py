@@ -1,27 +1,18 @@
 """Finds out what a statement changed, on PostgreSQL."""
 
-from functools import lru_cache
-
 from cacheguard.databases.base.connections import Row, flush_pipeline
 from cacheguard.databases.base.cursors import Sql
 from cacheguard.databases.base.driver import has_djangos_time_zone
-from cacheguard.databases.base.statement import ReturnedRow, Save, Saving, Verb
+from cacheguard.databases.base.statement import Verb
 from cacheguard.databases.base.writes import LIMIT, Columns, Execution, select_list
 from cacheguard.dependencies import Change
-
-
-@lru_cache(1024)
-def _merged(first: Columns, second: Columns) -> tuple[Columns, list[int]]:
-    """Return the columns of both, each once, and where those of `second` are among them."""
-    columns = tuple(dict.fromkeys(first + second))
-    return columns, [columns.index(each) for each in second]
 
 
 class PostgreSQLExecution(Execution):
     """BEGIN, the SELECT of the old values and the statement travel together."""
 
-    def run(self, begin: bool, saving: Saving | None) -> Change | None:
-        write, columns = self._write, self._watched.columns
+    def run(self, begin: bool) -> Change | None:
+        write = self._write
         statements: list[Sql] = [("BEGIN", ())] if begin else []
         if not self.can_ask():
             self._send_after(statements, write.sql, None)
@@ -33,21 +24,13 @@ class PostgreSQLExecution(Execution):
             statements.append((select, write.where.params))
         if not write.is_few:
             return self._run_bounded(statements, old_values_at)
-        save = saving() if saving and write.verb is Verb.UPDATE else None
-        if save and save.table is self._table and self._present.issuperset(save.columns):
-            return self._run_save(save, statements, old_values_at)
-        before = self._send_after(statements, self._returning(columns), old_values_at)
-        return self._from_rows(before, self._take_returned(len(columns)))
-
-    def _run_save(self, save: Save, statements: list[Sql], old_values_at: int | None) -> Change | None:
-        """Have the whole row returned, so that it can be stored after the COMMIT."""
-        columns, positions = _merged(self._watched.columns, save.columns)
+        save = self._save()
+        columns = self._with_saved(save)
         before = self._send_after(statements, self._returning(columns), old_values_at)
         written = self._take_returned(len(columns))
         # The driver reads a moment by the session's time zone, which any function may have changed.
-        key = self._watched.key_of(written[0]) if written and len(written) == 1 else None
-        if written and key is not None and has_djangos_time_zone(self._connection):
-            self.returned = ReturnedRow(save.source, key, tuple([written[0][at] for at in positions]))
+        if save and has_djangos_time_zone(self._connection):
+            self._keep(save, written)
         return self._from_rows(before, written)
 
     def run_in_time(self, seconds: float) -> int:

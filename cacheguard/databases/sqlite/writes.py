@@ -1,5 +1,9 @@
 """Finds out what a statement changed, on SQLite."""
 
+from contextlib import suppress
+
+from django.db import Error
+
 from cacheguard.databases.base.statement import Verb
 from cacheguard.databases.base.writes import Columns, Execution, select_list
 from cacheguard.dependencies import MAX_ROWS, Change
@@ -13,7 +17,12 @@ class SQLiteExecution(Execution):
             before = self._read((write.where.sql, write.where.params))
             if len(before) > MAX_ROWS:
                 return self._run_as_it_is()
-        return self._send_returning(before)
+        change = self._send_returning(before)
+        if change and write.where and (save := self._save()):
+            listed = select_list(self._with_saved(save), '"{0}"')
+            with suppress(Error):  # the driver can't read some value
+                self._keep(save, self._read((write.where.sql, write.where.params), listed=listed))
+        return change
 
     def _listed(self, columns: Columns) -> str:
         """Have a value come back alike from a SELECT and from RETURNING.
