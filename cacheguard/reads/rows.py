@@ -5,7 +5,6 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
 from uuid import UUID
 
 from django.conf import settings
@@ -29,7 +28,6 @@ from cacheguard.reasons import Reason
 from cacheguard.schema import codec
 from cacheguard.schema.keys import Key, innermost, integers_of
 from cacheguard.schema.policies import has_stock_lookups
-from cacheguard.schema.stock import is_djangos
 from cacheguard.schema.tables import Table, family_of, registry, table_of
 from cacheguard.schema.types import Connection, Field, ModelClass
 
@@ -37,19 +35,6 @@ from cacheguard.schema.types import Connection, Field, ModelClass
 MAX_COMPOSITE_KEYS = 500
 # The sets of columns that only() and defer() choose from one model.
 MAX_PARTIAL_MODELS = 200
-
-
-class Joined(NamedTuple):
-    """A SELECT of a model's rows together with those that `select_related` reaches, for a lookup's miss."""
-
-    # It lacks only its WHERE clause.
-    sql: str
-    params: Sequence[object]
-    tables: list[Table]
-    # Those of the related rows, which are stored under them.
-    generations: tuple[str, ...]
-    # Offers the related rows among its own, and returns the queried model's.
-    split: Callable[[ReadThrough, Sequence[Value]], list[Value]]
 
 
 class Index:
@@ -65,10 +50,7 @@ class Index:
         self._columns = [cached.row_query.columns[position] for position in self.positions]
         max_rows = cached.policy.max_rows
         self.limit = min(max_rows, MAX_COMPOSITE_KEYS) if len(fields) > 1 else max_rows
-        connection, inner = connections[cached.alias], innermost(fields[0])
-        self._range = integers_of(inner, connection) or ()
-        # Django's fields only ask it for features, which an event loop's own connection can't look up.
-        self._any_connection = connection if is_djangos(inner, "get_db_prep_value") else None
+        self._range = integers_of(innermost(fields[0]), connections[cached.alias]) or ()
 
     def key_in(self, row: Value) -> str | None:
         return self.key.spell([row[position] for position in self.positions])
@@ -92,7 +74,7 @@ class Index:
         if type(value) is not int or not self.key.plain_integer:
             if type(value) not in (str, int, UUID):
                 return None
-            (field,), connection = self.key.fields, self._any_connection or connections[self.cached.alias]
+            (field,), connection = self.key.fields, connections[self.cached.alias]
             try:
                 value = field.get_db_prep_value(field.get_prep_value(value), connection, True)
             except Exception:
@@ -102,12 +84,10 @@ class Index:
             value = int(value)
         return str(value) if value in self._range else None
 
-    def find(
-        self, reading: ReadThrough, keys: Sequence[str], first: bool = False, joined: Joined | None = None
-    ) -> dict[str, Value]:
+    def find(self, reading: ReadThrough, keys: Sequence[str], first: bool = False) -> dict[str, Value]:
         """Return the rows that these keys name. `first` says that the reading has read nothing else yet."""
-        load = partial(self._load_joined, reading, joined) if joined else self.loader(reading)
-        found = reading.get(self.source, keys, load, joined.generations if joined else ())
+        load = self.loader(reading)
+        found = reading.get(self.source, keys, load)
         if self is self.cached.primary or not found:
             return found
         reading.may_lag = False  # a replica's row could be older than its pointer
@@ -145,14 +125,14 @@ class Index:
         rows = self.cached.primary.find(reading, list(dict.fromkeys(keys.values()))) if keys else {}
         return {key: rows[pk] for key, pk in keys.items() if pk in rows and self.key_in(rows[pk]) == key}
 
-    def sql(self, count: int, select: str = "") -> str:
-        """Return the SELECT for the rows of this many keys, or add their WHERE clause to `select`."""
+    def sql(self, count: int) -> str:
+        """Return the SELECT for the rows of this many keys."""
         if len(self._columns) > 1:
             one = " AND ".join(f"{column} = %s" for column in self._columns)
             where = " OR ".join([f"({one})"] * count)
         else:
             where = f"{self._columns[0]} IN ({', '.join(['%s'] * count)})"
-        return f"{select or self.cached.row_query.sql} WHERE {where}"
+        return f"{self.cached.row_query.sql} WHERE {where}"
 
     def _params(self, keys: Sequence[str]) -> list[object]:
         return [part for key in keys for part in self.key.params(key)]
@@ -172,20 +152,7 @@ class Index:
     def load(
         self, keys: Sequence[str], generations: Mapping[str, str], reading: ReadThrough | None = None
     ) -> dict[str, Value | Verdict]:
-        return self._loaded(keys, self.select(keys, generations), reading)
-
-    def _load_joined(
-        self, reading: ReadThrough, joined: Joined, keys: Sequence[str], generations: Mapping[str, str]
-    ) -> Mapping[str, Value | Verdict]:
-        if not generations.keys() >= set(joined.generations):  # one of those tables is being written
-            return self.loader(reading)(keys, generations)
-        sql, params = self.sql(len(keys), joined.sql), [*joined.params, *self._params(keys)]
-        rows = joined.split(reading, self.cached.execute(sql, params, joined.tables, generations))
-        return self._loaded(keys, rows, None if self is self.cached.primary else reading)
-
-    def _loaded(
-        self, keys: Sequence[str], rows: list[Value], reading: ReadThrough | None
-    ) -> dict[str, Value | Verdict]:
+        rows = self.select(keys, generations)
         found = {self.key_in(row): self._value(row) for row in rows}
         spelled = {key: value for key, value in found.items() if key is not None}
         # Nothing is kept under a spelling that a write misses, such as "ABC" for the row "abc".

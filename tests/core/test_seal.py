@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from cacheguard import explain
 from cacheguard.core.slots.seal import Seal
 from cacheguard.operations.fleet import Fleet
 from cacheguard.reads.routing import locate
@@ -37,7 +38,7 @@ def read_secrets():
     ]
 
 
-def test_no_value_and_no_text_key_is_in_a_dump_of_redis_or_in_the_log(configure, client, caplog):
+def test_no_value_and_no_text_key_is_in_a_dump_of_redis_the_log_or_explain(configure, client, caplog):
     configure({"HOT_RATE": 1})
     caplog.set_level(logging.DEBUG, "cacheguard")
     Tag.objects.bulk_create([Tag("s3cret-token"), Tag("s3cret-deleted")])
@@ -46,8 +47,9 @@ def test_no_value_and_no_text_key_is_in_a_dump_of_redis_or_in_the_log(configure,
     assert Tag.objects.pin() == 2
     Tag.objects.filter(pk="s3cret-deleted").delete()
     Ticket.objects.get(pk=SEAT).save()
-    expected = read_secrets()
-    keep_in_memory(read_secrets)
+    with explain() as reads:
+        expected = read_secrets()
+        keep_in_memory(read_secrets)
     assert cached(read_secrets) == expected
 
     def are_ranked():
@@ -58,7 +60,7 @@ def test_no_value_and_no_text_key_is_in_a_dump_of_redis_or_in_the_log(configure,
     wait_until(are_ranked, "the fleet's ranking")
     dump = everything_in(client)
     assert all(name in dump for name in (b"app_tag:row:", b"app_book:by:slug:", b":result:", b"app.Tag"))
-    for text in (dump, caplog.text.encode()):
+    for text in (dump, caplog.text.encode(), repr(reads).encode()):
         for secret in (b"s3cret", SEAT.bytes, SEAT.hex.encode(), str(SEAT).encode()):
             assert secret not in text
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from redis.crc import key_slot
 
+from cacheguard.core.client.link import Link
 from cacheguard.core.client.topology import SentinelGroup
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.slots import scripts
@@ -23,7 +24,7 @@ from tests.core.support import (
     stock,
     warm,
 )
-from tests.helpers import cached, queries, runtime, slot_key
+from tests.helpers import PATIENT, cached, queries, redis_trips, runtime, slot_key, tier_of
 from tools.servers import RedisCluster, RedisSentinelGroup, wait_until
 
 pytestmark = pytest.mark.once
@@ -107,6 +108,40 @@ def spread_rows(cluster):
     assert all(node.client().keys("*:row:*") for node in cluster.primaries)
     Item.objects.filter(pk__in=pks).update(stock=2)
     assert {item.stock for item in Item.objects.in_bulk(pks).values()} == {2}
+
+
+def test_a_listing_on_a_cluster_reads_each_row_once_and_is_still_of_one_moment(
+    configure, settings, servers, peer, long_trust
+):
+    cluster = join(settings, servers(RedisCluster()))
+    cluster.fail_nodes_after(600)
+    configure(PATIENT | {"LOCAL": False})
+    pks = [item.pk for item in Item.objects.bulk_create(Item(stock=1) for _ in range(50))]
+    writer, run_all = peer(), Link.run_all
+
+    def stocks():
+        return {item.stock for item in Item.objects.in_bulk(pks).values()}
+
+    wait_until(lambda: tier_of(stocks) == tier_of(stocks) == "redis", "a hit")
+    with redis_trips() as trips:
+        assert cached(stocks) == {1}
+    assert len(pks) < sum(sent.count(b"EVAL") for sent in trips) <= len(pks) + 5
+
+    def in_two_halves(link, calls, **options):
+        if len(calls) != len(pks) or writes.pop():
+            return run_all(link, calls, **options)
+        first = run_all(link, calls[:25])
+        writer.call(restock_and_read, pks, 2)
+        return first + run_all(link, calls[25:])
+
+    writes = [True] * 9 + [False]
+    with mock.patch.object(Link, "run_all", in_two_halves):
+        assert stocks() == {2}
+
+
+def restock_and_read(pks, value):
+    Item.objects.filter(pk__in=pks).update(stock=value)
+    Item.objects.in_bulk(pks)
 
 
 def follow_a_query():

@@ -88,6 +88,14 @@ class ProcessLease:
                 if asked >= self._lapsed:
                     local.leased_until, local.renew_at = asked + LENGTH * USED, asked + LENGTH * RENEW_AT
 
+    def catch_up(self) -> bool:
+        """Read the log as it is now. Returns whether the local tier has heard of every write in it."""
+        leased_until = monotonic() + LENGTH * USED
+        if self._log.is_up:
+            with suppress(RedisAway):
+                self.renew(leased_until)
+        return self._local.leased_until >= leased_until
+
     def _note_missed(self, logged: list[Logged] | None, offset: float) -> None:
         """Note the writes under the last lease whose slots are still held. `offset` converts their times."""
         if self._seen is None:

@@ -50,15 +50,11 @@ class ReadThrough:
         self._audit = audit
         self._validation = ReadValidation()
 
-    def get(
-        self, source: Source, keys: Sequence[str], load: Loader, offered: tuple[str, ...] = ()
-    ) -> dict[str, Value]:
-        """Return the values of those keys that exist. `offered` is the generations of what `load` offers."""
-        return self.get_many([(source, keys, load)], offered)[0]
+    def get(self, source: Source, keys: Sequence[str], load: Loader) -> dict[str, Value]:
+        """Return the values of those keys that exist."""
+        return self.get_many([(source, keys, load)])[0]
 
-    def get_many(
-        self, reads: Sequence[tuple[Source, Sequence[str], Loader]], offered: tuple[str, ...] = ()
-    ) -> list[dict[str, Value]]:
+    def get_many(self, reads: Sequence[tuple[Source, Sequence[str], Loader]]) -> list[dict[str, Value]]:
         """As `get` for several sources, in one round trip that also confirms the earlier steps."""
         results, wants = [], []
         for source, keys, load in reads:
@@ -74,7 +70,7 @@ class ReadThrough:
                 if self.may_lag:
                     missed = self._from_replica(source, missed, found)
             if missed:
-                wants.append(Want(source, missed, load, found, list(self._rejected.get(source, ())), offered))
+                wants.append(Want(source, missed, load, found, list(self._rejected.get(source, ()))))
         if wants:
             self._from_redis(wants)
         return results

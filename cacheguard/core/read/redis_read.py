@@ -42,8 +42,6 @@ class Want(Struct):
     load: Loader
     found: dict[str, Value]
     ignored: list[bytes]
-    # The generations of what the loader may offer, beyond the source's own.
-    offered: tuple[str, ...] = ()
     # The fills of others that were waited for, and whether that is all that the keys lack.
     awaited: set[bytes] = set()
     is_waiting: bool = False
@@ -117,7 +115,6 @@ class RedisRead:
                 self._hold_length(want),
                 0 if want.is_measured else cap,
                 want.ignored,
-                offered=want.offered,
                 earned=runtime.local.take_last_reads((want.source, want.keys[0])) if count == 1 else 0,
             )
             for want in wants

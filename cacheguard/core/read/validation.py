@@ -1,7 +1,8 @@
 """Shows that values which were read one after another were all current at one moment.
 
-A value is known to be unchanged in one of two ways. If this process holds its slots and its lease is live, no
-write can have come unheard. Otherwise Redis is asked whether the slot still has the same fill.
+A value is known to be unchanged in one of three ways. If this process holds its slots and its lease is live, no
+write can have come unheard. Otherwise Redis is asked whether the slot still has the same fill. On a Cluster that
+takes a script for each slot, so there the log is read instead, which names every slot before its COMMIT.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import NO_VALUES, Request
 from cacheguard.core.slots.source import Source
 from cacheguard.reasons import Reason
+
+# On a Cluster, more slots than this are checked against the log.
+MAX_CHECKED_APART = 4
 
 
 class Step(Struct, eq=False):
@@ -37,6 +41,10 @@ class Step(Struct, eq=False):
     def check(self) -> Request:
         return Request(self.source, list(self.fills), cap=NO_VALUES)
 
+    def is_unlogged(self, local: LocalTier) -> bool:
+        """Return whether the values were all stored, and this process has heard of no write to them since."""
+        return all(self.fills.values()) and local.is_unchanged(self.slots, self.version)
+
     def matches(self, answer: Answer) -> bool:
         return answer.reply.values[::3] == list(self.fills.values())
 
@@ -44,7 +52,7 @@ class Step(Struct, eq=False):
 class ReadValidation(Struct):
     parts: int = 0
     steps: list[Step] = []
-    # The step that saw all its values at once, after every other value was in hand, and a time before it.
+    # The last atomic read, and a time before it. Every other value must have been current when it ran.
     instant: Step | None = None
     instant_after: float = 0.0
 
@@ -77,5 +85,8 @@ class ReadValidation(Struct):
             steps = [
                 step for step in steps if not (is_sure if step is instant else step.current_at is instant)
             ]
+        is_costly = sum(len(step.fills) for step in steps) > MAX_CHECKED_APART and runtime.link.sharded
+        if is_costly and runtime.lease.catch_up():
+            steps = [step for step in steps if not step.is_unlogged(local)]
         if steps and not all(map(Step.matches, steps, ask(runtime, audit, [step.check() for step in steps]))):
             raise Contended(Reason.CONCURRENT_WRITE)

@@ -59,14 +59,12 @@ class Request(Struct):
     known: dict[str, str] = {}
     # Who is to be listed, if not this process.
     holder: str = ""
-    # Further generations to read if a fill token is granted: those of the values that its loader may offer.
-    offered: tuple[str, ...] = ()
     # Reads that count towards `local_after`, beside those that Redis has seen since the last write.
     earned: int = 0
 
     @property
     def generations(self) -> tuple[str, ...]:
-        return self.source.generations + self.source.absence + self.offered
+        return self.source.generations + self.source.absence
 
 
 class Reply(Struct):
@@ -136,11 +134,8 @@ class Slots:
                 names.append(name)
                 parts.append(len(names))
         first, stamped = len(names) + 1, len(source.generations)
-        own = stamped + len(source.absence)
         names += map(source.slot, keys)
-        options = self._options(
-            request, token, parts[:stamped], parts[stamped:own], parts[own:], first, len(names)
-        )
+        options = self._options(request, token, parts[:stamped], parts[stamped:], first, len(names))
         if with_log:
             names.append(LOG)
         return scripts.READ, names, (options,)
@@ -169,7 +164,7 @@ class Slots:
             name: request for request in requests for name in request.generations if name not in request.known
         }
         calls: list[Call] = [
-            (scripts.READ, [name], (self._options(request, token, [1], [], [], 2, 1),))
+            (scripts.READ, [name], (self._options(request, token, [1], [], 2, 1),))
             for name, request in lacking.items()
         ]
         read = dict(zip(lacking, link.run_all(calls) if calls else (), strict=True))

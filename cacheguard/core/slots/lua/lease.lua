@@ -9,8 +9,11 @@ local epoch, head, tail = open_log(KEYS[1])
 redis.call('PEXPIRE', KEYS[1], LOG_LIFE)
 if epoch ~= known_epoch or seen < tail or seen > head then return {epoch, head, now, false} end
 local entries = {}
-for number = seen + 1, head do
-  local entry = redis.call('HGET', KEYS[1], number)
-  if string.sub(entry, 1, 1) == '+' then entries[#entries + 1] = string.sub(entry, 2) end
+for first = seen + 1, head, 1000 do
+  local numbers = {}
+  for number = first, math.min(first + 999, head) do numbers[#numbers + 1] = number end
+  for _, entry in ipairs(redis.call('HMGET', KEYS[1], unpack(numbers))) do
+    if string.sub(entry, 1, 1) == '+' then entries[#entries + 1] = string.sub(entry, 2) end
+  end
 end
 return {epoch, head, now, entries}

@@ -1,13 +1,12 @@
 -- Read the slots of one source. A value counts only if it was stamped with all of its `generations`, and a
 -- sentinel only if it also names those of `absence`. Each generation is given as its value, or as the number
--- of its key. Those of `offered` are read only for a fill. The values' keys are `first` to `last`. The log
--- may follow them.
+-- of its key. The values' keys are `first` to `last`. The log may follow them.
 -- Three replies for each key: the fill token of its value, the value, and for how long the caller may hold it
 -- (-1: past its logical expiry, and the caller now holds the fill token); or a state, a detail of that state
 -- or 0, and 0. Then, if a fill token was granted, the log's position.
 -- `cap` is the size of the largest value to send: 0 for any, -1 for none. commands.py describes the modes.
 local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL, LARGE = 1, 2, 3, 4, 5, 6, 7
-local token, holder, longest, earned, mode, generations, absence, offered, first, last, cap, ignored, draw, policy =
+local token, holder, longest, earned, mode, generations, absence, first, last, cap, ignored, draw, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
 local variant, wait = policy[VARIANT], policy[WAIT]
 policy[HOLD_AFTER] = policy[HOLD_AFTER] - earned
@@ -116,9 +115,8 @@ for i = first, last do
 end
 
 if has_claimed then
-  -- Like the generations, these must be read before the SELECT: it may find nothing, or offer other rows.
+  -- Like the generations, these must be read before the SELECT, which may find nothing.
   if not (absent or unknown) then resolve(absence, ' ', false) end
-  resolve(offered, '', true)
   if KEYS[last + 1] then
     local epoch, head = open_log(KEYS[last + 1])
     replies[3 * last + 1] = head .. ' ' .. epoch
