@@ -35,7 +35,7 @@ _verb_of = attrgetter("verb")
 _CommandSet: Any = CoreCommands
 
 
-class Call(Struct):
+class RedisCall(Struct):
     verb: str
     arguments: Sequence[EncodableT]
     # For parsing its reply.
@@ -73,9 +73,9 @@ class Commands(_CommandSet):  # type: ignore[misc]
         return store_for(self._store_name, self.params)
 
     def execute_command(self, verb: str, *arguments: EncodableT, **options: object) -> object:
-        return self.execute_all([Call(verb, arguments, options)])[0]
+        return self.execute_all([RedisCall(verb, arguments, options)])[0]
 
-    def execute_all(self, calls: Sequence[Call], raise_on_error: bool = True) -> list[Any]:
+    def execute_all(self, calls: Sequence[RedisCall], raise_on_error: bool = True) -> list[Any]:
         """Run commands in one round trip. Unless it is raised, an error takes the place of its reply."""
         store = self.store
         requests = wanted = list(map(_request, calls))
@@ -133,7 +133,7 @@ class Commands(_CommandSet):  # type: ignore[misc]
     def _read_many(self, names: Sequence[bytes]) -> list[bytes | None]:
         with self.store.raising():
             size = 1 if self.store.sharded else BATCH
-        calls = [Call("MGET", names[at : at + size]) for at in range(0, len(names), size)]
+        calls = [RedisCall("MGET", names[at : at + size]) for at in range(0, len(names), size)]
         values: list[bytes | None] = []
         for call, reply in zip(calls, self.execute_all(calls, raise_on_error=False), strict=True):
             if isinstance(reply, ResponseError):
@@ -142,7 +142,7 @@ class Commands(_CommandSet):  # type: ignore[misc]
         return values
 
     def delete(self, *names: str | bytes) -> int:
-        return sum(self.execute_all([Call("DEL", [name]) for name in names]))
+        return sum(self.execute_all([RedisCall("DEL", [name]) for name in names]))
 
     def keys(self, pattern: str = "*", **_: object) -> list[bytes]:
         return list(dict.fromkeys(self.scan_iter(pattern)))
@@ -176,7 +176,7 @@ class Batch(_CommandSet):  # type: ignore[misc]
 
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
-        self._calls: list[Call] = []
+        self._calls: list[RedisCall] = []
 
     def __enter__(self) -> Self:
         return self
@@ -185,7 +185,7 @@ class Batch(_CommandSet):  # type: ignore[misc]
         self._calls = []
 
     def execute_command(self, verb: str, *arguments: EncodableT, **options: object) -> Self:
-        self._calls.append(Call(verb, arguments, options))
+        self._calls.append(RedisCall(verb, arguments, options))
         return self
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
@@ -199,7 +199,7 @@ def _encode(argument: EncodableT) -> bytes:
     return bytes(_ENCODER.encode(argument))  # type: ignore[no-untyped-call]
 
 
-def _request(call: Call) -> Request:
+def _request(call: RedisCall) -> Request:
     arguments = list(map(_encode, call.arguments))
     at = 2 if call.verb.startswith("EVAL") else 0
     key = arguments[at] if at < len(arguments) else b""
@@ -212,7 +212,7 @@ def _keys_of(requests: Sequence[Request]) -> list[bytes]:
     return [key for keys in reads for key in keys if isinstance(key, bytes)]
 
 
-def _parse(call: Call, request: Request) -> object:
+def _parse(call: RedisCall, request: Request) -> object:
     parser, reply = _parsers().get(call.verb), request.reply
     if parser is None or isinstance(reply, Exception):
         return reply

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cacheguard.core.slots.inspection import Stored, describe, served
+from cacheguard.core.slots.inspection import ServedValue, describe, served
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE
 from cacheguard.operations.targets import Refused, parse_pk, select
 from cacheguard.orm.maintenance import keys_of, reaching
@@ -65,7 +65,7 @@ def _describe(cached: CachedModel, key: str) -> Inspection:
     )
 
 
-def _holds(stored: Stored | None, payload: bytes | None) -> str:
+def _holds(stored: ServedValue | None, payload: bytes | None) -> str:
     if stored:
         return "sentinel" if stored.payload.startswith(SENTINEL) else "row"
     return "nothing" if payload is None else "uncacheable" if payload == UNCACHEABLE else "outdated"

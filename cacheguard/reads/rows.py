@@ -105,18 +105,9 @@ class Index:
     def find_many(
         reading: ReadThrough, wanted: Mapping["Index", Sequence[str]]
     ) -> dict["Index", dict[str, Value]]:
-        """Return the rows of several indexes. Those by primary key take one round trip together."""
-        direct = [index for index, keys in wanted.items() if keys and index is index.cached.primary]
-        rows = (
-            reading.get_many([(index.source, wanted[index], index.load) for index in direct])
-            if direct
-            else []
-        )
-        found = dict(zip(direct, rows, strict=True))
-        return {
-            index: found[index] if index in found else index.find(reading, keys) if keys else {}
-            for index, keys in wanted.items()
-        }
+        """Return the rows of several models' primary keys, in one round trip."""
+        rows = reading.get_many([(index.source, keys, index.load) for index, keys in wanted.items()])
+        return dict(zip(wanted, rows, strict=True))
 
     def _follow(self, reading: ReadThrough, pointers: dict[str, Value], is_all: bool) -> dict[str, Value]:
         if is_all:  # the rows by themselves show that they are the ones asked for
@@ -146,8 +137,8 @@ class Index:
 
     def loader(self, reading: ReadThrough, with_pointers: bool = False) -> Loader:
         """Return `load`, such that it also stores the rows behind pointers, or the pointers to rows."""
-        is_offering = with_pointers or self is not self.cached.primary
-        return partial(self.load, reading=reading) if is_offering else self.load
+        prefills = with_pointers or self is not self.cached.primary
+        return partial(self.load, reading=reading) if prefills else self.load
 
     def load(
         self, keys: Sequence[str], generations: Mapping[str, str], reading: ReadThrough | None = None
@@ -173,7 +164,7 @@ class Index:
             if not isinstance(value := self._value(row), Verdict):
                 values[key] = value
         if values:
-            reading.offer(self.source, values, checked=self is not self.cached.primary)
+            reading.prefill(self.source, values, checked=self is not self.cached.primary)
 
     def _value(self, row: Value) -> Value | Verdict:
         if self is self.cached.primary:
@@ -302,10 +293,6 @@ class CachedModel:
         return self._partial.get(key) or self._partial.put(
             key, CachedModel(self.process, self.database, self.model, self.policy, self.viewpoint, only)
         )
-
-    def index_on(self, field: Field) -> Index | None:
-        wanted = [self.positions.get(id(field))]
-        return next((index for index in (self.primary, *self.uniques) if index.positions == wanted), None)
 
     def pk_from(self, row_key: str) -> object:
         """Return the primary key as the model holds it."""

@@ -30,10 +30,10 @@ def stepper(state, me):
 
 
 # Values are versions of one row, or None. `logged` says that the log has named it since the reader looked.
-Offer = namedtuple("Offer", "db value locks logged may_evict writers reader")
+Prefill = namedtuple("Prefill", "db value locks logged may_evict writers reader")
 
 
-def offer_writer(s, me, without):
+def prefill_writer(s, me, without):
     to = stepper(s, me)
     match s.writers[me]:
         case ("lock",):
@@ -46,9 +46,9 @@ def offer_writer(s, me, without):
             )
 
 
-def offer_moves(s, without):
+def prefill_moves(s, without):
     for me in range(len(s.writers)):
-        yield from offer_writer(s, me, without)
+        yield from prefill_writer(s, me, without)
     match s.reader:
         case ("position",):
             yield s._replace(reader=("select",), logged=False)
@@ -61,22 +61,22 @@ def offer_moves(s, without):
         yield s._replace(value=None, locks=frozenset())
 
 
-def offers_hold(without=None):
+def prefills_hold(without=None):
     def check(writers, may_evict, is_exact):
         def is_broken(s):
             is_owed = is_exact or all(step == ("done",) for step in s.writers)
             return is_owed and s.value not in (None, s.db)
 
-        start = Offer(0, None, frozenset(), False, may_evict, writers, ("position",))
-        return holds(start, lambda s: offer_moves(s, without), is_broken)
+        start = Prefill(0, None, frozenset(), False, may_evict, writers, ("position",))
+        return holds(start, lambda s: prefill_moves(s, without), is_broken)
 
     ours, outside = (("lock",),) * 2, (("commit",),)
     return check(ours, False, True) and check(ours + outside, True, False)
 
 
 @pytest.mark.parametrize("without", [None, "the log", "logging unlocks", "the lock"])
-def test_an_offered_row_is_never_stored_over_a_write(without):
-    assert offers_hold(without) == (without is None)
+def test_a_prefilled_row_is_never_stored_over_a_write(without):
+    assert prefills_hold(without) == (without is None)
 
 
 # One slot and one holder. `lease` is the holder's own view of the lease `granted`; it ends there first.

@@ -77,9 +77,9 @@ class Shop:
         reading = self.reading()
 
         def load_listing(keys, stamp):
-            reading.offer(self.makers, self.rows["maker"])
+            reading.prefill(self.makers, self.rows["maker"])
             products = self.select("product", self.rows["product"])
-            reading.offer(self.products, products)
+            reading.prefill(self.products, products)
             return {name: tuple(products)}
 
         keys = reading.get(self.listings, [name], load_listing)[name]
@@ -197,7 +197,7 @@ def test_a_write_between_two_steps_is_never_mixed_with_what_came_before(configur
 
 @pytest.mark.parametrize("trace", ["kept", "slot evicted", "log lost"])
 @pytest.mark.parametrize("locked", ["before the read", "after the select"])
-def test_an_offered_row_is_not_stored_over_a_write(shop, client, locked, trace):
+def test_a_prefilled_row_is_not_stored_over_a_write(shop, client, locked, trace):
     lock = runtime().write_lock(["product:1"])
 
     def commit():
@@ -217,7 +217,7 @@ def test_an_offered_row_is_not_stored_over_a_write(shop, client, locked, trace):
     assert shop.product("1") == (7, "a")
 
 
-def test_an_offered_row_is_not_stored_under_a_lock(shop):
+def test_a_prefilled_row_is_not_stored_under_a_lock(shop):
     runtime().write_lock(["product:1"]).acquire()
     assert shop.page() == PAGE
     assert list(inspection.served(runtime().slots, shop.products, ["1", "2"])) == ["2"]

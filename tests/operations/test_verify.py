@@ -54,7 +54,7 @@ def test_each_kind_of_difference_is_found_and_mended(cacheguard):
 
     def seen():
         return [
-            [(item.pk, item.name) for item in Item.objects.filter(pk__in=[1, 2, 3, 4]).order_by("pk")],
+            sorted((item.pk, item.name) for item in Item.objects.filter(pk__in=[1, 2, 3, 4])),
             [item.pk for item in Item.objects.filter(slug="five")],
             sorted(book.pk for book in Book.objects.all()),
             Book.objects.filter(stock=0).count(),

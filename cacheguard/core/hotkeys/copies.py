@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from cacheguard.core.client.link import Link
 from cacheguard.core.rng import choice
-from cacheguard.core.slots.commands import Request, Slots
+from cacheguard.core.slots.commands import SlotRead, Slots
 from cacheguard.core.slots.log import copy_prefix
 from cacheguard.core.slots.source import Source
 
@@ -38,7 +38,7 @@ def _spread(link: Link, name: str, count: int) -> list[int]:
 
 def seed(slots: Slots, source: Source, key: str, number: int, token: str, known: dict[str, str]) -> None:
     """Fill a copy, whose token the caller holds, from the row's own slot. `known` has its generations."""
-    request = Request(source, [key], hold=LIFE_MILLISECONDS, known=known, holder=f"#{number}")
+    request = SlotRead(source, [key], hold=LIFE_MILLISECONDS, known=known, holder=f"#{number}")
     _, payload, length = slots.read([request], token)[0].values
     stamp = "".join(known[name] for name in source.generations)
     # The copy's life is counted from its token's grant, which came before it was listed.

@@ -9,17 +9,17 @@ from cacheguard.core.audit import Audit
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.local.sizes import unshared
-from cacheguard.core.read.read_slots import Answer, end_of_hold, keep
+from cacheguard.core.read.read_slots import StampedReply, end_of_hold, keep
 from cacheguard.core.read.validation import Step
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.commands import Offer, Stored
+from cacheguard.core.slots.commands import Fills, Prefill
 from cacheguard.core.slots.source import UNCACHEABLE, CodecError, Loader, Source, Value, Verdict
 
 # The values of one read may take this many bytes in Redis. A larger read goes to the database.
 MAX_READ_BYTES = 4 * 1024 * 1024
 
 
-class _Offered(NamedTuple):
+class _Prefilled(NamedTuple):
     values: dict[str, Value]
     is_checked: bool
 
@@ -29,7 +29,7 @@ class Fill:
         self,
         runtime: Runtime,
         audit: Audit,
-        answer: Answer,
+        answer: StampedReply,
         keys: Sequence[str],
         timeout: float | None = None,
     ) -> None:
@@ -47,7 +47,7 @@ class Fill:
         self.source = answer.request.source
         self.keys = keys
         self.values: dict[str, Value] = {}
-        self.offered: dict[Source, _Offered] = {}
+        self.prefilled: dict[Source, _Prefilled] = {}
         self.count = 0
         # Whether the loader could not answer for some key.
         self.refused = False
@@ -61,7 +61,7 @@ class Fill:
             shed = policy.shed or policy.fallback is not None
             self._encode(self._runtime.limits.run(lambda: self._load(load), shed, self._timeout))
         except BaseException:
-            self._payloads, self.offered = dict.fromkeys(self.keys, b""), {}
+            self._payloads, self.prefilled = dict.fromkeys(self.keys, b""), {}
             raise
         finally:
             self.end()
@@ -69,8 +69,8 @@ class Fill:
     def _load(self, load: Loader) -> Mapping[str, Value | Verdict]:
         return load(self.keys, {name: value for name, (value, _) in self._answer.generations.items()})
 
-    def offer(self, source: Source, values: Mapping[str, Value], is_checked: bool) -> None:
-        self.offered.setdefault(source, _Offered({}, is_checked)).values.update(values)
+    def prefill(self, source: Source, values: Mapping[str, Value], is_checked: bool) -> None:
+        self.prefilled.setdefault(source, _Prefilled({}, is_checked)).values.update(values)
 
     def _encode(self, loaded: Mapping[str, Value | Verdict]) -> None:
         for key in self.keys:
@@ -99,36 +99,36 @@ class Fill:
         self._room -= len(payload)
         return payload
 
-    def _offers(self) -> list[Offer]:
-        answer, offers = self._answer, []
-        for source, (values, is_checked) in self.offered.items():
+    def _prefills(self) -> list[Prefill]:
+        answer, prefills = self._answer, []
+        for source, (values, is_checked) in self.prefilled.items():
             is_stamped = answer.generations.keys() >= set(source.generations)
             if is_stamped and (is_checked or answer.reply.position):
                 encoded = {key: self._payload(source, key, value) for key, value in values.items()}
                 payloads = {key: each for key, each in encoded.items() if each not in (b"", UNCACHEABLE)}
                 position = None if is_checked else answer.reply.position
                 hold = answer.request.hold if source.policy.local else 0
-                offers.append(Offer(source, payloads, answer.stamp(source), position, hold))
-        return offers
+                prefills.append(Prefill(source, payloads, answer.stamp(source), position, hold))
+        return prefills
 
     def end(self) -> None:
         """Store what was loaded, if anything, and give the tokens up. A second call does nothing."""
         if not self._is_open:
             return
         self._is_open = False
-        answer, source, offers, asked = self._answer, self.source, self._offers(), monotonic()
+        answer, source, prefills, asked = self._answer, self.source, self._prefills(), monotonic()
         with suppress(RedisAway):
             stamp, hold = answer.stamp(source), answer.request.hold
-            *offered, own = self._runtime.slots.store(
-                source, self._payloads, answer.token, stamp, hold, offers
+            *prefilled, own = self._runtime.slots.store(
+                source, self._payloads, answer.token, stamp, hold, prefills
             )
             self.count = len(own)
             self._keep(source, self.values, own, asked)
-            for offer, stored in zip(offers, offered, strict=True):
-                self._keep(offer.source, self.offered[offer.source].values, stored, asked)
+            for prefill, stored in zip(prefills, prefilled, strict=True):
+                self._keep(prefill.source, self.prefilled[prefill.source].values, stored, asked)
         self._runtime.fill_notifier.ring()
 
-    def _keep(self, source: Source, values: Mapping[str, Value], stored: Stored, asked: float) -> None:
+    def _keep(self, source: Source, values: Mapping[str, Value], stored: Fills, asked: float) -> None:
         answer = self._answer
         held_until = answer.held_until(source.generations)
         for key, (fill, length) in stored.items():
@@ -139,7 +139,7 @@ class Fill:
                 keep(self._runtime, self._audit, source, key, value, fill, slots, expires, answer.version)
 
     def step(self, source: Source, keys: Sequence[str]) -> Step:
-        """Describe keys that were loaded or offered. One that was not stored can never be confirmed."""
+        """Describe keys that were loaded or prefilled. One that was not stored can never be confirmed."""
         stored = [self._stored.get((source, key), (b"", 0.0)) for key in keys]
         return Step(
             source,

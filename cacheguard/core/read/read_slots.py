@@ -10,7 +10,7 @@ from cacheguard.core.clock import monotonic
 from cacheguard.core.local.sizes import is_immutable, size_of, unshared
 from cacheguard.core.local.tier import LocalEntry
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.commands import REFRESH_DUE, Reply, Request, State
+from cacheguard.core.slots.commands import REFRESH_DUE, Reply, SlotRead, State
 from cacheguard.core.slots.source import Source, Value
 
 # A hold is counted from before it was asked for, and only this share is used: clocks drift.
@@ -20,8 +20,8 @@ HOLD_USED = 0.95
 GENERATION_REUSE = 10.0
 
 
-class Answer(Struct):
-    request: Request
+class StampedReply(Struct):
+    request: SlotRead
     reply: Reply
     token: str
     asked: float
@@ -77,7 +77,7 @@ def end_of_hold(asked: float, length: int) -> float:
     return asked + length * (HOLD_USED / 1000) if length > 0 else 0.0
 
 
-def ask(runtime: Runtime, audit: Audit, requests: Sequence[Request]) -> list[Answer]:
+def ask(runtime: Runtime, audit: Audit, requests: Sequence[SlotRead]) -> list[StampedReply]:
     """Read slots. A request that asks to hold them leaves out the generations that this process holds."""
     audit.used = asked = monotonic()
     if asked >= audit.trusted_until:
@@ -103,7 +103,7 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[Request]) -> list[Ans
                     local.keep(
                         (None, name), LocalEntry(value, 0, frozenset((name,)), expires, audit), version
                     )
-        answers.append(Answer(request, reply, token, asked, version, generations))
+        answers.append(StampedReply(request, reply, token, asked, version, generations))
     return answers
 
 

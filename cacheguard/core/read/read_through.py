@@ -15,7 +15,7 @@ from cacheguard.core.read.redis_read import RedisRead, Want
 from cacheguard.core.read.replicas import read_replica
 from cacheguard.core.read.validation import ReadValidation, Step
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.commands import NO_VALUES, REFRESH_DUE, Mode, Request
+from cacheguard.core.slots.commands import NO_VALUES, REFRESH_DUE, Mode, SlotRead
 from cacheguard.core.slots.source import Loader, Source, Value
 from cacheguard.reasons import Reason
 
@@ -63,7 +63,7 @@ class ReadThrough:
             if self.written:
                 self._refuse_written([*source.generations, *(source.slot(key) for key in keys)])
             self._validation.parts += len(keys)
-            missed = self._from_offer(source, keys, found) if self._loaded else keys
+            missed = self._from_prefill(source, keys, found) if self._loaded else keys
             missed = self._from_memory(source, missed, found)
             if missed and source.fleet_name:
                 self.runtime.heat.note(source, missed)
@@ -75,17 +75,17 @@ class ReadThrough:
             self._from_redis(wants)
         return results
 
-    def offer(self, source: Source, values: Mapping[str, Value], checked: bool = False) -> None:
+    def prefill(self, source: Source, values: Mapping[str, Value], checked: bool = False) -> None:
         """In a loader, hand over other values of its SELECT, to be stored where no write overtook them.
 
         `checked` says that every reader checks these values by itself, so an outdated one does no harm.
         """
         loading = self._loading
         if loading and loading[1] == threading.get_ident():
-            loading[0].offer(source, values, checked)
+            loading[0].prefill(source, values, checked)
 
     def holds(self, source: Source, key: str) -> bool:
-        """Return whether a slot's value is in memory, so that there is no use in offering it."""
+        """Return whether a slot's value is in memory, so that there is no use in prefilling it."""
         entry = self.runtime.local.entries.get((source, key))
         return entry is not None and entry.expires > self.began
 
@@ -106,7 +106,7 @@ class ReadThrough:
     def fill(self, source: Source, keys: Sequence[str], load: Loader, mode: Mode = "fill") -> int:
         """Fill the slots that nobody else is filling or writing. Returns how many are cached."""
         runtime = self.runtime
-        (answer,) = ask(runtime, self._audit, [Request(source, keys, mode, cap=NO_VALUES)])
+        (answer,) = ask(runtime, self._audit, [SlotRead(source, keys, mode, cap=NO_VALUES)])
         values = answer.reply.values
         cached = sum(
             type(state) is bytes and hold != REFRESH_DUE
@@ -148,16 +148,16 @@ class ReadThrough:
         if self.written and any(name in self.written for name in names):
             raise Bypass(Reason.WRITTEN)
 
-    def _from_offer(self, source: Source, keys: Sequence[str], found: dict[str, Value]) -> Sequence[str]:
+    def _from_prefill(self, source: Source, keys: Sequence[str], found: dict[str, Value]) -> Sequence[str]:
         assert self._loaded is not None
         fill, loaded = self._loaded
-        values = fill.offered[source].values if source in fill.offered else {}
-        if not (offered := [key for key in keys if key in values]):
+        values = fill.prefilled[source].values if source in fill.prefilled else {}
+        if not (prefilled := [key for key in keys if key in values]):
             return keys
-        found.update((key, unshared(values[key])) for key in offered)
+        found.update((key, unshared(values[key])) for key in prefilled)
         if source.fleet_name:
-            self.runtime.heat.note(source, offered)
-        step, validation = fill.step(source, offered), self._validation
+            self.runtime.heat.note(source, prefilled)
+        step, validation = fill.step(source, prefilled), self._validation
         step.current_at = loaded
         if not validation.steps:  # the step of the SELECT was skipped, and this one stands for it
             validation.add(step, True, self.began)
@@ -231,5 +231,5 @@ class ReadThrough:
         want.found.update(fill.values)
         step = fill.step(fill.source, fill.keys)
         self._validation.add(step, True, began)
-        if fill.offered:
+        if fill.prefilled:
             self._loaded = (fill, step)

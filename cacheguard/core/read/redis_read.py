@@ -13,10 +13,10 @@ from cacheguard.core.errors import Bypass, Contended
 from cacheguard.core.hotkeys import copies
 from cacheguard.core.local.sizes import unshared
 from cacheguard.core.read.fill import MAX_READ_BYTES, Fill
-from cacheguard.core.read.read_slots import Answer, ask, end_of_hold, hold_length, keep
+from cacheguard.core.read.read_slots import StampedReply, ask, end_of_hold, hold_length, keep
 from cacheguard.core.read.validation import ReadValidation, Step
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.commands import NO_VALUES, REFRESH_DUE, Mode, Request, State
+from cacheguard.core.slots.commands import NO_VALUES, REFRESH_DUE, Mode, SlotRead, State
 from cacheguard.core.slots.source import SENTINEL, UNCACHEABLE, CodecError, Loader, Source, Value
 from cacheguard.reasons import Reason
 
@@ -77,7 +77,7 @@ class RedisRead:
             return False
         number, copy = copies.pick(runtime.link, source, key)
         hold = hold_length(runtime, source, monotonic())
-        (answer,) = ask(runtime, self._audit, [Request(copy, [key], "fill", hold)])
+        (answer,) = ask(runtime, self._audit, [SlotRead(copy, [key], "fill", hold)])
         if answer.granted():
             known = {name: value for name, (value, _) in answer.generations.items()}
             copies.seed(runtime.slots, source, key, number, answer.token, known)
@@ -108,7 +108,7 @@ class RedisRead:
         count = sum([len(want.keys) for want in wants])
         cap = MAX_READ_BYTES // count if count > 1 else 0
         requests = [
-            Request(
+            SlotRead(
                 want.source,
                 want.keys,
                 mode,
@@ -152,7 +152,7 @@ class RedisRead:
             return 0
         return hold_length(runtime, source, monotonic())
 
-    def _is_background(self, fill: Fill, answer: Answer) -> bool:
+    def _is_background(self, fill: Fill, answer: StampedReply) -> bool:
         """Return whether all that was granted is the refresh of values that can be served meanwhile."""
         values, source = answer.reply.values, fill.source
         if not source.background or State.FILL in values[::3]:
@@ -165,7 +165,7 @@ class RedisRead:
                     return False
         return True
 
-    def _checks(self, requests: list[Request]) -> list[Request]:
+    def _checks(self, requests: list[SlotRead]) -> list[SlotRead]:
         """Return the requests that, run after these, would show that the last was read at a common moment."""
         local = self._runtime.local
         if not self._runtime.slots.is_in_order(requests):
@@ -173,10 +173,10 @@ class RedisRead:
         is_leased = monotonic() < local.leased_until
         unheld = [request for request in requests[:-1] if not (request.hold and is_leased)]
         checks = [step.check() for step in self._validation.unheld(local)]
-        checks += [Request(request.source, request.keys, cap=NO_VALUES) for request in unheld]
+        checks += [SlotRead(request.source, request.keys, cap=NO_VALUES) for request in unheld]
         return checks if self._runtime.slots.is_in_order(checks) else []
 
-    def _note_checks(self, checks: list[Answer], last: Answer) -> None:
+    def _note_checks(self, checks: list[StampedReply], last: StampedReply) -> None:
         validation = self._validation
         instant = validation.instant
         if (
@@ -195,7 +195,7 @@ class RedisRead:
                 step.current_at = instant
 
     def _take(
-        self, want: Want, answer: Answer, reloaded: Collection[str]
+        self, want: Want, answer: StampedReply, reloaded: Collection[str]
     ) -> dict[str, tuple[int, bytes | int]]:
         """Put the hits in `want.found`. Returns the state of each other key, with its detail."""
         source, origin, asked = want.source, answer.request.source, answer.asked

@@ -1,8 +1,8 @@
 """Shows that values which were read one after another were all current at one moment.
 
-A value is known to be unchanged in one of three ways. If this process holds its slots and its lease is live, no
-write can have come unheard. Otherwise Redis is asked whether the slot still has the same fill. On a Cluster that
-takes a script for each slot, so there the log is read instead, which names every slot before its COMMIT.
+If this process holds a value's slots and its lease is live, no write can have come unheard. Otherwise Redis
+is asked whether the slot still has the same fill. On a Cluster that takes a script for each slot, so there
+the log is read instead, which names every written slot before its COMMIT.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from cacheguard.core.audit import Audit
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
 from cacheguard.core.local.tier import LocalTier
-from cacheguard.core.read.read_slots import Answer, ask
+from cacheguard.core.read.read_slots import StampedReply, ask
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.commands import NO_VALUES, Request
+from cacheguard.core.slots.commands import NO_VALUES, SlotRead
 from cacheguard.core.slots.source import Source
 from cacheguard.reasons import Reason
 
@@ -38,14 +38,14 @@ class Step(Struct, eq=False):
     # A step at whose moment these values are known to have been current.
     current_at: "Step | None" = None
 
-    def check(self) -> Request:
-        return Request(self.source, list(self.fills), cap=NO_VALUES)
+    def check(self) -> SlotRead:
+        return SlotRead(self.source, list(self.fills), cap=NO_VALUES)
 
     def is_unlogged(self, local: LocalTier) -> bool:
         """Return whether the values were all stored, and this process has heard of no write to them since."""
         return all(self.fills.values()) and local.is_unchanged(self.slots, self.version)
 
-    def matches(self, answer: Answer) -> bool:
+    def matches(self, answer: StampedReply) -> bool:
         return answer.reply.values[::3] == list(self.fills.values())
 
 

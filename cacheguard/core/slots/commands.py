@@ -45,7 +45,7 @@ class State(IntEnum):
     LARGE = 7
 
 
-class Request(Struct):
+class SlotRead(Struct):
     source: Source
     keys: Sequence[str]
     mode: Mode = "peek"
@@ -78,7 +78,7 @@ class Reply(Struct):
     position: bytes = b""
 
 
-class Offer(NamedTuple):
+class Prefill(NamedTuple):
     """Values to store without a fill token."""
 
     source: Source
@@ -90,7 +90,7 @@ class Offer(NamedTuple):
 
 
 # For each key that was stored: its fill token, and for how many milliseconds the caller may hold it.
-Stored = dict[str, tuple[bytes, int]]
+Fills = dict[str, tuple[bytes, int]]
 
 
 class Slots:
@@ -98,10 +98,10 @@ class Slots:
         self._link = link
         self._quotas = quotas
         self._channel = tokens.channel
-        self._unanswered: deque[tuple[Request, str, float]] = deque(maxlen=1000)
+        self._unanswered: deque[tuple[SlotRead, str, float]] = deque(maxlen=1000)
         self.new_token = tokens.new
 
-    def read(self, requests: Sequence[Request], token: str) -> list[Reply]:
+    def read(self, requests: Sequence[SlotRead], token: str) -> list[Reply]:
         """Read slots with their generations. On one server that is one round trip, in the order given."""
         link, asked = self._link, monotonic()
         try:
@@ -117,12 +117,12 @@ class Slots:
             raise
         return list(map(_parse, requests, calls, replies))
 
-    def is_in_order(self, requests: Sequence[Request]) -> bool:
+    def is_in_order(self, requests: Sequence[SlotRead]) -> bool:
         """Return whether each request would be one script, and all would run on one server."""
         return not self._link.sharded and all(len(request.keys) <= BATCH for request in requests)
 
     def _call(
-        self, request: Request, keys: Sequence[str], known: Mapping[str, str], token: str, with_log: bool
+        self, request: SlotRead, keys: Sequence[str], known: Mapping[str, str], token: str, with_log: bool
     ) -> Call:
         source = request.source
         names: list[str] = []
@@ -140,7 +140,7 @@ class Slots:
             names.append(LOG)
         return scripts.READ, names, (options,)
 
-    def _options(self, request: Request, token: str, *layout: object) -> bytes:
+    def _options(self, request: SlotRead, token: str, *layout: object) -> bytes:
         holder, policy = request.holder or self._channel, request.source.options
         return encode(
             (
@@ -157,7 +157,7 @@ class Slots:
             )
         )
 
-    def _read_apart(self, requests: Sequence[Request], token: str) -> list[Reply]:
+    def _read_apart(self, requests: Sequence[SlotRead], token: str) -> list[Reply]:
         """Read the generations that the caller lacks, and then the values in several scripts."""
         link = self._link
         lacking = {
@@ -206,18 +206,18 @@ class Slots:
         token: str,
         stamp: str,
         hold: int = 0,
-        offers: Sequence[Offer] = (),
+        prefills: Sequence[Prefill] = (),
         life: float = 0,
-    ) -> list[Stored]:
+    ) -> list[Fills]:
         """End these fills in one round trip. An empty payload stores nothing.
 
-        Returns what was stored of each offer, and last of `payloads`.
+        Returns what was stored of each prefill, and last of `payloads`.
         """
         calls: list[Call] = []
-        owners: list[tuple[Stored, list[str]]] = []
-        # The offers go first, so that those who wait for the fill find them.
-        parts = [*offers, Offer(source, payloads, stamp, None, hold)]
-        stored: list[Stored] = [{} for _ in parts]
+        owners: list[tuple[Fills, list[str]]] = []
+        # The prefills go first, so that those who wait for the fill find them.
+        parts = [*prefills, Prefill(source, payloads, stamp, None, hold)]
+        stored: list[Fills] = [{} for _ in parts]
         for part, found in zip(parts, stored, strict=True):
             proof = "token" if part is parts[-1] else "checked" if part.position is None else "log"
             position, log = (part.position or b"").decode(), [LOG] * (proof == "log")
@@ -256,7 +256,7 @@ class Slots:
         return [version for reply in self._link.run_all(calls) for version in reply]
 
 
-def _parse(request: Request, call: Call, values: list[Any]) -> Reply:
+def _parse(request: SlotRead, call: Call, values: list[Any]) -> Reply:
     position = values.pop() if len(values) % 3 else b""
     start = len(values) - 3 * len(request.keys)
     if not start:

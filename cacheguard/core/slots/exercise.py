@@ -5,7 +5,7 @@ from msgspec.msgpack import encode
 from cacheguard.conf import Policy, Project
 from cacheguard.core.client.link import Link
 from cacheguard.core.slots import scripts
-from cacheguard.core.slots.commands import Request, Slots
+from cacheguard.core.slots.commands import SlotRead, Slots
 from cacheguard.core.slots.log import InvalidationLog
 from cacheguard.core.slots.quotas import Quotas
 from cacheguard.core.slots.source import Source
@@ -25,7 +25,7 @@ def exercise(link: Link) -> None:
     slots = Slots(link, tokens, Quotas(link, Project(), Workers(), lambda names: None))
     name = f"probe:{token}"
     source = Source(name, "", _POLICY, encode, lambda payload: (), generations=(f"{name}:generation",))
-    slots.read([Request(source, [""], "fill", hold=1)], token)
+    slots.read([SlotRead(source, [""], "fill", hold=1)], token)
     slots.store(source, {"": encode(())}, token, "", hold=1)
     log.lock([name], token)
     log.unlock([name], token, True, {})

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from msgspec import DecodeError, msgpack
 
 from cacheguard.core.client.link import Link
-from cacheguard.core.slots.commands import Request, Slots
+from cacheguard.core.slots.commands import SlotRead, Slots
 from cacheguard.core.slots.source import SENTINEL, CodecError, Source
 
 
-class Stored(NamedTuple):
+class ServedValue(NamedTuple):
     payload: bytes
     fill: bytes
     # Seconds until its logical expiry.
@@ -30,18 +30,18 @@ class SlotState(NamedTuple):
     variants: int
 
 
-def served(slots: Slots, source: Source, keys: Sequence[str]) -> dict[str, Stored]:
+def served(slots: Slots, source: Source, keys: Sequence[str]) -> dict[str, ServedValue]:
     """Return the values and sentinels that a read would be answered with."""
     if not keys:
         return {}
-    (reply,) = slots.read([Request(source, keys, "look")], "")
+    (reply,) = slots.read([SlotRead(source, keys, "look")], "")
     found, parts = {}, iter(reply.values)
     for key, fill, payload, left in zip(keys, parts, parts, parts, strict=False):
         with suppress(CodecError):
             if type(fill) is bytes:
                 if not payload.startswith(SENTINEL):
                     source.unpack(key, payload)
-                found[key] = Stored(payload, fill, left / 1000)
+                found[key] = ServedValue(payload, fill, left / 1000)
     return found
 
 

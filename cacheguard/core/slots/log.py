@@ -17,7 +17,8 @@ from cacheguard.reasons import Reason
 
 LOG = "{log}"
 _KEYS = (LOG, f"{LOG}:leases")
-_WITNESSES = [f"witness:{number}" for number in range(16)]
+# Every release has to spell these alike. `_backup_slots` says what they are for.
+_BACKUP_SLOTS = [f"witness:{number}" for number in range(16)]
 
 LEASE_LENGTH = 0.1
 
@@ -35,7 +36,7 @@ class Wakeup(NamedTuple):
 class Position(NamedTuple):
     epoch: bytes
     entry: int
-    witnessed: list[list[bytes]]
+    backup_versions: list[list[bytes]]
     # Redis's time in milliseconds, when the log ended here.
     time: int = 0
 
@@ -162,18 +163,18 @@ class InvalidationLog:
         try:
             return _deadlines(request, _decode_woken(self._link.run(scripts.POST, _KEYS, [options])))
         except RedisAway:
-            if not (witnesses := list(self._witnesses())):
+            if not (backups := list(self._backup_slots())):
                 raise
         self._link.run_all(
             [
                 (scripts.UNLOCK, [name], self._arguments([name], request, request, False, {}))
-                for name in witnesses
+                for name in backups
             ]
         )
         # Nobody can be woken, so the wait is for any lease that may be live.
         return {Wakeup(request, ""): monotonic() + LEASE_LENGTH} if holders else {}
 
-    def _witnesses(self) -> Iterator[str]:
+    def _backup_slots(self) -> Iterator[str]:
         """Yield slots on other shards than the log's, so that a Cluster can do without that shard.
 
         A writer that can't reach the log empties them all. Each renewal reads the version of one, and takes a
@@ -182,7 +183,7 @@ class InvalidationLog:
         link = self._link
         if link.topology.sharded:
             home = link.node_for(LOG)
-            yield from (name for name in _WITNESSES if link.topology.node_for(link.key(name)) is not home)
+            yield from (name for name in _BACKUP_SLOTS if link.topology.node_for(link.key(name)) is not home)
 
     @property
     def is_up(self) -> bool:
@@ -204,16 +205,16 @@ class InvalidationLog:
         link, channel, known = self._link, self._tokens.channel, seen or Position(b"", 0, [])
         options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry))
         calls: list[Call] = [(scripts.LEASE, _KEYS, [options])]
-        if witness := next(filter(link.is_up, self._witnesses()), ""):
-            calls.append((scripts.VERSIONS, [witness], [self._tokens.new()]))
-        (epoch, head, time, entries), *witnessed = link.run_all(calls)
-        position = Position(epoch, head, witnessed, time)
-        if entries is None or witnessed != known.witnessed:
+        if backup := next(filter(link.is_up, self._backup_slots()), ""):
+            calls.append((scripts.VERSIONS, [backup], [self._tokens.new()]))
+        (epoch, head, time, entries), *backup_versions = link.run_all(calls)
+        position = Position(epoch, head, backup_versions, time)
+        if entries is None or backup_versions != known.backup_versions:
             return position, None
         logged = []
         for source, keys in map(_decode_entry, entries):
             writer, at, request = source.rsplit("\n", 2) if "\n" in source else (source, "0", "")
-            if writer != channel:  # a process drops its own copies as it writes
+            if writer != channel:  # a process drops its own entries as it writes
                 logged.append(Logged(self.names_of(keys), int(at), request))
         return position, logged
 

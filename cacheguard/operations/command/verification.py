@@ -14,7 +14,7 @@ from time import sleep
 from typing import NamedTuple
 
 from cacheguard.core.clock import monotonic
-from cacheguard.core.slots.inspection import Stored, describe, served
+from cacheguard.core.slots.inspection import ServedValue, describe, served
 from cacheguard.core.slots.source import SENTINEL, CodecError, Source, Value, Verdict
 from cacheguard.reads.results import StoredQuery
 from cacheguard.reads.rows import CachedModel, Index
@@ -59,7 +59,7 @@ def _load(index: Index, keys: Sequence[str]) -> dict[str, Value | Verdict]:
     return found
 
 
-def _load_stored(index: Index, values: dict[str, Stored]) -> dict[str, Value | Verdict]:
+def _load_stored(index: Index, values: dict[str, ServedValue]) -> dict[str, Value | Verdict]:
     """Load the rows that these slots stand for, and return them under the same names."""
     keys = {index.key_stored_in(name, stored.payload): name for name, stored in values.items()}
     loaded = _load(index, [key for key in keys if key is not None])
@@ -73,28 +73,28 @@ class Check(ABC):
         self.cached = cached
         self.source = source.by_suffix()
 
-    def served(self, keys: Sequence[str]) -> dict[str, Stored]:
+    def served(self, keys: Sequence[str]) -> dict[str, ServedValue]:
         return served(self.cached.runtime.slots, self.source, keys)
 
     @abstractmethod
-    def kind(self, stored: Stored) -> str: ...
+    def kind(self, stored: ServedValue) -> str: ...
 
     @abstractmethod
-    def key(self, key: str, stored: Stored) -> str: ...
+    def key(self, key: str, stored: ServedValue) -> str: ...
 
     @abstractmethod
-    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+    def compare(self, values: dict[str, ServedValue]) -> dict[str, str]:
         """Return what is wrong, for the values that differ from the database."""
 
 
 class Rows(Check):
-    def kind(self, stored: Stored) -> str:
+    def kind(self, stored: ServedValue) -> str:
         return "sentinels" if stored.payload.startswith(SENTINEL) else "rows"
 
-    def key(self, key: str, stored: Stored) -> str:
+    def key(self, key: str, stored: ServedValue) -> str:
         return f"pk={self.cached.primary.key_stored_in(key, stored.payload)}"
 
-    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+    def compare(self, values: dict[str, ServedValue]) -> dict[str, str]:
         rows = _load_stored(self.cached.primary, values)
         faults = ((key, self._fault(key, stored.payload, rows.get(key))) for key, stored in values.items())
         return {key: fault for key, fault in faults if fault}
@@ -125,17 +125,17 @@ class UniqueMisses(Check):
         super().__init__(cached, index.source)
         self.index = index
 
-    def served(self, keys: Sequence[str]) -> dict[str, Stored]:
+    def served(self, keys: Sequence[str]) -> dict[str, ServedValue]:
         found = super().served(keys)
         return {key: stored for key, stored in found.items() if stored.payload.startswith(SENTINEL)}
 
-    def kind(self, stored: Stored) -> str:
+    def kind(self, stored: ServedValue) -> str:
         return "unique misses"
 
-    def key(self, key: str, stored: Stored) -> str:
+    def key(self, key: str, stored: ServedValue) -> str:
         return f"by {','.join(each.name for each in self.index.key.fields)}"
 
-    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+    def compare(self, values: dict[str, ServedValue]) -> dict[str, str]:
         return dict.fromkeys(_load_stored(self.index, values), "cached as missing, but it exists")
 
 
@@ -144,9 +144,9 @@ class Results(Check):
 
     has_skipped = False
 
-    def served(self, keys: Sequence[str]) -> dict[str, Stored]:
+    def served(self, keys: Sequence[str]) -> dict[str, ServedValue]:
         runtime, source = self.cached.runtime, self.source
-        found: dict[str, Stored] = {}
+        found: dict[str, ServedValue] = {}
         for key in keys:
             payload = describe(runtime.link, source.slot(key), source.variant).payload
             with suppress(CodecError):  # then it is not served either
@@ -158,13 +158,13 @@ class Results(Check):
                     self.has_skipped = True
         return found
 
-    def kind(self, stored: Stored) -> str:
+    def kind(self, stored: ServedValue) -> str:
         return "results"
 
-    def key(self, key: str, stored: Stored) -> str:
+    def key(self, key: str, stored: ServedValue) -> str:
         return f"result {key[:8]}"
 
-    def compare(self, values: dict[str, Stored]) -> dict[str, str]:
+    def compare(self, values: dict[str, ServedValue]) -> dict[str, str]:
         faults = {}
         for key, stored in values.items():
             if query := StoredQuery.of(value := self.source.unpack(key, stored.payload)):

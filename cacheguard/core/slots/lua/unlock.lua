@@ -13,7 +13,7 @@ for i = 1, slots do
   local locks, _, often = writes_of(key, is_written)
   local is_intact = has_waited and (locks[token] or 0) > now
   if is_intact then
-    -- Each holder has dropped its copy or will read the log first, and none was added under the lock.
+    -- Each holder has dropped its entry or will read the log first, and none was added under the lock.
     for _, field in ipairs(listed) do dropped[#dropped + 1] = field end
     redis.call('HSET', key, 'u', just_written[often])
   else
