@@ -1,5 +1,6 @@
 """What differs between platforms and builds of Python."""
 
+import math
 import threading
 import time
 from contextvars import ContextVar, copy_context
@@ -10,6 +11,7 @@ import pytest
 from cacheguard.core.local import lease, tier
 from cacheguard.core.threads import Loop
 from tests.core.support import deafen, hold, set_stock, stock
+from tests.helpers import runtime
 
 pytestmark = pytest.mark.once
 
@@ -39,14 +41,21 @@ def hold_until_the_next_tick(pk):
     deafen()
     hold(pk)
     now = time.monotonic()
+    runtime().lease.renew(math.inf)
     for module in (lease, tier):
         if module.monotonic is time.monotonic:
             module.monotonic = lambda: now
     time.monotonic = lambda: now
 
 
+def servable():
+    local = runtime().local
+    return [key[1] for key in list(local.entries) if key[0] and local.recall(key)]
+
+
 def test_a_lease_ends_on_time_where_the_monotonic_clock_is_coarse(pk, peer):
     holder = peer()
     holder.call(hold_until_the_next_tick, pk)
     set_stock(pk, 2)
+    assert holder.call(servable) == []
     assert holder.call(stock, pk) == 2

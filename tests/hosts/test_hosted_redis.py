@@ -27,7 +27,7 @@ def _patience(configure):
 @pytest.fixture
 def behind(settings, servers, redis):
     def behind(**restrictions):
-        settings.CACHES = cache_at(servers(Service(redis.port, **restrictions)).url)
+        settings.CACHES = cache_at(servers(Service(redis.port, **restrictions)).url, LOCAL=True)
 
     return behind
 
