@@ -106,6 +106,7 @@ class Project:
     redis_bytes: int | None = option(None, COUNT.or_none())
     hot_rate: float = option(5, RATE)
     recipes: bool = option(True, FLAG)
+    deterministic: Collection[str] = option((), NAMES)
     computed_timeout: float = option(60, SECONDS)
     computed_exclude: Collection[str] = option((), PATHS)
     computed_ignore: Collection[str] = option((), NAMES)
