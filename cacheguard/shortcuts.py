@@ -6,11 +6,21 @@
 from collections.abc import Callable, Collection, Iterable
 from inspect import getattr_static
 from time import monotonic
+from typing import NamedTuple
 
 from cacheguard.schema import stock
 
 # Every class that a shortcut has relied on is looked at again this often, in seconds.
 REVIEW_EVERY = 0.05
+
+
+class Skipped(NamedTuple):
+    """Methods of one class that a shortcut runs in place of."""
+
+    owner: type
+    # None means all of them.
+    names: Collection[str] | None = None
+    but: Collection[str] = ()
 
 
 class Shortcut:
@@ -22,8 +32,7 @@ class Shortcut:
         # Causes that were found when the patches were installed, and one that the settings give.
         self.faults: list[str] = []
         self.by_settings = ""
-        # Each class whose methods it skips, with their names. No names means all of them.
-        self.skips: list[tuple[type, Collection[str]]] = []
+        self.skips: list[Skipped] = []
 
     def is_on(self) -> bool:
         """Ask before each use, since another package may patch Django at any time."""
@@ -38,10 +47,11 @@ class Shortcut:
     def causes(self) -> Iterable[str]:
         yield from (each.cause for each in self.needs)
         yield from (*self.faults, self.by_settings)
-        for owner, names in self.skips:
-            for name in names or sorted(stock.foreign_methods(owner)):
-                if module := stock.foreign_module(getattr_static(owner, name, None)):
-                    yield f"{module} has patched {owner.__name__}.{name}"
+        for owner, names, but in self.skips:
+            for name in sorted(stock.foreign_methods(owner).difference(but)):
+                if names is None or name in names:
+                    module = stock.foreign_module(getattr_static(owner, name))
+                    yield f"{module or 'A package'} has patched {owner.__name__}.{name}"
 
 
 SERVING = Shortcut("serving reads")

@@ -1,4 +1,4 @@
-"""Imports point one way: operations -> orm -> core, and backend -> core."""
+"""Imports point one way, and each folder stays small."""
 
 import ast
 import re
@@ -12,12 +12,12 @@ import cacheguard
 pytestmark = pytest.mark.once
 
 PACKAGE = Path(cacheguard.__file__).parent
-SHARED = {"conf", "exceptions", "signals", "reasons"}
-ALLOWED = {
-    **dict.fromkeys(SHARED, frozenset()),
-    "core": SHARED,
-    "backend": SHARED | {"core"},
-}
+# Each may import only those before it. The other modules at the top are the package's face to Django.
+LAYERS = """
+    conf exceptions memo reasons signals core backend schema shortcuts dependencies databases adapters
+    profiling writes reads recipes orm computed models operations patches
+""".split()
+MAX_MODULES = 16
 
 
 def imports(source):
@@ -35,10 +35,24 @@ def imports_of(layer):
     return {(path.name, name) for path in paths for name in imports(path.read_text())}
 
 
-@pytest.mark.parametrize("layer", sorted(ALLOWED))
+@pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
     ours = {(file, name.split(".")[1]) for file, name in imports_of(layer) if name.startswith("cacheguard.")}
-    assert {(file, other) for file, other in ours if other not in ALLOWED[layer] | {layer}} == set()
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    assert {(file, other) for file, other in ours if other not in allowed} == set()
+
+
+def test_no_folder_has_too_many_modules():
+    folders = {path.parent for path in PACKAGE.rglob("*.py")}
+    counts = {folder.name: len(list(folder.glob("[!_]*.py"))) for folder in folders}
+    assert {name: count for name, count in counts.items() if count > MAX_MODULES} == {}
+
+
+def test_only_the_apps_config_imports_the_patches():
+    users = {
+        module for module, source in MODULES.items() if any(".patches." in name for name in imports(source))
+    }
+    assert {module for module in users if not module.startswith("cacheguard.patches")} == {"cacheguard.apps"}
 
 
 @pytest.mark.parametrize("layer", ["core", "backend"])
@@ -97,13 +111,14 @@ def private_uses(source):
             yield "setattr"
 
 
-def test_djangos_private_api_and_every_patch_stay_in_one_folder():
+def test_djangos_private_api_stays_in_the_folders_that_adapt_to_it():
     found = {
         module: uses
         for module, source in MODULES.items()
         if not module.startswith(
             (
                 "cacheguard.adapters",
+                "cacheguard.computed",
                 "cacheguard.recipes",
                 "cacheguard.patches",
                 "cacheguard.databases.base",

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from django.apps import apps
 from django.db.models import ForeignKey, Lookup, Subquery, lookups
 from django.db.models.expressions import Col, RawSQL, Ref
 from django.db.models.functions.datetime import TimezoneMixin
@@ -47,6 +48,7 @@ KNOWN_ATTRIBUTES = frozenset(
     _filtered_relations _lookup_joins _output_field_or_none _output_field_resolved_to_none
     """.split()
 )
+_TAGGIT_RESTRICTION = "taggit.managers.ExtraJoinRestriction"
 _DJANGOS_ATTRIBUTES = frozenset(dir(Query(None)))
 
 
@@ -125,6 +127,9 @@ class _Recorder:
         level.visited[id(node)] = node
         if type(node) is RawSQL and self._visit_link_column(level, node):
             return
+        if f"{type(node).__module__}.{type(node).__name__}" == _TAGGIT_RESTRICTION:
+            self._visit_taggit_restriction(level, node)
+            return
         if (refusal := refusal_of(node)) and not isinstance(node, Subquery):  # see check_template()
             raise refusal
         self.is_static &= is_known_class(type(node))
@@ -159,17 +164,27 @@ class _Recorder:
                 level.fields[table.parent_alias].add(parent_field)
                 own.add(own_field)
 
+    def _visit_taggit_restriction(self, level: _Level, restriction: Any) -> None:
+        """It compares one column of the link table with parameters."""
+        join = level.query.alias_map.get(restriction.alias)
+        models = (each for each in apps.get_models() if join and each._meta.db_table == join.table_name)
+        fields = [each for model in models for each in model._meta.fields if each.column == restriction.col]
+        if not fields:
+            raise Bypass(Reason.UNSUPPORTED_QUERY, "a column of no known table")
+        level.fields[restriction.alias].update(fields)
+        self.is_static = False
+
     def _note_ordering_of(self, model: ModelClass | None) -> None:
         """Django uses a model's own ordering by default, and for an ordering by a relation to it."""
         self.orderings.append(model and model._meta.ordering)
 
     def _visit_link_column(self, level: _Level, raw: RawSQL) -> bool:
-        """Recognise the `extra(select=)` by which a many-to-many prefetch selects its link table's key."""
+        """Recognise the `extra(select=)` by which a prefetch selects a column of its link table."""
         quote = self.connection.ops.quote_name
         for alias, join in level.query.alias_map.items():
             if isinstance(join, Join) and alias == join.table_name and level.query.alias_refcount[alias]:
                 for each in _joined_model(join)._meta.local_concrete_fields:
-                    if each.is_relation and raw.sql == f"{quote(alias)}.{quote(str(each.column))}":
+                    if raw.sql == f"{quote(alias)}.{quote(str(each.column))}":
                         level.fields[alias].add(each)
                         return True
         return False

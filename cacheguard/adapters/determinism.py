@@ -5,6 +5,9 @@ They are listed by name, so that whatever a future Django adds goes to the datab
 
 from functools import cache, lru_cache
 
+from django.utils.module_loading import import_string
+
+from cacheguard import conf
 from cacheguard.core.errors import Bypass
 from cacheguard.reasons import Reason
 from cacheguard.schema.stock import foreign_methods, is_djangos, is_stock
@@ -50,6 +53,13 @@ _DETERMINISTIC = frozenset(
     RangeStartsWith UpperInclusive UpperInfinite
     """.split()
 )
+# Methods of a query or its compiler that have done their work by the time that we are asked for its rows.
+ALREADY_RUN = frozenset(
+    """
+    _add_q add_annotation add_filter add_ordering add_q build_filter build_lookup execute_sql get_aggregation
+    get_count has_results set_values
+    """.split()
+)
 _VOLATILE = frozenset({"AnyValue", "Now", "Random", "RandomUUID", "TransactionNow", "UUID4", "UUID7"})
 _RAW = frozenset({"ExtraWhere", "RawSQL"})
 _MODULES = ("django.db.models.", "django.contrib.postgres.")
@@ -71,7 +81,9 @@ def _is_vouched_for(kind: type) -> bool:
 
 @cache
 def _vouched_for() -> frozenset[str]:
-    return frozenset()
+    return frozenset(
+        f"{kind.__module__}.{kind.__qualname__}" for kind in map(import_string, conf.project().deterministic)
+    )
 
 
 def forget_classes() -> None:
@@ -81,6 +93,8 @@ def forget_classes() -> None:
 
 @lru_cache(maxsize=2000)
 def _reason_against(kind: type) -> Reason | None:
+    if _is_vouched_for(kind):
+        return None
     if foreign_methods(kind):
         return Reason.UNKNOWN
     for base in kind.__mro__:
@@ -99,7 +113,7 @@ def refusal_of(node: object) -> Bypass | None:
     """Return why this node, whatever is inside it, keeps its query from being cached."""
     kind: type = type(node)
     reason = _reason_against(kind)
-    if reason is None and _has_own_sql(node):
+    if reason is None and _has_own_sql(node) and not _is_vouched_for(kind):
         reason = Reason.UNKNOWN
     return Bypass(reason, f"{kind.__name__}()") if reason else None
 
@@ -116,5 +130,5 @@ def _has_own_sql(node: object) -> bool:
 
 def require_stock(kind: type) -> None:
     """Refuse a query or a compiler whose class is another package's. It may add anything to the SQL."""
-    if not is_stock(kind):
+    if not is_stock(kind, but=ALREADY_RUN):
         raise Bypass(Reason.UNSUPPORTED_QUERY, f"{kind.__module__}.{kind.__name__}")

@@ -31,7 +31,7 @@ from cacheguard.recipes import aggregates
 from cacheguard.recipes.deferred import DeferredQuery
 from cacheguard.recipes.plans import plan_by_recipe
 from cacheguard.recipes.state import state_of
-from cacheguard.schema.stock import foreign_methods, is_djangos
+from cacheguard.schema.stock import foreign_methods
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Hints
 from cacheguard.shortcuts import RECIPES, SERVING
@@ -89,7 +89,7 @@ def _execute_in_cache(
     if more or options or result_type not in (MULTI, SINGLE):
         raise Bypass(Reason.UNSUPPORTED_QUERY, "an argument of execute_sql()")
     require_stock(type(compiler))
-    if not is_djangos(compiler, "as_sql"):
+    if "as_sql" in vars(compiler):
         raise Bypass(Reason.UNSUPPORTED_QUERY, "a compiler whose as_sql() was replaced")
     elide_empty = vars(compiler)["elide_empty"]
     served = _serve(query, compiler.connection.alias, elide_empty, chunk_size if chunked_fetch else None)

@@ -40,17 +40,15 @@ class Patch(NamedTuple):
         return f"{self.owner.__name__.rpartition('.')[2]}.{self.name}"
 
     def install(self) -> None:
-        if fault := self._fault():
-            self.shortcut.faults.append(fault)
-        else:
-            wrap(self.owner, self.name, self.around)
-
-    def _fault(self) -> str:
         found = inspect.getattr_static(self.owner, self.name, None)
-        if found is None:
-            return f"this Django has no {self}"
+        if found is None or not self._fits(found):
+            self.shortcut.faults.append(f"this Django has no {self}({', '.join(self.signature.split())})")
+            return
         if self.stands_in and (module := foreign_module(found)):
-            return f"{module} has patched {self}"
+            self.shortcut.faults.append(f"{module} has patched {self}")
+        wrap(self.owner, self.name, self.around)
+
+    def _fits(self, found: Any) -> bool:
         expected = self.signature.split()
         parameters = inspect.signature(getattr(found, "__func__", found)).parameters.values()
         names = [each.name for each in parameters]
@@ -58,6 +56,4 @@ class Patch(NamedTuple):
         if any(each.kind is each.VAR_POSITIONAL for each in parameters):
             names = expected
         # The first is `self`, by whatever name.
-        return (
-            "" if names[1 : len(expected)] == expected[1:] else f"{self} has other parameters than expected"
-        )
+        return names[1 : len(expected)] == expected[1:]

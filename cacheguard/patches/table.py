@@ -1,6 +1,6 @@
 """Every patch, what it expects of Django, and what each shortcut skips. docs/patches.md explains them."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import django
@@ -14,26 +14,25 @@ from django.db.models.query import ModelIterable
 from django.db.models.query_utils import RegisterLookupMixin
 from django.db.models.sql import Query, RawQuery
 from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
-from django.db.models.sql.datastructures import Join
+from django.db.models.sql.datastructures import BaseTable, Join
 from django.db.models.sql.where import WhereNode
 
 from cacheguard import shortcuts
-from cacheguard.adapters.determinism import forget_classes
+from cacheguard.adapters.determinism import ALREADY_RUN, forget_classes
 from cacheguard.patches import compilers, key_get, models, querysets, requests, writes
 from cacheguard.patches.patching import Patch
 from cacheguard.reads.by_query import forget_analyses
 from cacheguard.recipes.plans import forget_plans
 from cacheguard.recipes.recipe import forget_recipes
-from cacheguard.shortcuts import KEY_GET, NAMED_WRITES, RECIPES, SERVING, Shortcut
+from cacheguard.shortcuts import KEY_GET, NAMED_WRITES, RECIPES, SERVING, Skipped
 
 # The feature releases that the tests and Django's own suite have been run on.
 TESTED = ((5, 2), (6, 0), (6, 1))
 
-# The classes whose methods a shortcut runs in place of. No names means all of them.
-SKIPS: dict[Shortcut, list[tuple[type, Collection[str]]]] = {
-    SERVING: [(SQLCompiler, ())],
-    RECIPES: [(Query, ()), (SQLCompiler, ("execute_sql",))],
-    KEY_GET: [(QuerySet, key_get.SKIPPED), (ModelIterable, ("__iter__",))],
+SKIPS = {
+    SERVING: [Skipped(each, but=ALREADY_RUN) for each in (Query, SQLCompiler, WhereNode, BaseTable, Col)],
+    RECIPES: [Skipped(Query), Skipped(SQLCompiler)],
+    KEY_GET: [Skipped(QuerySet, key_get.SKIPPED), Skipped(ModelIterable)],
 }
 # The classes that packages patch most. These are looked at on every read.
 WATCHED = (Query, SQLCompiler, WhereNode, Join, Col, Lookup, BuiltinLookup, Exact, ForeignObject)

@@ -54,7 +54,7 @@ def can_be_shared(value: Any, seen: set[int] | None = None) -> bool:
     if issubclass(kind, type):
         return issubclass(value, Model) or is_known_class(value)
     if issubclass(kind, Field | ForeignObjectRel):  # without a model, it is an expression's output_field
-        return hasattr(value, "model") or is_known_class(kind)
+        return hasattr(value, "model") or (is_known_class(kind) and "instance_lookups" not in vars(value))
     seen.add(id(value))
     return (
         is_known_class(kind)

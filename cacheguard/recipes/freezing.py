@@ -16,7 +16,7 @@ from django.db.models.expressions import BaseExpression
 from django.db.models.sql import Query
 
 from cacheguard.adapters.determinism import is_known_class
-from cacheguard.recipes.contents import COLLECTIONS, DERIVED
+from cacheguard.recipes.contents import COLLECTIONS, DERIVED, can_be_shared
 from cacheguard.recipes.state import RECIPE, VALUES, state_of
 from cacheguard.schema.stock import is_djangos
 
@@ -105,7 +105,7 @@ def _freeze_other(value: Any, values: list[object] | None) -> Hashable:
         return _freeze_query(value, values)
     if issubclass(kind, Field) and hasattr(value, "model"):  # it lives as long as its model
         return Field, id(value)
-    if issubclass(kind, Field) and is_known_class(kind):  # an expression's output_field
+    if issubclass(kind, Field) and can_be_shared(value):  # an expression's output_field
         return Field, id(kind), freeze(value.deconstruct()[2:])
     if issubclass(kind, BaseExpression | F) and is_known_class(kind):
         state = vars(value).copy()  # another thread may be adding a cached property to it

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from django.conf import settings
 
-from cacheguard.schema.stock import is_djangos
+from cacheguard.schema.stock import is_djangos, is_stock
 from cacheguard.schema.types import Field, ModelClass
 
 Options = Mapping[str, object]
@@ -60,5 +60,5 @@ def why_not_cacheable(model: ModelClass) -> str:
 
 def has_stock_lookups(field: Field) -> bool:
     """Return whether `exact` and `in` on this field are SQL's plain comparisons."""
-    modules = {getattr(field.get_lookup(name), "__module__", "") for name in ("exact", "in")}
-    return all(module.startswith("django.db.models.") and module.endswith("lookups") for module in modules)
+    found = [field.get_lookup(name) for name in ("exact", "in")]
+    return all(each and each.__module__.endswith("lookups") and is_stock(each) for each in found)

@@ -11,8 +11,8 @@ MAX_CLASSES = 10_000
 
 # The code that Django decorates its own methods with, and our wrappers. What they wrap is looked at too.
 _TRUSTED = frozenset({"django", "cacheguard", "builtins", "contextlib", "functools"})
-# These can't change what a query means. `execute_sql` has a check of its own, in the table of patches.
-_HARMLESS = frozenset({"__annotate_func__", "__class_getitem__", "__repr__", "__str__", "execute_sql"})
+# These can't change what a query means.
+_HARMLESS = frozenset({"__annotate_func__", "__class_getitem__", "__repr__", "__str__"})
 _HOLDERS = {classmethod: "__func__", staticmethod: "__func__", property: "fget"}
 _HOLDERS |= {partial: "func", partialmethod: "func", cached_property: "real_func"}
 
@@ -64,9 +64,9 @@ def is_djangos(instance: object, *methods: str) -> bool:
     return foreign_methods(type(instance)).isdisjoint(methods) and vars(instance).keys().isdisjoint(methods)
 
 
-def is_stock(kind: type) -> bool:
-    """Return whether Django defines the class, and nobody else has changed it."""
-    return kind.__module__.startswith("django.") and not foreign_methods(kind)
+def is_stock(kind: type, but: frozenset[str] = frozenset()) -> bool:
+    """Return whether Django defines the class, and nobody else has changed any method but these."""
+    return kind.__module__.startswith("django.") and foreign_methods(kind) <= but
 
 
 def has_changed() -> bool:

@@ -7,7 +7,9 @@ import pytest
 from django.db.models import (
     DateTimeField,
     Exists,
+    F,
     Func,
+    Lookup,
     Q,
     QuerySet,
     Subquery,
@@ -22,7 +24,7 @@ from cacheguard import explain
 from cacheguard.schema.fragments import tables_in
 from tests.app.models import Book, Item, Sale
 from tests.helpers import queries
-from tests.reads.oracle import assert_cached, assert_not_served
+from tests.reads.oracle import assert_cached, assert_not_served, assert_served
 from tests.reads.test_queries import books, ordered  # noqa: F401
 from tests.reads.zoo.models import Specimen
 
@@ -170,3 +172,31 @@ def test_a_result_over_the_limit_in_bytes_costs_one_query(configure):
         with queries() as seen:
             assert len(ordered()) == 6
         assert len(seen) == 1
+
+
+class Doubled(Func):
+    template = "(2 * %(expressions)s)"
+
+
+class Odd(Lookup):
+    lookup_name = "odd"
+
+    def as_sql(self, compiler, connection):
+        sql, params = self.process_lhs(compiler, connection)
+        return f"{sql} %% 2 = 1", params
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: list(Book.objects.annotate(n=Doubled("stock")).order_by("pk").values_list("n")),
+        lambda: list(Book.objects.order_by(Doubled("stock").desc(), "pk")),
+        lambda: Book.objects.filter(Odd(F("stock"), True)).count(),
+    ],
+)
+def test_a_project_can_vouch_for_its_own_expressions(configure, read):
+    assert_not_served(read)
+    configure(DETERMINISTIC=[f"{__name__}.Doubled", f"{__name__}.Odd"])
+    assert_served(read)
+    Book.objects.filter(pk=1).update(stock=F("stock") + 101)
+    assert_served(read)

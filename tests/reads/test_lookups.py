@@ -217,3 +217,9 @@ def test_other_conditions_are_the_databases(items):
     ]:
         for rows in (Item.objects.filter(condition), Item.objects.exclude(condition)):
             assert_right(lambda: list(rows.filter(pk__in=[1, 2, 3]).order_by("pk")))
+
+
+def test_a_deferred_field_is_loaded_from_the_cache(items):
+    assert_served(lambda: Item.objects.only("name").get(pk=1).stock)
+    Item.objects.filter(pk=1).update(stock=77)
+    assert Item.objects.only("name").get(pk=1).stock == 77

@@ -37,6 +37,7 @@ def queries_of_right_answers(both, package):
     (answers, queries), (expected, plain_queries) = in_both(both, child.play, package)
     assert answers == expected
     assert plain_queries
+    assert [each for each in expected if isinstance(each, tuple) and each[0].endswith("Error")] == []
     return queries
 
 
@@ -47,14 +48,15 @@ def both(database_server):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("package", ["modeltranslation", "money", "polymorphic"])
+@pytest.mark.parametrize("package", ["modeltranslation", "money", "polymorphic", "taggit"])
 def test_a_packages_reads_are_served_and_follow_its_writes(both, package):
     assert queries_of_right_answers(both, package) == []
 
 
 @pytest.mark.once
-def test_a_package_with_a_query_class_of_its_own_is_left_to_the_database(both):
-    assert queries_of_right_answers(both, "safedelete")
+@pytest.mark.parametrize("package", ["safedelete", "tree_queries", "cte", "queryable_properties"])
+def test_a_package_with_a_query_class_of_its_own_is_left_to_the_database(both, package):
+    assert queries_of_right_answers(both, package)
 
 
 @pytest.mark.once

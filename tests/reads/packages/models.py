@@ -2,7 +2,11 @@ from django.conf import settings
 from django.db import models
 from djmoney.models.fields import MoneyField
 from polymorphic.models import PolymorphicModel
+from queryable_properties.managers import QueryablePropertiesManager
+from queryable_properties.properties import AnnotationProperty
 from safedelete.models import SOFT_DELETE_CASCADE, SafeDeleteModel
+from taggit.managers import TaggableManager
+from tree_queries.models import TreeNode
 
 
 class Thread(SafeDeleteModel):
@@ -39,6 +43,29 @@ class Animal(PolymorphicModel):
 
 class Cat(Animal):
     lives = models.IntegerField(default=9)
+
+
+class Node(TreeNode):
+    rank = models.IntegerField(default=0)
+
+    class Meta:
+        ordering = ["rank"]
+
+
+class Grant(models.Model):
+    node = models.ForeignKey(Node, models.CASCADE)
+    user = models.CharField(max_length=50)
+
+
+class Release(models.Model):
+    major = models.IntegerField()
+    next_major = AnnotationProperty(models.F("major") + 1)
+
+    objects = QueryablePropertiesManager()
+
+
+class Photo(models.Model):
+    tags = TaggableManager()
 
 
 if settings.DATABASES["default"]["ENGINE"] == "psqlextra.backend":

@@ -4,11 +4,12 @@ import pickle
 
 from django.db.models import Count, F, Sum
 from django.utils import translation
+from django_cte import CTE, with_cte
 from djmoney.money import Money
 from safedelete import HARD_DELETE
 
 from tests.reads.packages import models
-from tests.reads.packages.models import Animal, Cat, Fare, Page, Post, Thread
+from tests.reads.packages.models import Animal, Cat, Fare, Grant, Node, Page, Photo, Post, Release, Thread
 
 
 def revived(queryset):
@@ -53,6 +54,68 @@ def modeltranslation():
         ),
         translation.override("de")(lambda: Page.objects.filter(pk=2).update(title="Zaun")),
         lambda: Page.objects.filter(pk=1).update(title="Haus", title_de="Heim"),
+    ]
+
+
+def tree_queries():
+    reads = [
+        lambda: list(Node(pk=1).descendants().filter(grant__user="ann")),
+        lambda: list(Node.objects.with_tree_fields()[:3]),
+        lambda: Node.objects.get(pk=2).ancestors().count(),
+    ]
+    return reads, [
+        lambda: [
+            Node.objects.create(pk=pk, parent_id=up, rank=-pk) for pk, up in enumerate([None, 1, 1, 2], 1)
+        ],
+        lambda: Grant.objects.create(pk=1, node_id=4, user="ann"),
+        lambda: Grant.objects.all().delete(),
+        lambda: Node.objects.filter(pk=2).update(parent=3),
+    ]
+
+
+def cte():
+    def busiest():
+        counts = CTE(Grant.objects.values("user").annotate(n=Count("pk")), name="counts")
+        return with_cte(counts, select=counts.join(Grant, user=counts.col.user).annotate(n=counts.col.n))
+
+    def granted():
+        users = CTE(Grant.objects.filter(user="bob").values("node_id"), name="users")
+        return with_cte(users, select=Node).filter(pk__in=users.queryset().values("node_id"))
+
+    reads = [lambda: list(busiest().filter(n__gt=1).order_by("pk")), lambda: list(granted())]
+    return [*reads, lambda: granted().count()], [
+        lambda: Node.objects.create(pk=11),
+        lambda: [Grant.objects.create(pk=pk, node_id=11, user="bob") for pk in (11, 12)],
+        lambda: Grant.objects.filter(pk__in=[11, 12]).update(user="eve"),
+    ]
+
+
+def queryable_properties():
+    reads = [
+        lambda: Release.objects.get(pk=1),
+        lambda: list(Release.objects.filter(next_major=2)),
+        lambda: [each.next_major for each in Release.objects.select_properties("next_major")],
+    ]
+    return reads, [lambda: Release.objects.create(pk=1, major=1), lambda: Release.objects.update(major=2)]
+
+
+def taggit():
+    def names(photo):
+        return sorted(tag.name for tag in photo.tags.all())
+
+    reads = [
+        lambda: list(Photo.objects.filter(tags__name="sea").order_by("pk")),
+        lambda: Photo.objects.filter(tags__name__in=["sea", "sky"]).distinct().count(),
+        lambda: [names(each) for each in Photo.objects.prefetch_related("tags").order_by("pk")],
+        lambda: names(Photo(pk=1)),
+    ]
+    links = Photo.tags.through.objects
+    return reads, [
+        lambda: [Photo.objects.create(pk=pk).tags.add("sea") for pk in (1, 2)],
+        lambda: Photo(pk=1).tags.add("sky"),
+        lambda: Photo(pk=2).tags.remove("sea"),
+        lambda: links.filter(tag__name="sky").update(object_id=2),
+        lambda: links.filter(object_id=1).update(content_type=links.first().content_type_id - 1),
     ]
 
 

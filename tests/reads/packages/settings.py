@@ -4,7 +4,13 @@ import json
 import os
 
 DATABASES = {"default": json.loads(os.environ["PACKAGES_DATABASE"])}
-INSTALLED_APPS = ["modeltranslation", "djmoney", "django.contrib.contenttypes", "tests.reads.packages"]
+INSTALLED_APPS = [
+    "modeltranslation",
+    "djmoney",
+    "taggit",
+    "django.contrib.contenttypes",
+    "tests.reads.packages",
+]
 if os.environ["PACKAGES_GUARDED"]:
     INSTALLED_APPS.append("cacheguard")
     CACHES = {

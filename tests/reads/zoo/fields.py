@@ -3,6 +3,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from django.db import models
+from django.utils.translation import get_language
 
 currency = ContextVar("currency", default="EUR")
 
@@ -39,3 +40,10 @@ class PointsField(models.Field):
 
     def db_type(self, connection):
         return "int4multirange"
+
+
+class TranslatedField(models.JSONField):
+    """`__current` is one of Django's own transforms, for the key of the active language."""
+
+    def get_transform(self, name):
+        return super().get_transform(get_language() if name == "current" else name)

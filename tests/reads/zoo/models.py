@@ -7,6 +7,7 @@ from django.contrib.postgres import fields as postgres
 from django.contrib.postgres.search import SearchVectorField
 from django.db import connection, models
 from django.db.models.functions import Now
+from django.utils.functional import lazy
 from django.utils.translation import get_language
 from mptt.managers import TreeManager
 from mptt.models import MPTTModel, TreeForeignKey
@@ -16,7 +17,7 @@ from treebeard.mp_tree import MP_Node, MP_NodeManager
 from treebeard.ns_tree import NS_Node, NS_NodeManager
 
 from cacheguard import GuardedManager, GuardedQuerySet
-from tests.reads.zoo.fields import BasketField, PointsField, PriceField, ShoutingField
+from tests.reads.zoo.fields import BasketField, PointsField, PriceField, ShoutingField, TranslatedField
 
 # MariaDB's default collation ignores case already.
 NO_CASE = None if connection.vendor == "mysql" else "nocase"
@@ -287,6 +288,36 @@ class Label(models.Model):
     subject = GenericForeignKey()
 
     objects = GuardedManager(queries=True)
+
+
+class Team(models.Model):
+    members = models.ManyToManyField(Account, through="Membership", related_name="teams")
+
+    objects = GuardedManager(queries=True)
+
+
+class Membership(models.Model):
+    team = models.ForeignKey(Team, models.CASCADE)
+    account = models.ForeignKey(Account, models.CASCADE)
+    role = models.CharField(max_length=50)
+
+    objects = GuardedManager(queries=True)
+
+
+class Phrase(models.Model):
+    text = TranslatedField(default=dict)
+    code = models.CharField(max_length=5, default="")
+
+    objects = GuardedManager(queries=True)
+
+
+class SortedPhrase(Phrase):
+    class Meta:
+        proxy = True
+        ordering = [
+            models.Case(models.When(code=lazy(get_language, str)(), then=0), default=1),
+            "pk",
+        ]
 
 
 class Poster(models.Model):
