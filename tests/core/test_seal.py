@@ -137,3 +137,8 @@ def test_pins_outlast_a_rotation_and_those_of_an_earlier_release_are_sealed(conf
 def test_a_concealed_key_is_revealed_only_by_its_own_secret(key):
     concealed = Seal("one").conceal(key)
     assert (Seal("one").reveal(concealed), Seal("two").reveal(concealed)) == (key, None)
+
+
+@pytest.mark.once
+def test_a_text_keys_slot_keeps_its_name_so_that_releases_invalidate_each_other(configure):
+    assert slot_key(Tag, "token").endswith(b":app_tag:row:2ff2398a2c7d6205cfe389d1491feb95")
