@@ -10,6 +10,7 @@ from cacheguard.core.errors import RedisAway
 from cacheguard.core.late_writes import LateWrites
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.local.tier import LocalTier
+from cacheguard.core.slots import scripts
 from cacheguard.core.slots.log import LOG, InvalidationLog, Rows, Wakeup
 from cacheguard.core.slots.quotas import QUOTA_PREFIX
 from cacheguard.core.slots.tokens import Tokens
@@ -17,6 +18,9 @@ from cacheguard.core.slots.tokens import Tokens
 EXTEND_AFTER = 3.0
 # A process that stood still this long while it took a lock can't count on that lock any more.
 STALLED = 5.0
+# A lock that was never released is disowned from this age on, when a call that timed out has arrived if it
+# ever will, and until the age at which Redis forgets it. A process keeps so many of them in mind.
+DISOWN_FROM, DISOWN_UNTIL, MAX_ORPHANS = 8.0, 70.0, 1000
 
 # The last two are the cache API's.
 _NOT_SLOTS = ("{fleet", LOG, QUOTA_PREFIX, "fill:", "signal:")
@@ -33,6 +37,10 @@ class WriteLock:
         self._listener = writers.listener
         self._held = writers.held
         self._late = writers.late
+        self._link = writers.link
+        self._orphans = writers.orphans
+        # Whether Redis may have this lock.
+        self._is_sent = False
         self._extended = monotonic()
         self._extending = threading.Lock()
         self._has_waited = False
@@ -67,6 +75,7 @@ class WriteLock:
 
     def _lock_and_wait(self) -> None:
         self._has_waited, self._extended = False, monotonic()
+        self._is_sent |= not self._link.breaker.is_open
         revoked = self._log.lock(self._names, self._token)
         self._names = revoked.names
         self.had_rows |= revoked.had_rows
@@ -90,7 +99,22 @@ class WriteLock:
         """Leave the lock to run out."""
         with self._extending:
             self._held.discard(self)
+        self._orphan()
         self._local.revoke(self._names)
+
+    def _orphan(self) -> None:
+        if self._is_sent and len(self._orphans) < MAX_ORPHANS:
+            self._orphans.add(self)
+
+    def disown_if_due(self) -> None:
+        """Redis honours a lock past its deadline while its process is connected, unless it is told this."""
+        age, names = monotonic() - self._extended, self._names
+        if DISOWN_FROM < age < DISOWN_UNTIL:
+            size = 1 if self._link.sharded else scripts.BATCH
+            batches = (names[at : at + size] for at in range(0, len(names), size))
+            self._link.run_all([(scripts.DISOWN, batch, [self._token]) for batch in batches])
+        if age > DISOWN_FROM:
+            self._orphans.discard(self)
 
     def release(self, rows: Rows | None = None) -> None:
         """Unlock, and store the committed `rows` in those slots that had a row and saw no other writer."""
@@ -99,6 +123,9 @@ class WriteLock:
                 self._held.discard(self)
             revoked = self._log.unlock(self._names, self._token, self._has_waited, rows or {})
             self._names, self.stored = revoked.names, revoked.stored
+        except BaseException:
+            self._orphan()
+            raise
         finally:
             self._local.revoke(self._names)
         if revoked.is_logged:  # the lock was lost, ran out or was never taken
@@ -112,7 +139,7 @@ class Writers:
     def __init__(
         self, link: Link, tokens: Tokens, log: InvalidationLog, local: LocalTier, listener: Listener
     ) -> None:
-        self._link = link
+        self.link = link
         self.tokens = tokens
         self.log = log
         self.local = local
@@ -120,6 +147,8 @@ class Writers:
         self.late = LateWrites(link)
         # The watchdog extends these.
         self.held: set[WriteLock] = set()
+        # And it disowns these, which were not released.
+        self.orphans: set[WriteLock] = set()
 
     def lock(self, names: Iterable[str]) -> WriteLock:
         return WriteLock(self, names)
@@ -139,7 +168,7 @@ class Writers:
 
     def clear(self) -> None:
         """Drop every cached value, in every process. Writers' locks and the fleet's figures stay."""
-        for batch in self._link.scan():
+        for batch in self.link.scan():
             if names := [name for name in batch if not name.startswith(_NOT_SLOTS)]:
                 self.empty(names)
         self.local.clear()
@@ -148,3 +177,6 @@ class Writers:
         for lock in tuple(self.held):
             with suppress(RedisAway):
                 lock.extend_if_due()
+        for lock in tuple(self.orphans):
+            with suppress(RedisAway):
+                lock.disown_if_due()

@@ -20,6 +20,7 @@ from tests.core.support import (
     set_stock,
     slow_write,
     stock,
+    subscribe,
     warm,
 )
 from tests.helpers import cached, runtime, slot_key
@@ -70,9 +71,47 @@ def write_without_watchdog(pk, *points):
 
 
 @once
+def test_a_writer_that_stands_still_keeps_its_lock_for_as_long_as_it_is_connected(peer, pk, client):
+    writer = peer()
+    writer.call(subscribe)
+    writer.start(write_without_watchdog, pk, "locked", "committed")
+    writer.wait_at("locked")
+    writer.freeze()
+    run_out_locks(client, slot_key(Item, pk))
+    assert stock(pk) == 1
+    writer.thaw()
+    writer.resume()
+    writer.wait_at("committed")
+    assert outcome(pk) == (2, "database", "write lock")
+    writer.kill()
+    assert_heals(pk, 2)
+
+
+@once
+def test_a_lock_that_a_live_process_has_given_up_runs_out(pk, client, monkeypatch):
+    subscribe()
+    key = slot_key(Item, pk)
+    lock = runtime().write_lock([key.decode().removeprefix(runtime().link.prefix)])
+    lock.acquire()
+    lock.abandon()
+    monkeypatch.setattr(write_lock, "DISOWN_FROM", 0)
+    runtime().writers.extend()
+    assert outcome(pk) == (1, "database", "write lock")
+    run_out_locks(client, key)
+    assert outcome(pk) == (1, "database", "miss")
+
+
+def write_cut_off(pk, *points):
+    subscribe()
+    runtime().listener.loop.stop()
+    wait_until(lambda: not runtime().listener.is_subscribed, "the subscription's end")
+    write_without_watchdog(pk, *points)
+
+
+@once
 def test_a_commit_that_outlasts_its_lock_leaves_the_old_row_for_a_second_only(peer, pk, client):
     writer = peer()
-    writer.start(write_without_watchdog, pk, "locked", "committed")
+    writer.start(write_cut_off, pk, "locked", "committed")
     writer.wait_at("locked")
     run_out_locks(client, slot_key(Item, pk))
     hold(pk)
@@ -147,4 +186,6 @@ def test_a_writer_that_stalled_until_its_lock_ran_out_locks_again_before_it_comm
     ):
         held.acquire()
     assert outcome(pk) == (1, "database", "write lock")
+    (deadline,) = msgpack.decode(client.hget(key, "w")).values()
+    assert deadline > 1000 * client.time()[0] + 5000
     held.release()

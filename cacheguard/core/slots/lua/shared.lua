@@ -44,8 +44,14 @@ local function current(key, value_name, meta_name, expected)
   if deadline == 0 or deadline > now then return fill, found[1], tonumber(due), deadline end
 end
 
+-- Whether a lock's process still listens here. A token starts with the last 12 characters of that channel.
+local function is_connected(token)
+  local channel = (string.match(KEYS[1], '^.-:cg:') or '') .. 'to:' .. string.sub(token, 1, 12)
+  return (redis.pcall('PUBSUB', 'NUMSUB', channel)[2] or 0) > 0
+end
+
 -- From a slot's w field: the locks that still matter, whether one is live, and whether one ran out lately, so
--- that its COMMIT may yet land.
+-- that its COMMIT may yet land. A process that has not died may only be standing still, so its lock stays live.
 local function locks_in(packed)
   local locks, live, doubtful = {}, false, false
   if packed then
@@ -53,7 +59,7 @@ local function locks_in(packed)
     for token, deadline in pairs(ok and type(found) == 'table' and found or {}) do
       if type(deadline) == 'number' and deadline + DOUBT > now then
         locks[token] = deadline
-        if deadline > now then live = true else doubtful = true end
+        if deadline > now or is_connected(token) then live = true else doubtful = true end
       end
     end
   end
