@@ -8,13 +8,14 @@ ARGS ?=
 BIN := $(VENV)/bin
 BENCH := $(VENV)-bench
 
-.PHONY: bench bench-check help chaos demo flash-sale test lint redis
+.PHONY: bench bench-check help chaos conformance demo flash-sale test lint redis
 
 help:
 	@echo "make demo        serve the shop on 127.0.0.1 (PORT=$(PORT))"
 	@echo "make flash-sale  send a crowd at the running demo, with and without the cache"
 	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
 	@echo "make chaos       check every read while processes and Redis fail (ARGS=--help)"
+	@echo "make conformance run Django's and other packages' tests with and without the cache (ARGS=--help)"
 	@echo "make bench       measure it beside the plain ORM and other caches, on PostgreSQL (ARGS=--help)"
 	@echo "make bench-check compare a django-oscar shop's pages with plain Django's, and count their SELECTs"
 	@echo "make lint        run ruff and mypy"
@@ -30,6 +31,9 @@ test: redis $(VENV)/requirements-dev.installed
 
 chaos: redis $(VENV)/requirements-dev.installed
 	@$(BIN)/python -m chaos $(ARGS)
+
+conformance: redis $(VENV)/requirements-dev.installed
+	@$(BIN)/python -m conformance $(ARGS)
 
 lint: $(VENV)/requirements-dev.installed
 	$(BIN)/ruff check .
