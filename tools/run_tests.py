@@ -9,16 +9,15 @@ from functools import partial
 from tools.servers import DATABASE_SERVERS, ServerError
 
 
-def installed_databases() -> list[str]:
-    names = []
+def missing_databases() -> dict[str, str]:
+    """Return the databases that can't be tested on here, each with the reason."""
+    missing = {}
     for name, server in DATABASE_SERVERS.items():
         try:
             server.programs()
         except ServerError as error:
-            print(f"Not testing on {name}: {error}")
-        else:
-            names.append(name)
-    return names
+            missing[name] = str(error)
+    return missing
 
 
 def run_pytest(database: str, arguments: list[str], *, live: bool) -> subprocess.CompletedProcess[str]:
@@ -31,8 +30,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--db", action="append", choices=DATABASE_SERVERS, help="default: all installed")
     options, arguments = parser.parse_known_args()
-    first, *others = options.db or installed_databases()
-    sys.stdout.flush()
+    missing = {} if options.db else missing_databases()
+    first, *others = options.db or [name for name in DATABASE_SERVERS if name not in missing]
 
     # The first run shows its progress; the others' output waits its turn.
     with ThreadPoolExecutor(1) as pool:
@@ -47,6 +46,8 @@ def main() -> int:
 
     outcomes = {0: "passed", 5: "no tests"}  # pytest's exit codes
     print("\n" + ", ".join(f"{name}: {outcomes.get(code, 'FAILED')}" for name, code in codes.items()))
+    for name, reason in missing.items():
+        print(f"Skipped {name}: {reason}")
     return 0 if 0 in codes.values() and set(codes.values()) <= outcomes.keys() else 1
 
 
