@@ -6,7 +6,7 @@ from django.core.cache import cache
 from cacheguard.core.slots.budget import DEFAULT_BYTES, Memory, budget_for
 from tests.app.models import Book, Item
 from tests.core.support import outcome, stock, warm
-from tests.helpers import runtime
+from tests.helpers import runtime, tier_of
 from tools.servers import wait_until
 
 pytestmark = pytest.mark.once
@@ -78,6 +78,14 @@ def test_room_is_given_back_when_the_site_needs_it(configure, client):
     runtime().quotas._measure_at = 0
     wait_until(lambda: stock(1) == 0 and bytes_in(client) < MB, "the evictions")
     assert cache.set("session", 1)
+
+
+def test_results_are_stored_again_once_a_full_redis_has_room(configure):
+    configure({"LOCAL": False})
+    assert Book.objects.count() == 0
+    wait_until(lambda: runtime().quotas._measure_at, "the first measurement")
+    runtime().quotas.budget = runtime().quotas._measure_at = 0
+    wait_until(lambda: tier_of(Book.objects.filter(stock=1).count) == "redis", "a stored result")
 
 
 @pytest.mark.parametrize(

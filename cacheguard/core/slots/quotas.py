@@ -57,11 +57,12 @@ class Quotas:
         self._reported_since = monotonic()
         self._measure_at = 0.0
         self._stored_bytes = 0
+        self._has_filled = False
 
     def enrolment(self, stored: Iterable[tuple[Source, Mapping[str, bytes]]]) -> Call | None:
         """Return the call that counts these payloads of each source. Its reply is for `evict`."""
         values: list[tuple[Quota, str, int]] = []
-        life = 0.0
+        life, self._has_filled = 0.0, True
         for source, payloads in stored:
             policy, own = source.policy, _quota_of(source)
             # Reads keep a value alive, but only until its refresh, which enrols it again.
@@ -123,9 +124,9 @@ class Quotas:
             for reply in self._link.run_all(calls):
                 self.evict(reply)
             self._reported.update(map(hash, values))
-        is_due = now >= self._measure_at and (has_traffic or self._stored_bytes)
+        is_due = now >= self._measure_at and (has_traffic or self._has_filled)
         if is_due or self._stored_bytes >= MEASURE_AFTER_BYTES:
-            self._measure_at, self._stored_bytes = now + MEASURE_AFTER, 0
+            self._measure_at, self._stored_bytes, self._has_filled = now + MEASURE_AFTER, 0, False
             self._measure()
 
     def _measure(self) -> None:
@@ -133,5 +134,5 @@ class Quotas:
         if evicted:
             self._evict(evicted)
         self.budget = budget_for(memory_of(self._link), counted, self._most_bytes)
-        if evicted or counted > self.budget:  # the next beat goes on with it
+        if evicted or counted >= self.budget:  # the next beat goes on evicting, or finds that there is room
             self._measure_at = 0.0
