@@ -56,10 +56,10 @@ class Shortcut:
 
 SERVING = Shortcut("serving reads")
 RECIPES = Shortcut("recipes", SERVING)
-KEY_GET = Shortcut("get() by key", RECIPES)
+QUICK_HITS = Shortcut("quick hits", RECIPES)
 COMPUTED = Shortcut("computed output", SERVING)
 NAMED_WRITES = Shortcut("naming the rows of a write")
-ALL = (SERVING, RECIPES, KEY_GET, COMPUTED, NAMED_WRITES)
+ALL = (SERVING, RECIPES, QUICK_HITS, COMPUTED, NAMED_WRITES)
 
 
 class _Watch:

@@ -10,6 +10,7 @@ from django.db.models.expressions import Col, ColPairs
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
 
+from cacheguard.adapters.instances import Maker
 from cacheguard.databases.base.connections import thread_connection
 from cacheguard.schema.types import Field, ModelClass
 
@@ -65,9 +66,30 @@ class Selection:
         add(self._state["klass_info"], 0)
         return parts
 
-    def restore(self, compiler: SQLCompiler) -> None:
-        """Leave the compiler as executing its query would have."""
-        vars(compiler).update(self._state, get_converters=self._get_converters)
+    def restore(self, compiler: SQLCompiler, with_makers: bool = False) -> None:
+        """Leave the compiler as executing its query would have, perhaps with a `Maker` for each model."""
+        state = vars(compiler)
+        state.update(self._state)
+        state["get_converters"] = self._get_converters
+        if not self.has_composite_values:
+            state["has_composite_fields"] = _never
+        if with_makers and all(map(Maker.can_stand_in, self.makers)):
+            state["klass_info"] = self._klass_info_with_makers
+
+    @cached_property
+    def makers(self) -> list[Maker]:
+        return [Maker(part.model, [each.attname for each in part.fields.values()]) for part in self.parts]
+
+    @cached_property
+    def _klass_info_with_makers(self) -> dict[str, Any]:
+        makers = iter(self.makers)
+
+        def replaced(info: dict[str, Any]) -> dict[str, Any]:
+            maker = next(makers)
+            related = [replaced(each) for each in info.get("related_klass_infos", ())]
+            return {**info, "model": maker, "related_klass_infos": related}
+
+        return replaced(self._state["klass_info"])
 
     @cached_property
     def _converters(self) -> dict[int, tuple[Any, Any]]:
@@ -106,6 +128,10 @@ class Selection:
             if part.parent in found and (related := part.find(found[part.parent])) is not None:
                 found[number] = related
         return iter(found.items())
+
+
+def _never(_: object) -> bool:
+    return False
 
 
 def _related_instance(info: dict[str, Any], parent: Model) -> Model | None:

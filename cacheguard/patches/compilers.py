@@ -34,7 +34,7 @@ from cacheguard.recipes.state import state_of
 from cacheguard.schema.stock import foreign_methods
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Hints
-from cacheguard.shortcuts import RECIPES, SERVING
+from cacheguard.shortcuts import QUICK_HITS, RECIPES, SERVING
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ def _execute_in_cache(
         raise Bypass(Reason.UNSUPPORTED_QUERY, "a compiler whose as_sql() was replaced")
     elide_empty = vars(compiler)["elide_empty"]
     served = _serve(query, compiler.connection.alias, elide_empty, chunk_size if chunked_fetch else None)
-    served.selection.restore(compiler)
+    served.selection.restore(compiler, _selects_instances(query) and not QUICK_HITS.cause)
     return [served.rows] if result_type == MULTI else next(iter(served.rows), None)
 
 
@@ -108,7 +108,7 @@ def _serve(query: Query, alias: str, elide_empty: bool, chunk_size: int | None =
     if is_for_write and getting_or_creating.get() is not model:
         raise Bypass(Reason.FOR_A_WRITE)
     is_marked = evaluation is not None and evaluation.makes_instances and queryset.query is query
-    if query.default_cols and query.compiler == "SQLCompiler" and not is_marked:
+    if _selects_instances(query) and not is_marked:
         raise Bypass(Reason.UNSUPPORTED_QUERY, "rows that Django doesn't make instances of")
     try:
         cached, admission = admitted(model, alias, None if queryset is None else hints_of(queryset))
@@ -129,6 +129,10 @@ def _serve(query: Query, alias: str, elide_empty: bool, chunk_size: int | None =
     if evaluation is not None and is_marked:
         evaluation.served = served
     return served
+
+
+def _selects_instances(query: Query) -> bool:
+    return query.default_cols and query.compiler == "SQLCompiler"
 
 
 def answer_for(alias: str, plan: Plan, admission: Admission, allows_stand_ins: bool = True) -> Served:

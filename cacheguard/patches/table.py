@@ -5,7 +5,7 @@ from functools import cache
 
 import django
 from django.apps import apps
-from django.db.models import ForeignObject, Lookup, Model, QuerySet
+from django.db.models import ForeignObject, Lookup, Manager, Model, QuerySet
 from django.db.models.deletion import Collector
 from django.db.models.expressions import Col
 from django.db.models.fields import related_descriptors
@@ -19,12 +19,12 @@ from django.db.models.sql.where import WhereNode
 
 from cacheguard import shortcuts
 from cacheguard.adapters.determinism import ALREADY_RUN, forget_classes
-from cacheguard.patches import compilers, key_get, models, querysets, requests, writes
+from cacheguard.patches import compilers, models, querysets, quick_hits, requests, writes
 from cacheguard.patches.patching import Patch
 from cacheguard.reads.by_query import forget_analyses
 from cacheguard.recipes.plans import forget_plans
 from cacheguard.recipes.recipe import forget_recipes
-from cacheguard.shortcuts import KEY_GET, NAMED_WRITES, RECIPES, SERVING, Skipped
+from cacheguard.shortcuts import NAMED_WRITES, QUICK_HITS, RECIPES, SERVING, Skipped
 
 # The feature releases that the tests and Django's own suite have been run on.
 TESTED = ((5, 2), (6, 0), (6, 1))
@@ -32,7 +32,7 @@ TESTED = ((5, 2), (6, 0), (6, 1))
 SKIPS = {
     SERVING: [Skipped(each, but=ALREADY_RUN) for each in (Query, SQLCompiler, WhereNode, BaseTable, Col)],
     RECIPES: [Skipped(Query), Skipped(SQLCompiler)],
-    KEY_GET: [Skipped(QuerySet, key_get.SKIPPED), Skipped(ModelIterable)],
+    QUICK_HITS: [Skipped(QuerySet, quick_hits.SKIPPED), Skipped(ModelIterable)],
 }
 # The classes that packages patch most. These are looked at on every read.
 WATCHED = (Query, SQLCompiler, WhereNode, Join, Col, Lookup, BuiltinLookup, Exact, ForeignObject)
@@ -59,7 +59,8 @@ def patches() -> Iterator[Patch]:
         Query, "get_aggregation", "self using aggregate_exprs", compilers.get_aggregation, RECIPES, True
     )
     yield Patch(RegisterLookupMixin, "_clear_cached_class_lookups", "cls", _lookups_changed, RECIPES)
-    yield Patch(QuerySet, "get", "self", key_get.get, KEY_GET, True)
+    yield Patch(QuerySet, "get", "self", quick_hits.get, QUICK_HITS, True)
+    yield Patch(Manager, "get", "self", quick_hits.manager_get, QUICK_HITS, True)
     # Reads that decide a write
     yield Patch(Model, "refresh_from_db", "self using fields", models.refresh, SERVING)
     for name in ("clean_fields", "validate_unique", "validate_constraints"):
@@ -85,14 +86,14 @@ def install() -> None:
         patch.install()
     writes.connect_receivers()
     models.forget_related_managers()
-    key_get.prepare()
+    quick_hits.prepare()
     shortcuts.watch(WATCHED, on_change=forget)
 
 
 def forget() -> None:
     """Drop all that was learned of queries, when Django's code, the settings or the models have changed."""
     querysets.blanks.clear()
-    key_get.index_named.cache_clear()
+    quick_hits.index_named.cache_clear()
     forget_classes()
     forget_recipes()
     forget_plans()

@@ -72,8 +72,8 @@ def _recorded(name: str) -> Callable[..., object]:
             key: tuple[Hashable, ...] = (state[RECIPE], name)
             for each in args:
                 key += (freeze_argument(each, collected),)
-            if kwargs:
-                key = (key, freeze(kwargs, collected))
+            for item in kwargs.items():
+                key = (key, item[0], freeze(item[1], collected))
             found = follow(key, state[VALUES], new)
         except (Unfreezable, KeyError, RecursionError, TypeError, ValueError):  # the last two: a malformed Q
             key = ()

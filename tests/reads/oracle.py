@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from django.db import connection
-from django.db.models import Model, QuerySet
+from django.db.models import Manager, Model, QuerySet
 from django.db.models.fields.files import FieldFile
 from django.db.models.query import ModelIterable
 from django.db.models.sql import Query
@@ -32,7 +32,7 @@ def patches_on(owner):
 def plain_django():
     """Take our patches off Django's reads, so that a fault in them can't show on both sides."""
     with ExitStack() as stack:
-        for owner in (QuerySet, Query, ModelIterable, SQLCompiler):
+        for owner in (QuerySet, Manager, Query, ModelIterable, SQLCompiler):
             stack.enter_context(mock.patch.multiple(owner, **patches_on(owner)))
         yield
 

@@ -9,6 +9,8 @@ from django.db.models.signals import post_init, pre_init
 
 from tests.app.models import Book, Item, Restaurant, Shelf
 from tests.helpers import cached
+from tests.reads.oracle import assert_served, djangos_calls, needs_recipes
+from tools.servers import wait_until
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("serving")]
 
@@ -54,6 +56,22 @@ def test_a_receiver_that_connects_later_is_called(pk, signal):
     finally:
         signal.disconnect(receiver, sender=Item)
     assert seen == [Item] * 3
+
+
+def test_a_descriptor_with_a_setter_that_is_added_later_is_called(pk):
+    seen = []
+    with mock.patch.object(Item, "name", property(lambda _: "", lambda _, value: seen.append(value))):
+        wait_until(lambda: cached(lambda: Item.objects.get(pk=pk)) and seen, "the descriptor to be noticed")
+    assert set(seen) == {"item"}
+
+
+@needs_recipes
+def test_a_hit_skips_djangos_init_where_nobody_could_tell(pk):
+    for read in (partial(Item.objects.get, pk=pk), Item.objects.select_related("shelf").filter(pk=pk).get):
+        assert_served(read)
+        with djangos_calls(Model.__init__) as called:
+            read()
+        assert called == []
 
 
 def test_an_init_that_is_patched_later_is_called(pk):

@@ -121,7 +121,7 @@ def test_a_later_patch_of_any_other_class_is_noticed_soon(patch):
 
 @needs_recipes
 @pytest.mark.parametrize(
-    ("owner", "name", "shortcut"), [(Query, "add_q", "recipes"), (QuerySet, "filter", "get() by key")]
+    ("owner", "name", "shortcut"), [(Query, "add_q", "recipes"), (QuerySet, "filter", "quick hits")]
 )
 def test_only_the_affected_shortcut_is_off_and_only_while_the_patch_is_there(
     monkeypatch, owner, name, shortcut

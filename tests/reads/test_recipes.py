@@ -109,15 +109,14 @@ def test_joining_one_table_twice_leaks_nothing():
             rows.filter(books__rank=number)
         gc.collect()
 
+    join_twice(10)
     tracemalloc.start()
     try:
-        join_twice(200)
-        before, _ = tracemalloc.get_traced_memory()
         join_twice(400)
-        after, _ = tracemalloc.get_traced_memory()
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/sql/query.py")])
     finally:
         tracemalloc.stop()
-    assert after - before < 400 * 8  # less than a pointer for each
+    assert len(kept.traces) < 100
 
 
 def test_threads_build_one_new_queryset_at_once():

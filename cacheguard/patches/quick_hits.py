@@ -1,0 +1,179 @@
+"""Answers `get()` of one key, as in `get(pk=7)` or when a foreign key is followed, without making its query.
+
+This and `adapters/instances.py` are the only shortcuts that imitate Django's methods. So they run only on
+Djangos whose source of those is known, and only where no class overrides them.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from operator import attrgetter
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, router
+from django.db.models import Model, Q, QuerySet
+from django.db.models.manager import BaseManager
+from django.db.models.query import ModelIterable
+
+from cacheguard.core.errors import Bypass
+from cacheguard.patches.compilers import answer_for, bypass_for
+from cacheguard.patches.querysets import blanks
+from cacheguard.reads import fallbacks
+from cacheguard.reads.admission import bypassing
+from cacheguard.reads.by_key import RowLookup
+from cacheguard.reads.instances import mark
+from cacheguard.reads.routing import admitted
+from cacheguard.reads.rows import CachedModel, Index
+from cacheguard.recipes.contents import prepares_plainly
+from cacheguard.recipes.state import state_of
+from cacheguard.schema.policies import has_stock_lookups
+from cacheguard.schema.stock import is_djangos
+from cacheguard.shortcuts import QUICK_HITS
+
+SKIPPED = (
+    *("__init__", "__len__", "_chain", "_clone", "_fetch_all", "_filter_or_exclude"),
+    *("_filter_or_exclude_inplace", "db", "filter", "get", "order_by", "query"),
+)
+# What `source_digest()` gives on each Django that has been read.
+KNOWN_SOURCES = {
+    "e3b23164",  # 5.2 to 5.2.7
+    "99f5dc4c",  # 5.2.8 to 5.2.20
+    "63f1c7bf",  # 6.0 to 6.0.11
+    "fb77f8c1",  # 6.1
+    "adff015c",  # 6.1.1
+    "b15e1a31",  # 6.1.2 to 6.1.4
+}
+# The attributes of a queryset that may be anything.
+_OWN = ("model", "_db", "_hints", "_query")
+
+_skipped_of = attrgetter(*SKIPPED)
+
+
+class _Stock:
+    """Django's code with our own patches in place, and a queryset that has had no call."""
+
+    def __init__(self) -> None:
+        self.methods = _skipped_of(QuerySet), ModelIterable.__iter__
+        self.get_queryset = inspect.unwrap(BaseManager.get_queryset)
+        blank = object.__new__(QuerySet)
+        inspect.unwrap(QuerySet.__init__)(blank)
+        options = {name: value for name, value in vars(blank).items() if name not in _OWN}
+        self.options_of, self.options = attrgetter(*options), tuple(options.values())
+        self.size = len(vars(blank))
+        self.fetch_mode = options.get("_fetch_mode")
+
+
+_stock = cache(_Stock)
+
+
+def source_digest() -> str:
+    methods: list[Any] = [ModelIterable.__iter__, BaseManager.get_queryset, Model.__init__, Model.from_db]
+    sources = (inspect.getsource(getattr(each, "fget", each)) for each in (*methods, *_skipped_of(QuerySet)))
+    return hashlib.sha256("".join(sources).encode()).hexdigest()[:8]
+
+
+def prepare() -> None:
+    try:
+        if source_digest() not in KNOWN_SOURCES:
+            QUICK_HITS.faults.append("this Django's QuerySet.get() or Model.__init__() is new")
+        else:
+            _stock()
+    except (OSError, TypeError):
+        QUICK_HITS.faults.append("the source of QuerySet.get() can't be read")
+
+
+def manager_get(method: Callable[..., Model], manager: Any, /, *args: object, **kwargs: object) -> Model:
+    """Making the queryset would take a third of the hit's time."""
+    if (
+        blanks.get(manager.model) is None
+        or not QUICK_HITS.is_on()
+        or getattr(manager.get_queryset, "__func__", None) is not _stock().get_queryset
+    ):
+        return method(manager, *args, **kwargs)
+    return _get(method, manager, manager._queryset_class, args, kwargs)
+
+
+def get(method: Callable[..., Model], queryset: Any, /, *args: object, **kwargs: object) -> Model:
+    blank = blanks.get(queryset.model)
+    if (
+        blank is None
+        or state_of(queryset._query) is not blank.state
+        or not QUICK_HITS.is_on()
+        or (stock := _stock()).options_of(queryset) != stock.options
+        or len(queryset.__dict__) != stock.size
+    ):
+        return method(queryset, *args, **kwargs)
+    return _get(method, queryset, type(queryset), args, kwargs)
+
+
+def _get(
+    method: Callable[..., Model],
+    source: Any,
+    kind: type,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> Model:
+    """`source` is a manager or a queryset that has had no call, and `kind` is the queryset's class."""
+    lookups, found = _lookups_in(args, kwargs) if args else kwargs, None
+    if (
+        len(lookups) == 1
+        and (_skipped_of(kind), ModelIterable.__iter__) == _stock().methods
+        and not bypassing.get()
+    ):
+        try:
+            found = _find(source, *lookups, *lookups.values())
+        except fallbacks.StandIns as stand_ins:
+            found = stand_ins.instances
+        except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
+            method = partial(bypass_for, bypass.reason, method)
+    if found is None:
+        return method(source, *args, **kwargs)
+    if not found:
+        raise source.model.DoesNotExist(f"{source.model._meta.object_name} matching query does not exist.")
+    return found[0]
+
+
+def _lookups_in(args: Sequence[object], kwargs: Mapping[str, object]) -> Mapping[str, object]:
+    """Return the lookup in a lone `Q` that has just one, as a foreign key's descriptor passes it."""
+    condition = args[0]
+    if len(args) > 1 or kwargs or type(condition) is not Q or condition.negated or len(condition) != 1:
+        return {}
+    (child,) = condition.children
+    return dict([child]) if type(child) is tuple and len(child) == 2 and type(child[0]) is str else {}
+
+
+def _find(source: Any, name: str, value: object) -> Sequence[Model] | None:
+    """Return the key's instance, if it has one. Return None for a read that is not ours to answer here."""
+    model, hints = source.model, None if source._db else source._hints
+    alias = source._db or (
+        router.db_for_read(model, **source._hints) if hints or router.routers else DEFAULT_DB_ALIAS
+    )
+    try:
+        cached, admission = admitted(model, alias, hints)
+    except fallbacks.DATABASE_DOWN as error:
+        fallbacks.without_database(model, error, value if name in ("pk", model._meta.pk.name) else None)
+    index, selection = index_named(cached, name), cached.selection
+    maker = selection.makers[0]
+    if index is None or not maker.can_stand_in() or (key := index.key_for(value)) is None:
+        return None
+    served = answer_for(alias, RowLookup(index, [key]), admission)
+    if not served.rows:
+        return ()
+    instance = maker.from_db(
+        alias, selection.attnames, selection.converted(served.rows, alias)[0], _stock().fetch_mode
+    )
+    mark(instance, served.rows[0], served)
+    return (instance,)
+
+
+@lru_cache(maxsize=20_000)
+def index_named(cached: CachedModel, name: str) -> Index | None:
+    """Return the key of this name, if only Django's own code would compare a value with it."""
+    index = cached.named_indexes.get(name)
+    fields = index.key.fields if index else ()
+    is_plain = all(
+        has_stock_lookups(each) and prepares_plainly(each) and is_djangos(each, "get_lookup")
+        for each in fields
+    )
+    return index if is_plain else None
