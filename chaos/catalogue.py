@@ -17,12 +17,16 @@ FEATURED = 164
 BESTSELLER = 165
 # Only paid into, one at a time: the first under a lock on its shelf, the second under an advisory lock.
 ACCOUNTS = range(166, 168)
+# One service adds to its stock, and others then read and save it, with no lock.
+ORDER = 168
 VAULT = len(SHELVES)
-SPECIAL = range(FEATURED, ACCOUNTS.stop)
+SPECIAL = range(FEATURED, ORDER + 1)
 # Stock moves only within a group of items, so each group keeps its sum.
 GROUP = 4
 STOCK = 3
 PAGE = 8
+# Each of the unrelated tables has ten rows for each of these.
+PAGES = range(4)
 
 
 def group_of(pk: int) -> range:

@@ -1,10 +1,13 @@
 """Holds a run's history against the promises."""
 
 import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
+
+from msgspec.structs import replace
 
 from chaos.catalogue import ACCOUNTS, Query
 from chaos.history import (
@@ -20,7 +23,10 @@ from chaos.history import (
     ItemRow,
     Read,
     Row,
+    Saving,
     ShelfRow,
+    ValueRead,
+    ValueSet,
 )
 from chaos.timeline import Timeline, keys_of, matches, rank
 
@@ -39,6 +45,7 @@ MISFIT = "a row against the filter or the order"
 FAILED = "failed request"
 LOST = "lost write"
 LOST_UPDATE = "lost update"
+REFUSED = "a save was refused with no fault to excuse it"
 UNDONE = "a write that was rolled back took effect"
 DISAGREE = "cache and database disagree at the end"
 UNTESTED = "the run shows nothing"
@@ -60,6 +67,8 @@ class Findings:
     openings: list[Breaker] = field(default_factory=list)
     # How many of those came while no fault was being made: Redis or the process was starved.
     unprovoked: int = 0
+    # Saves that raised StaleInstanceError, as they may near a fault.
+    refused: int = 0
     violations: Counter[str] = field(default_factory=Counter)
     examples: list[str] = field(default_factory=list)
 
@@ -111,7 +120,9 @@ class Checker:
         commits: Sequence[Commit],
         events: Sequence[Event],
         faults: Sequence[Fault],
+        may_refuse: bool = False,
     ) -> None:
+        self._may_refuse = may_refuse
         self._queries = queries
         self._commits = commits
         self._events = events
@@ -135,6 +146,8 @@ class Checker:
             self._check_read(read)
         self._check_events()
         self._check_accounts()
+        self._check_saves()
+        self._check_values()
         journalled = {spans.last for spans in self._timeline.rows.values()} - {None}
         for row in journalled.symmetric_difference(final_rows):
             self.findings.violate(LOST, f"the tables and the commits differ in {row}")
@@ -197,6 +210,58 @@ class Checker:
             for (_, before), (number, after) in pairwise(versions):
                 if after.stock != before.stock + 1 and number not in self._outside:
                     self.findings.violate(LOST_UPDATE, f"{before} was followed by {after}")
+
+    def _check_saves(self) -> None:
+        """Each value that a save wrote back, or added to, must still have been the row's when it was read."""
+        numbers = {commit.write: number for number, commit in enumerate(self._commits)}
+        refused = {
+            each.write: each.at
+            for each in self._events
+            if isinstance(each, Ended) and each.outcome == "refused"
+        }
+        for save in (each for each in self._events if isinstance(each, Saving)):
+            causes = self._causes(save.read_began, refused.get(save.write, save.read_began))
+            if (at := refused.pop(save.write, None)) is not None:
+                self.findings.refused += 1
+                if not (causes or at > self._evicted or self._may_refuse):
+                    self.findings.violate(REFUSED, f"{save}")
+            elif save.write in numbers and "database failover" not in causes:
+                self._check_save(save, numbers[save.write])
+        for write in refused:
+            self.findings.violate(REFUSED, f"write {write}, which had taken a lock")
+
+    def _check_save(self, save: Saving, number: int) -> None:
+        saved = self._commits[number].items[save.pk]
+        assert saved is not None
+        base = replace(saved, stock=saved.stock - save.added)
+        current: list[ItemRow | None] = []
+        for earlier in reversed(range(number)):
+            if save.pk in self._commits[earlier].items:
+                current.append(self._commits[earlier].items[save.pk])
+                if self._timeline.is_owed(earlier, save.read_began):
+                    break
+        for column in set(ItemRow.__struct_fields__).difference(save.assigned):
+            if getattr(base, column) not in [getattr(row, column) for row in current if row]:
+                self.findings.violate(LOST_UPDATE, f"{column} of {current[0]} was followed by {saved}")
+
+    def _check_values(self) -> None:
+        """No scenario has both plain values and a fault, so only another client's write may show late."""
+        stored: dict[str, list[ValueSet]] = defaultdict(list)
+        for each in sorted((e for e in self._events if isinstance(e, ValueSet)), key=lambda e: e.number):
+            stored[each.key].append(each)
+        reads = [each for each in self._events if isinstance(each, ValueRead)]
+        for read in reads:
+            writes = stored[read.key]
+            later = bisect_right(writes, read.number, key=lambda each: each.number)
+            if (
+                later < len(writes)
+                and (age := read.began - writes[later].at) > BOUND * writes[later].is_outside
+            ):
+                self.findings.violate(
+                    TOO_STALE if writes[later].is_outside else STALE, f"{age:.4f} s: {read}"
+                )
+        if reads and not any(read.tier == "memory" and read.number for read in reads):
+            self.findings.violate(UNTESTED, "no plain value came from memory")
 
     def _check_events(self) -> None:
         findings, committed = self.findings, {commit.write for commit in self._commits}

@@ -83,17 +83,26 @@ class Member:
         self.receive()
 
     @contextmanager
-    def frozen(self, point: Point | None = None, write: str | None = None) -> Iterator[None]:
+    def frozen(self, point: Point | None = None, write: str | None = None, thaws: int = 1) -> Iterator[None]:
         """A writer comes to the point in the write that is named, or else as it changes popular items."""
         # The shell thaws the process when its input closes: after this block, or because we were killed.
-        thaw = ["sh", "-c", f"read _; kill -s CONT {self._pid}"]
+        thaw = ["sh", "-c", "read _; " + "; sleep 0.7; ".join([f"kill -s CONT {self._pid}"] * thaws)]
         with subprocess.Popen(thaw, stdin=subprocess.PIPE, start_new_session=True):
             self._signal(signal.SIGSTOP, point, write)
             status = Path(f"/proc/{self._pid}/status")
             wait_until(lambda: "(stopped)" in status.read_text(), "a process to freeze", TIMEOUT)
             yield
+        while point and thaws > 1 and not self._pipe.poll(0.1):  # on a busy machine it stops again later
+            os.kill(self._pid, signal.SIGCONT)
         if point:
             self.receive()
+
+    @contextmanager
+    def frozen_twice(self) -> Iterator[None]:
+        """A writer stands still just before its COMMIT during the block, and briefly again just after it."""
+        self.ask("arm_next", "committed", signal.SIGSTOP)
+        with self.frozen("locked", thaws=2):
+            yield
 
     def _signal(self, number: int, point: Point | None, write: str | None = None) -> None:
         if point:

@@ -35,7 +35,7 @@ class Read(Struct, array_like=True, gc=False):
     ended: float
     tier: str
     answer: Answer
-    # Whether it was made in a request that may write. It then began when that request did.
+    # Whether it was made in a POST, or by a task after a pause. It then began when that did.
     may_write: bool = False
 
 
@@ -51,7 +51,35 @@ class Ended(Struct, tag=True):
 
     write: int
     at: float
-    outcome: Literal["committed", "no change"]
+    outcome: Literal["committed", "no change", "refused"]
+
+
+class Saving(Struct, tag=True):
+    """A write is about to save an item that it has read with no lock."""
+
+    write: int
+    pk: int
+    read_began: float
+    # The columns that it has given values of its own, and how much it has added to the stock.
+    assigned: list[str] = []
+    added: int = 0
+
+
+class ValueSet(Struct, tag=True):
+    """A write of a plain value has returned."""
+
+    key: str
+    number: int
+    at: float
+    is_outside: bool = False
+
+
+class ValueRead(Struct, tag=True):
+    key: str
+    # 0 if there was none.
+    number: int
+    began: float
+    tier: str
 
 
 # The cause with which all breakers of a process close at once.
@@ -72,7 +100,7 @@ class Failure(Struct, tag=True):
     is_from_database: bool = False
 
 
-Event = Began | Ended | Breaker | Failure
+Event = Began | Ended | Saving | ValueSet | ValueRead | Breaker | Failure
 
 
 class Commit(Struct):

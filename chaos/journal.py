@@ -1,59 +1,43 @@
-"""The truth of a run. PostgreSQL itself journals each commit, so even a killed writer's is known."""
+"""The truth of a run. The database itself journals each commit, so even a killed writer's is known."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-import psycopg
 from django.core.management import call_command
 from django.db import connection, transaction
 
 from chaos import catalogue, project
 from chaos.history import Commit, ItemRow, Row, ShelfRow
-from tools.servers import PostgreSQL, PostgreSQLStandby, Proxy
 
 TEMPLATE = "chaos"
-
-# The triggers run inside COMMIT, and their lock is let go only once the transaction is visible. So the
-# journal's order is the order of visibility, and a frozen client can't be holding that lock. They
-# pass for PostgreSQL's own, or cacheguard would never take its paths for tables without a user's trigger.
-_JOURNAL = """
-CREATE TABLE journal (id bigserial PRIMARY KEY, write bigint, source text, deleted boolean, content jsonb);
-CREATE FUNCTION journal() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    PERFORM pg_advisory_xact_lock(1);
-    INSERT INTO journal (write, source, deleted, content) VALUES (
-        coalesce(current_setting('chaos.write', true)::bigint, 0),
-        TG_TABLE_NAME, TG_OP = 'DELETE', coalesce(to_jsonb(NEW), to_jsonb(OLD))
-    );
-    RETURN NULL;
-END $$;
-CREATE CONSTRAINT TRIGGER journal AFTER INSERT OR UPDATE OR DELETE ON chaos_item
-    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION journal();
-CREATE CONSTRAINT TRIGGER journal AFTER INSERT OR UPDATE OR DELETE ON chaos_shelf
-    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION journal();
-UPDATE pg_trigger SET tgisinternal = true WHERE tgname = 'journal';
-"""
-
-# A user's triggers, on a guarded table and on one that is not. Each marks an item.
-_USERS_TRIGGERS = f"""
-CREATE FUNCTION mark_item() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    UPDATE chaos_item SET mark = NEW.mark WHERE id = (to_jsonb(NEW) ->> TG_ARGV[0])::int + TG_ARGV[1]::int;
-    RETURN NULL;
-END $$;
-CREATE TRIGGER mark_item AFTER UPDATE ON chaos_shelf
-    FOR EACH ROW EXECUTE FUNCTION mark_item('id', {catalogue.POPULAR.start});
-CREATE TRIGGER mark_item AFTER INSERT ON chaos_delivery
-    FOR EACH ROW EXECUTE FUNCTION mark_item('item_number', 0);
-"""
+# What numbers a session's next transactions, on each database.
+NUMBERING = {
+    "postgresql": "SELECT set_config('chaos.write', '{}', false)",
+    "mysql": "SET SESSION gtid_domain_id = {}",
+}
+# On MariaDB, writers of the unique index would deadlock each other without any cache. So they take turns.
+TAKE_TURN, END_TURN = "SELECT GET_LOCK('slugs', 60)", "SELECT RELEASE_LOCK('slugs')"
 
 
-def make_template(server: PostgreSQL) -> None:
-    project.configure(server.create(TEMPLATE))
-    from chaos.models import Item, Shelf
+class Entry(NamedTuple):
+    """One row that a write has left, or deleted."""
+
+    write: int
+    row: Row
+    is_deleted: bool
+
+
+def migrate_and_seed(settings: dict[str, Any], statements: Sequence[str]) -> None:
+    """Make the template, with these statements run on its tables. A process can do this only once."""
+    project.configure(settings)
+    from chaos.models import Click, Item, Shelf, Visit
 
     call_command("migrate", run_syncdb=True, verbosity=0)
-    connection.connection.execute(_JOURNAL + _USERS_TRIGGERS)
+    for statement in statements:
+        run_unseen(statement)
     with transaction.atomic():
         Shelf.objects.bulk_create(Shelf(pk=pk) for pk in (*catalogue.SHELVES, catalogue.VAULT))
         Item.objects.bulk_create(
@@ -66,18 +50,37 @@ def make_template(server: PostgreSQL) -> None:
             )
             for pk in (*catalogue.ITEMS, *catalogue.SPECIAL)
         )
+        Click.objects.bulk_create(Click(page=page) for page in [*catalogue.PAGES] * 10)
+        Visit.objects.bulk_create(Visit(page=page) for page in [*catalogue.PAGES] * 10)
     connection.close()
 
 
-def announce(write: int) -> None:
-    """Number this thread's next transaction, behind Django's back so that the cache sees nothing of it."""
+def run_unseen(sql: str) -> None:
+    """Run a statement behind Django's back, so that the cache sees nothing of it."""
     connection.ensure_connection()
-    with connection.wrap_database_errors:
-        connection.connection.execute("SELECT set_config('chaos.write', %s, false)", [str(write)])
+    with connection.wrap_database_errors, closing(connection.connection.cursor()) as cursor:
+        cursor.execute(sql)
 
 
-def _row(table: str, content: dict[str, Any]) -> Row:
+def announce(write: int) -> None:
+    """Number this thread's next transaction."""
+    run_unseen(NUMBERING[connection.vendor].format(write))
+
+
+def row_of(table: str, content: Mapping[str, Any]) -> Row:
     return ItemRow(**content) if table == "chaos_item" else ShelfRow(**content)
+
+
+def commits_of(entries: Iterable[Entry]) -> list[Commit]:
+    commits = []
+    for write, changes in groupby(entries, key=lambda entry: entry.write):
+        commits.append(commit := Commit(write))
+        for _, row, is_deleted in changes:
+            if isinstance(row, ItemRow):
+                commit.items[row.id] = None if is_deleted else row
+            else:
+                commit.shelves[row.id] = row
+    return commits
 
 
 def splice(history: Sequence[Commit], survivor: Sequence[Commit], failover: int) -> list[Commit]:
@@ -91,67 +94,25 @@ def splice(history: Sequence[Commit], survivor: Sequence[Commit], failover: int)
     return [*history, undoing, *survivor[len(kept) :]]
 
 
-class Database:
+class Database(ABC):
     """A new copy of the template."""
 
-    def __init__(self, server: PostgreSQL, name: str) -> None:
-        self._server = server
-        self._name = name
-        self.settings = server.database(name)
-        # The history up to the last failover, and that failover's number.
-        self._earlier: tuple[list[Commit], int] | None = None
-        server.execute("postgres", f'CREATE DATABASE "{name}" TEMPLATE {TEMPLATE}')
+    vendor: str
+    settings: dict[str, Any]
 
-    def connect(self) -> psycopg.Connection[Any]:
-        server = self._server
-        return psycopg.connect(
-            host=server.host, port=server.port, user="postgres", dbname=self._name, autocommit=True
-        )
+    @abstractmethod
+    def cursor(self) -> AbstractContextManager[Any]:
+        """Return the cursor of a new connection under autocommit, of which Django knows nothing."""
 
-    def put_behind_a_proxy(self, servers: ExitStack) -> None:
-        """Give the processes an address that a failover moves."""
-        self._address = servers.enter_context(Proxy(self._server.port))
-        self.settings["PORT"] = self._address.port
-
-    def standby(self) -> PostgreSQLStandby:
-        return PostgreSQLStandby(self._server)
-
-    def fail_over(self, standby: PostgreSQLStandby, number: int) -> None:
-        """The address leads to the standby for a while before that is promoted."""
-        self._server.kill()
-        self._address.target_port = standby.port
-        self._server.start()  # for its journal, and for other scenarios
-        self._earlier = self.commits(), number
-        self._server = standby
-        standby.promote()
-
-    def _select(self, sql: str) -> list[Any]:
-        with self.connect() as reader:
-            return reader.execute(sql).fetchall()
-
+    @abstractmethod
     def commits(self) -> list[Commit]:
-        if self._earlier:
-            history, failover = self._earlier
-            return splice(history, self._journal(), failover)
-        return self._journal()
-
-    def _journal(self) -> list[Commit]:
-        entries = self._select("SELECT write, source, deleted, content FROM journal ORDER BY id")
-        commits = []
-        for write, changes in groupby(entries, key=lambda entry: entry[0]):
-            commit = Commit(write)
-            for _, table, deleted, content in changes:
-                row = _row(table, content)
-                if isinstance(row, ItemRow):
-                    commit.items[row.id] = None if deleted else row
-                else:
-                    commit.shelves[row.id] = row
-            commits.append(commit)
-        return commits
+        """Return them in the order in which they became visible. The first one made the rows."""
 
     def rows(self) -> list[Row]:
-        return [
-            _row(table, content)
-            for table in ("chaos_item", "chaos_shelf")
-            for (content,) in self._select(f"SELECT to_jsonb(each) FROM {table} each")
-        ]
+        rows = []
+        with self.cursor() as cursor:
+            for table, kind in (("chaos_item", ItemRow), ("chaos_shelf", ShelfRow)):
+                names = kind.__struct_fields__
+                cursor.execute(f"SELECT {', '.join(names)} FROM {table}")
+                rows += [row_of(table, dict(zip(names, row, strict=True))) for row in cursor.fetchall()]
+        return rows

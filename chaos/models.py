@@ -8,6 +8,7 @@ from cacheguard import GuardedManager
 
 
 class Shelf(models.Model):
+    id = models.BigIntegerField(primary_key=True)
     open = models.BooleanField(default=True)
     mark = models.BigIntegerField(default=0)
 
@@ -18,6 +19,7 @@ class Shelf(models.Model):
 
 
 class Item(models.Model):
+    id = models.BigIntegerField(primary_key=True)
     slug = models.SlugField(unique=True)
     shelf = models.ForeignKey(Shelf, models.CASCADE)
     price = models.IntegerField(default=0)
@@ -41,3 +43,26 @@ class Delivery(models.Model):
 
     def __str__(self) -> str:
         return f"Delivery {self.pk}"
+
+
+class Counter(models.Model):
+    """Its tables are guarded, but nobody reads them, and they have nothing to do with any other."""
+
+    page = models.IntegerField(db_index=True)
+    hits = models.IntegerField(default=0)
+
+    objects: ClassVar[GuardedManager[Self]] = GuardedManager()
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return f"Page {self.page}"
+
+
+class Click(Counter):
+    pass
+
+
+class Visit(Counter):
+    pass

@@ -2,15 +2,15 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from time import monotonic
+from time import monotonic, monotonic_ns
 
-from chaos.catalogue import ITEMS, POPULAR, SEASONAL, SHELVES, first_slug
-from chaos.history import Began, Ended, Event, Log
-from chaos.journal import Database
-from tools.servers import wait_until
+from chaos.catalogue import ITEMS, ORDER, PAGES, POPULAR, SEASONAL, SHELVES, first_slug
+from chaos.history import Began, Ended, Event, Log, ValueSet
+from chaos.journal import NUMBERING, TAKE_TURN, Database
+from tools.servers import Redis, wait_until
 
 _UPDATE = "UPDATE chaos_item SET mark = %(mark)s, {} WHERE id = %(item)s"
 _STATEMENTS = [
@@ -21,8 +21,14 @@ _STATEMENTS = [
     "INSERT INTO chaos_delivery (item_number, mark) VALUES (%(item)s, %(mark)s)",
     "DELETE FROM chaos_item WHERE id = %(seasonal)s",
     """INSERT INTO chaos_item (id, slug, shelf_id, price, stock, active, mark)
-    VALUES (%(seasonal)s, %(slug)s, %(shelf)s, 0, 0, true, %(mark)s) ON CONFLICT DO NOTHING""",
+    VALUES (%(seasonal)s, %(slug)s, %(shelf)s, 0, 0, true, %(mark)s) {or_nothing}""",
 ]
+_OR_NOTHING = {"postgresql": "ON CONFLICT DO NOTHING", "mysql": "ON DUPLICATE KEY UPDATE id = id"}
+# As Django's connections are. Under MariaDB's default, an update of a row that has just changed fails.
+_READ_COMMITTED = {
+    "postgresql": "CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL READ COMMITTED",
+    "mysql": "TRANSACTION ISOLATION LEVEL READ COMMITTED",
+}
 
 
 class Outsider:
@@ -36,22 +42,50 @@ class Outsider:
 
     def write(self, pk: int | None = None) -> None:
         """Change this item, or else some row in some way."""
-        mark, seasonal = next(self._marks), random.choice(SEASONAL)
+        seasonal = random.choice(SEASONAL)
         values = {
-            "mark": mark,
             "item": pk or random.choice(POPULAR),
             "shelf": random.choice(SHELVES),
             "price": random.choice(ITEMS),
             "seasonal": seasonal,
             "slug": first_slug(seasonal),
         }
-        with self._database.connect() as connection:
-            connection.execute("SELECT set_config('chaos.write', %s, false)", [str(mark)])
+        statement = _STATEMENTS[0] if pk else random.choice(_STATEMENTS)
+        self._run(statement.format(or_nothing=_OR_NOTHING[self._database.vendor]), values)
+
+    def pay(self) -> None:
+        self._run("UPDATE chaos_item SET stock = stock + 1 WHERE id = %(item)s", {"item": ORDER})
+
+    def _run(self, statement: str, values: Mapping[str, object]) -> None:
+        mark, vendor = next(self._marks), self._database.vendor
+        with self._database.cursor() as cursor:
+            if vendor == "mysql" and "%(seasonal)s" in statement:
+                cursor.execute(TAKE_TURN)
+            cursor.execute(NUMBERING[vendor].format(mark))
             self._events.add([Began(mark, monotonic(), is_outside=True)])
-            changed = connection.execute(
-                _STATEMENTS[0] if pk else random.choice(_STATEMENTS), values
-            ).rowcount
-            self._events.add([Ended(mark, monotonic(), "committed" if changed else "no change")])
+            cursor.execute(statement, {"mark": mark, **values})
+            self._events.add([Ended(mark, monotonic(), "committed" if cursor.rowcount else "no change")])
+
+    def count_hits(self) -> None:
+        """Write one of the unrelated tables."""
+        table = random.choice(["chaos_click", "chaos_visit"])
+        with self._database.cursor() as cursor:
+            cursor.execute("SET SESSION " + _READ_COMMITTED[self._database.vendor])
+            cursor.execute(f"UPDATE {table} SET hits = hits + 1 WHERE page = %s", [random.choice(PAGES)])
+
+    @contextmanager
+    def in_mid_transaction(self) -> Iterator[None]:
+        """Hold an uncommitted row, which nobody else asks for, in one of the unrelated tables."""
+        with self._database.cursor() as cursor:
+            cursor.execute("BEGIN")
+            cursor.execute("INSERT INTO chaos_click (page, hits) VALUES (1000, 0), (1000, 0)")
+            yield
+            cursor.execute("COMMIT")
+
+    def store_value(self, redis: Redis) -> None:
+        with redis.client() as client:
+            client.set(":1:outside", number := monotonic_ns())
+        self._events.add([ValueSet("outside", number, monotonic(), is_outside=True)])
 
     @contextmanager
     def recording(self) -> Iterator[int]:
@@ -65,7 +99,8 @@ class Outsider:
     def blocking(self, pk: int) -> Iterator[None]:
         """Hold an item's row lock. The block begins once another statement waits for it."""
         waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))"
-        with self._database.connect() as connection, connection.transaction():
-            connection.execute("SELECT 1 FROM chaos_item WHERE id = %s FOR NO KEY UPDATE", [pk])
-            wait_until(lambda: connection.execute(waiting).fetchone(), "a statement to wait for the row lock")
+        with self._database.cursor() as cursor:
+            cursor.execute("BEGIN")
+            cursor.execute("SELECT 1 FROM chaos_item WHERE id = %s FOR NO KEY UPDATE", [pk])
+            wait_until(lambda: cursor.execute(waiting).fetchone(), "a statement to wait for the row lock")
             yield

@@ -3,11 +3,13 @@
 from typing import Any
 
 import django
+import pymysql  # type: ignore[import-untyped]
 from django.conf import settings
 
 
 def configure(database: dict[str, Any], cache: dict[str, Any] | None = None, **policy: object) -> None:
     """Every option but `queries` and those in `policy` has its default."""
+    pymysql.install_as_MySQLdb()
     settings.configure(
         DATABASES={"default": database | {"CONN_MAX_AGE": None}},
         CACHES={"default": {"BACKEND": "cacheguard.backend.GuardedCache", **cache}} if cache else {},

@@ -2,8 +2,8 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from time import monotonic
+from contextlib import contextmanager, suppress
+from time import monotonic, sleep
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -114,14 +114,31 @@ def in_a_transaction(numbers: Iterable[int]) -> Iterator[Read]:
         yield from timed(numbers)
 
 
-def in_a_post(numbers: Iterable[int]) -> Iterator[Read]:
-    began = monotonic()
-    token = admission.request.set(admission.Request(may_write=True))
+@contextmanager
+def serving(method: str | None) -> Iterator[None]:
+    """Run the block as part of a request, or with None as a task."""
+    token = admission.request.set(None if method is None else admission.Request(may_write=method != "GET"))
     try:
-        for read in timed(numbers):
-            yield Read(read.query, began, read.ended, read.tier, read.answer, may_write=True)
+        yield
     finally:
         admission.request.reset(token)
+
+
+def _owed_from_the_start(numbers: Iterable[int]) -> Iterator[Read]:
+    began = monotonic()
+    for read in timed(numbers):
+        yield Read(read.query, began, read.ended, read.tier, read.answer, may_write=True)
+
+
+def in_a_post(numbers: Iterable[int]) -> Iterator[Read]:
+    with serving("POST"):
+        yield from _owed_from_the_start(numbers)
+
+
+def in_a_task(numbers: Iterable[int]) -> Iterator[Read]:
+    sleep(1.1 * admission.PAUSE)
+    with serving(None):
+        yield from _owed_from_the_start(numbers)
 
 
 def compare(patience: float) -> list[str]:

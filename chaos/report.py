@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chaos.checker import Findings
 
-_LINE = "{:<17}{:>10}{:>8}{:>7}{:>9}{:>8}{:>11}{:>10}{:>10}{:>7}{:>9}{:>9}{:>9}{:>5}  {}"
+_LINE = "{:<19}{:>10}{:>8}{:>7}{:>9}{:>8}{:>11}{:>10}{:>10}{:>7}{:>9}{:>9}{:>9}{:>5}  {}"
 
 _ABOVE = "||||||reads near|stalest|stalest|mixed|breaker|slowest|slowest||"
 _BELOW = (
@@ -36,6 +36,8 @@ def line(name: str, findings: Findings, seconds: float, verdict: str) -> str:
 
 def remarks(findings: Findings, with_examples: bool) -> list[str]:
     lines = [f"{count:,} x {kind}" for kind, count in findings.violations.items()]
+    if findings.refused:
+        lines.append(f"{findings.refused} saves of an instance that was read near a fault were refused")
     if findings.unprovoked:
         lines.append(f"{findings.unprovoked} breaker openings that no fault explains: is the machine busy?")
     return [f"    {each}" for each in (*lines, *(findings.examples if with_examples else ()))]
@@ -51,6 +53,7 @@ def total(parts: Sequence[Findings]) -> Findings:
         mixed_near_fault=sum(each.mixed_near_fault for each in parts),
         slowest_read=max(each.slowest_read for each in parts),
         slowest_write=max(each.slowest_write for each in parts),
+        refused=sum(each.refused for each in parts),
         unprovoked=sum(each.unprovoked for each in parts),
         openings=[opening for each in parts for opening in each.openings],
         violations=sum((each.violations for each in parts), Counter()),

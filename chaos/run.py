@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from chaos.outsider import Outsider
 from chaos.scenarios import SCENARIOS
 from chaos.scenarios.base import Scenario, Stage
 from chaos.worker import Job, Role
-from tools.servers import PostgreSQL
 
 WRITERS = 2
 # Every row is read often enough to stay in memory, so Redis would go untested without the last reader.
@@ -30,7 +30,7 @@ _serial = itertools.count(1)
 def _jobs(scenario: Scenario, database: Database, folder: Path, sabotage: str | None) -> list[Job]:
     def job(role: Role, index: int, policy: dict[str, object]) -> Job:
         cache, policy = scenario.cache(role, index), scenario.policy | policy
-        return Job(role, database.settings, cache, folder, policy, scenario.replaced, sabotage)
+        return Job(role, index, database.settings, cache, folder, policy, scenario.replaced, sabotage)
 
     readers = [job("reader", index, policy) for index, policy in enumerate(READERS)]
     return [*readers, *(job("writer", index, {}) for index in range(WRITERS))]
@@ -51,12 +51,14 @@ def _finish(fleet: Fleet, comparing: bool) -> list[str]:
     return [each for differences in fleet.tell(fleet.readers, "compare", HEALING) for each in differences]
 
 
-def run(name: str, server: PostgreSQL, histories: Path, reads: int, sabotage: str | None = None) -> Findings:
-    """Repeat the scenario's faults until `reads` reads are made."""
+def run(
+    name: str, copy: Callable[[str], Database], histories: Path, reads: int, sabotage: str | None = None
+) -> Findings:
+    """Repeat the scenario's faults until `reads` reads are made. `copy` makes a database of that name."""
     label = f"{next(_serial)}-{name}"
     folder = histories / label
     folder.mkdir()
-    database = Database(server, label)
+    database = copy(label.replace("-", "_"))
     with ExitStack() as cleanup:
         outsider = cleanup.enter_context(closing(Outsider(database, folder)))
         scenario = SCENARIOS[name](Stage(cleanup, database, outsider))
@@ -68,7 +70,7 @@ def run(name: str, server: PostgreSQL, histories: Path, reads: int, sabotage: st
         differences = _finish(fleet, comparing=not sabotage)
         commits, rows = database.commits(), database.rows()
     (folder / "truth.json").write_bytes(json.encode({"faults": fleet.faults, "commits": commits}))
-    checker = Checker(QUERIES, commits, events_in(folder), fleet.faults)
+    checker = Checker(QUERIES, commits, events_in(folder), fleet.faults, scenario.may_refuse)
     findings = checker.check(reads_in(folder), rows)
     for difference in differences:
         findings.violate(DISAGREE, difference)

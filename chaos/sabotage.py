@@ -8,14 +8,32 @@ from unittest.mock import patch
 from django.db import connection
 
 
-def _accept_any_token() -> None:
-    from cacheguard.core.slots.scripts import STORE
+def _rewrite_scripts(old: bytes, new: bytes) -> None:
+    from cacheguard.core.client.script import Script
+    from cacheguard.core.slots import scripts
 
-    check = b"held == token and place == identity"
-    if check not in STORE.source:
-        raise LookupError("store.lua no longer checks the fill token in the words that this replaces.")
-    STORE.source = STORE.source.replace(check, b"true")
-    STORE.sha = hashlib.sha1(STORE.source, usedforsecurity=False).hexdigest().encode()
+    found = [each for each in vars(scripts).values() if isinstance(each, Script) and old in each.source]
+    if not found:
+        raise LookupError(f"No script has the words that this replaces: {old!r}.")
+    for script in found:
+        script.source = script.source.replace(old, new)
+        script.sha = hashlib.sha1(script.source, usedforsecurity=False).hexdigest().encode()
+
+
+def _accept_any_token() -> None:
+    _rewrite_scripts(b"held == token and place == identity", b"true")
+
+
+def _let_every_lock_run_out() -> None:
+    _rewrite_scripts(b"or is_connected(token)", b"")
+
+
+def _save_unchecked() -> None:
+    patch("cacheguard.patches.writes.protect", lambda *_: None).start()
+
+
+def _tell_no_holder_of_a_value() -> None:
+    patch("cacheguard.backend.memory.HeldValues.revoke", lambda *_: None).start()
 
 
 def _wait_for_no_lease() -> None:
@@ -52,6 +70,9 @@ SABOTAGES = {
     "leases": Sabotage(_wait_for_no_lease, "lost-messages"),
     "log": Sabotage(_ignore_the_log, "slots-evicted"),
     "deadline": Sabotage(_let_statements_wait, "blocked-writer"),
+    "connection": Sabotage(_let_every_lock_run_out, "frozen"),
+    "recheck": Sabotage(_save_unchecked, "relay"),
+    "revocation": Sabotage(_tell_no_holder_of_a_value, "plain-values"),
     "audit": Sabotage(_replay_no_record, "cut-off"),
     "triggers": Sabotage(_do_without_triggers, "outside-writer"),
 }

@@ -4,6 +4,8 @@ from contextvars import ContextVar
 from pkgutil import resolve_name
 from unittest.mock import patch
 
+from django.db import connection
+
 # The slowest tier that the read under way has used. It is in a list, which a hop to another thread shares.
 _slowest: ContextVar[list[str]] = ContextVar("slowest")
 
@@ -21,7 +23,8 @@ def _watch(name: str, tier: str) -> None:
 
 def install() -> None:
     _watch("redis.connection.AbstractConnection.send_packed_command", "redis")
-    _watch("psycopg.Cursor.execute", "database")
+    is_postgresql = connection.vendor == "postgresql"
+    _watch("psycopg.Cursor.execute" if is_postgresql else "pymysql.cursors.Cursor.execute", "database")
     _watch("cacheguard.core.read.flights.Flights.share", "database")  # another thread's query
 
 

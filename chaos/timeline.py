@@ -125,6 +125,10 @@ class Timeline:
             if touched:
                 yield number, _answer(query, members)
 
+    def is_owed(self, commit: int, at: float) -> bool:
+        """Return whether a read that began then has to show this commit."""
+        return commit == 0 or self._owed[commit] <= at
+
     def staleness(self, spans: Spans, value: Hashable, read: Read, excused: Container[int] = ()) -> float:
         """Return how long before a read began `value` had been replaced, by a commit that is not excused.
 

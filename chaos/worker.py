@@ -18,7 +18,8 @@ from unittest.mock import patch
 
 from django.db import Error, connection
 
-from chaos import journal, project, tiers, traps
+from cacheguard.exceptions import StaleInstanceError
+from chaos import journal, project, tiers, traps, values
 from chaos.catalogue import POPULAR, QUERIES, Query
 from chaos.history import Began, Breaker, Ended, Event, Failure, Log, Read
 from chaos.sabotage import SABOTAGES
@@ -29,9 +30,9 @@ BATCH = 100
 # A writer ends its own copies in another way than other processes' copies, so it has to have some.
 READS_AFTER_WRITE = 8
 WRITE_PAUSE = 0.06
-# After one batch in so many, a few reads follow in a request that may write, a transaction or a coroutine.
+# After one batch in so many, a few reads follow in a POST, a task, a transaction or a coroutine.
 BATCHES_TO_A_FEW, A_FEW = 2, 16
-WRITES_PER_PROCESS = 10**9
+WRITES_PER_PROCESS = 10**6
 
 Role = Literal["reader", "writer"]
 
@@ -39,12 +40,18 @@ Role = Literal["reader", "writer"]
 @dataclass
 class Job:
     role: Role
+    # Its place among the processes of its role.
+    index: int
     database: dict[str, Any]
     cache: dict[str, Any]
     folder: Path
     policy: dict[str, object]
     replaced: dict[str, object]
     sabotage: str | None
+
+    @property
+    def uses_values(self) -> bool:
+        return bool(self.cache.get("OPTIONS", {}).get("LOCAL"))
 
 
 class Worker:
@@ -68,6 +75,9 @@ class Worker:
         job = self._job
         logging.basicConfig(filename=job.folder / f"{self._name}.log", format="%(asctime)s %(message)s")
         project.configure(job.database, job.cache, **job.policy)
+        from chaos import writes
+
+        writes.histories.append(self._events)
         self._watch_breaker()
         traps.install()
         tiers.install()
@@ -90,10 +100,21 @@ class Worker:
         elif self._job.role == "writer":
             self.change(POPULAR, switching=True)
 
+    def arm_next(self, point: traps.Point, signal_number: int) -> None:
+        """Have the write that `arm` makes stop at this point too."""
+        traps.armed[point] = signal_number
+
     def write(self, name: str) -> None:
         from chaos import writes
 
         self._record(writes.choose([name]))
+
+    def read(self, pk: int) -> None:
+        """Read an item often enough for it to be in memory."""
+        from chaos import reads
+
+        with reads.serving("GET"):
+            self._log(reads.timed([QUERIES.index(Query("get", {"id": pk}))] * 40))
 
     def focus(self, names: Sequence[str]) -> None:
         """Make only these writes, and with no pause. No names bring the usual mix back."""
@@ -130,7 +151,8 @@ class Worker:
         from chaos import reads
 
         try:
-            return reads.compare(patience)
+            with reads.serving("GET"):
+                return reads.compare(patience)
         except Exception:
             self._events.add([Failure(self._name, traceback.format_exc())])
             return []
@@ -149,9 +171,14 @@ class Worker:
         signals.breaker_closed.connect(partial(note, False), weak=False)
 
     def _repeat(self, step: Callable[[], int], index: int) -> None:
+        from chaos import reads
+
         while self._awake.wait() and not self._stopping.is_set():
             try:
-                self._done[index] += step()
+                with reads.serving("GET"):  # whose reads take the fewest precautions
+                    self._done[index] += step()
+                if self._job.uses_values:
+                    self._use_values(index)
             except Exception as error:
                 failure = Failure(
                     self._name, traceback.format_exc(), time.monotonic(), isinstance(error, Error)
@@ -161,6 +188,11 @@ class Worker:
                 self._done[index] += 1
                 self._stopping.wait(0.1)
 
+    def _use_values(self, index: int) -> None:
+        if self._job.role == "writer":
+            self._events.add([values.store(f"{self._job.index}-{index}")])
+        self._events.add(list(values.read_some()))
+
     def _read(self, count: int = BATCH) -> int:
         from chaos import reads
 
@@ -168,7 +200,9 @@ class Worker:
             return self._log(reads.in_a_post([self._watched]))
         done = self._log(reads.timed(reads.choose(count)))
         if count == BATCH and not random.randrange(BATCHES_TO_A_FEW):
-            manner = random.choice([reads.in_a_post, reads.in_a_transaction, reads.in_a_coroutine])
+            manner = random.choice(
+                [reads.in_a_post, reads.in_a_task, reads.in_a_transaction, reads.in_a_coroutine]
+            )
             done += self._log(manner(reads.choose(A_FEW)))
         return done
 
@@ -193,8 +227,12 @@ class Worker:
         mark = next(self._marks)
         journal.announce(mark)
         self._events.add([Began(mark, time.monotonic())])
-        changed = write(mark)
-        self._events.add([Ended(mark, time.monotonic(), "committed" if changed else "no change")])
+        try:
+            changed = write(mark)
+        except StaleInstanceError:
+            self._events.add([Ended(mark, time.monotonic(), "refused")])
+        else:
+            self._events.add([Ended(mark, time.monotonic(), "committed" if changed else "no change")])
 
 
 def serve(run: "Connection[Any, Any]", job: Job, name: str, number: int) -> None:

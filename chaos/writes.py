@@ -2,7 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from django.db import connection, transaction
@@ -16,6 +17,8 @@ from chaos.catalogue import (
     FEATURED,
     ITEMS,
     LISTINGS,
+    ORDER,
+    PAGES,
     POPULAR,
     SEASONAL,
     SHELVES,
@@ -24,7 +27,26 @@ from chaos.catalogue import (
     group_of,
     slugs_of,
 )
-from chaos.models import Delivery, Item, Shelf
+from chaos.history import Event, Log, Saving
+from chaos.journal import END_TURN, TAKE_TURN, run_unseen
+from chaos.models import Click, Delivery, Item, Shelf, Visit
+
+# The worker puts its history here.
+histories: list[Log[Event]] = []
+
+
+def note(event: Event) -> None:
+    histories[0].add([event])
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Surround a write that uses the unique index."""
+    if connection.vendor == "mysql":
+        run_unseen(TAKE_TURN)
+    yield  # after an error, the connection is closed
+    if connection.vendor == "mysql":
+        run_unseen(END_TURN)
 
 
 def _some_item() -> int:
@@ -41,6 +63,7 @@ def touch(mark: int) -> bool:
     return bool(Item.objects.filter(pk=_some_item()).update(mark=mark))
 
 
+@_in_turn()
 def touch_by_slug(mark: int) -> bool:
     return bool(Item.objects.filter(slug=first_slug(_some_item())).update(mark=mark))
 
@@ -73,14 +96,52 @@ def swap_shelves(mark: int) -> bool:
     return bool(Item.objects.bulk_update([first, second], ["shelf", "mark"]))
 
 
-def save_unlocked(mark: int, pk: int = FEATURED) -> bool:
-    """The instance may be out of date by now, and then the save changes columns that it has not touched."""
-    item = Item.objects.get(pk=pk)
-    item.mark = mark
+def _save(write: int, pk: int, added: int = 0, **assigned: int) -> bool:
+    """Read and save with no lock, in a GET, a POST or a task. The instance may be out of date by then."""
+    with reads.serving(random.choice(["GET", "GET", "POST", None])):
+        began = time.monotonic()
+        item = Item.objects.get(pk=pk)
+    item.stock += added
+    vars(item).update(assigned)
+    note(Saving(write, pk, began, list(assigned), added))
     if random.random() < 0.2:
-        item.price, item.shelf_id = random.randrange(len(ITEMS)), random.choice(SHELVES)
-    item.save()
+        Item.objects.bulk_update([item], ["shelf", "price", "stock", "active", "mark"])
+    else:
+        item.save()
     return True
+
+
+def save_unlocked(mark: int, pk: int = FEATURED) -> bool:
+    if random.random() < 0.2:
+        return _save(mark, pk, mark=mark, price=random.randrange(len(ITEMS)), shelf_id=random.choice(SHELVES))
+    return _save(mark, pk, mark=mark)
+
+
+def pay(_: int) -> bool:
+    return bool(Item.objects.filter(pk=ORDER).update(stock=F("stock") + 1))
+
+
+def mail(mark: int) -> bool:
+    """Change another column than a payment does."""
+    return _save(mark, ORDER, mark=mark)
+
+
+def top_up(mark: int) -> bool:
+    """Change the same column, from the value that was read."""
+    return _save(mark, ORDER, added=1, mark=mark)
+
+
+def count_hits(_: int) -> bool:
+    """Write an unrelated table, which the journal leaves out."""
+    model: Any = random.choice([Click, Visit])
+    model.objects.filter(page=random.choice(PAGES)).update(hits=F("hits") + 1)
+    return False
+
+
+def log_hit(_: int) -> bool:
+    model: Any = random.choice([Click, Visit])
+    model.objects.create(page=len(PAGES) + 1)
+    return False
 
 
 def rest_and_save(mark: int) -> bool:
@@ -100,18 +161,20 @@ def move_bestseller(mark: int) -> bool:
     return bool(Item.objects.filter(pk=BESTSELLER).update(shelf=random.choice(SHELVES), mark=mark))
 
 
-@transaction.atomic
 def deposit(mark: int) -> bool:
     """The lock is on something else, and the account is read as any row is."""
-    pk = random.choice(ACCOUNTS)
-    if pk == ACCOUNTS[0]:
-        Shelf.objects.select_for_update(no_key=True).get(pk=VAULT)
-    else:
+    pk, is_postgresql = random.choice(ACCOUNTS), connection.vendor == "postgresql"
+    with transaction.atomic(), connection.cursor() as cursor:
+        if pk == ACCOUNTS[0]:
+            Shelf.objects.select_for_update(no_key=is_postgresql).get(pk=VAULT)
+        else:
+            cursor.execute("SELECT pg_advisory_xact_lock(2)" if is_postgresql else "SELECT GET_LOCK('2', 60)")
+        account = Item.objects.get(pk=pk)
+        account.stock, account.mark = account.stock + 1, mark
+        account.save()
+    if pk != ACCOUNTS[0] and not is_postgresql:
         with connection.cursor() as cursor:
-            cursor.execute("SELECT pg_advisory_xact_lock(%s)", [pk])
-    account = Item.objects.get(pk=pk)
-    account.stock, account.mark = account.stock + 1, mark
-    account.save()
+            cursor.execute("SELECT RELEASE_LOCK('2')")
     return True
 
 
@@ -135,6 +198,7 @@ def switch(mark: int) -> bool:
     return bool(Item.objects.filter(pk=_some_item()).update(active=~F("active"), mark=mark))
 
 
+@_in_turn()
 @transaction.atomic
 def rename(mark: int) -> bool:
     item, *_ = group = _locked_group()
@@ -148,6 +212,7 @@ def switch_shelf(mark: int) -> bool:
     return bool(Shelf.objects.filter(pk=random.choice(SHELVES)).update(open=~F("open"), mark=mark))
 
 
+@_in_turn()
 def create_or_delete(mark: int) -> bool:
     pk = random.choice(SEASONAL)
     if Item.objects.filter(pk=pk).delete()[0]:
@@ -202,6 +267,11 @@ _WEIGHTS: dict[Callable[[int], bool], float] = {
     move: 3,
     swap_shelves: 2,
     save_unlocked: 6,
+    pay: 2,
+    mail: 2,
+    top_up: 2,
+    count_hits: 4,
+    log_hit: 4,
     deposit: 4,
     deliver: 2,
     reprice: 3,

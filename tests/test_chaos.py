@@ -19,7 +19,10 @@ from chaos.history import (
     ItemRow,
     Log,
     Read,
+    Saving,
     ShelfRow,
+    ValueRead,
+    ValueSet,
     reads_in,
 )
 from chaos.journal import splice
@@ -135,6 +138,38 @@ def test_each_deposit_adds_one(balance, violations):
     assert check(commits=commits).violations == violations
 
 
+@pytest.mark.parametrize(
+    ("read_began", "stock", "added", "is_lost"),
+    [(10.5, 5, 0, False), (11.5, 5, 0, True), (11.5, 4, 0, False), (11.5, 6, 1, True), (11.5, 5, 1, False)],
+)
+def test_a_save_may_undo_only_a_write_that_came_after_its_read(read_began, stock, added, is_lost):
+    events = [*FROM_10_TO_11, Began(2, 10.4), Saving(2, 1, read_began, ["mark"], added)]
+    commits = [TRANSFER, Commit(2, {1: replace(GIVER, stock=stock, mark=2)})]
+    findings = check(commits=commits, events=events, faults=OUTAGE)
+    assert findings.violations == ({checker.LOST_UPDATE: 1} if is_lost else {})
+
+
+@pytest.mark.parametrize(("faults", "violations"), [(OUTAGE, {}), ([], {checker.REFUSED: 1})])
+def test_a_save_may_be_refused_only_near_a_fault(faults, violations):
+    events = [*FROM_10_TO_11, Began(2, 12), Saving(2, 1, 12), Ended(2, 13, "refused")]
+    assert check(events=events, faults=faults).violations == violations
+
+
+@pytest.mark.parametrize(
+    ("began", "is_outside", "violations"),
+    [
+        (4.9, False, {}),
+        (5.1, False, {checker.STALE: 1}),
+        (6.9, True, {}),
+        (7.1, True, {checker.TOO_STALE: 1}),
+    ],
+)
+def test_a_plain_value_may_lag_only_behind_another_clients_write(began, is_outside, violations):
+    stored = [ValueSet("a", number, 3 + number, is_outside) for number in (1, 2)]
+    events = [*FROM_10_TO_11, *stored, ValueRead("a", 1, began, "memory")]
+    assert check(events=events).violations == violations
+
+
 def test_a_failover_undoes_the_commits_that_the_standby_lacks():
     created, later = Commit(2, {3: replace(GIVER, id=3)}), Commit(4, {1: replace(GIVER, mark=4)})
     undoing = Commit(3, SEED.items | {3: None}, SEED.shelves)
@@ -230,10 +265,10 @@ def test_a_history_that_a_kill_cut_short_keeps_its_whole_batches(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_a_short_run_keeps_the_promises_and_shows_staleness_without_each_mechanism():
-    sabotages = ["token", "leases", "log", "audit", "triggers"]
-    arguments = ["--reads=0", "--scenario", "mixed", "--sabotage", *sabotages]
+    sabotages = ["token", "leases", "log", "audit", "triggers", "recheck"]
+    arguments = ["--reads=0", "--db=postgresql", "--scenario", "mixed", "--sabotage", *sabotages]
     run = subprocess.run(
         [sys.executable, "-m", "chaos", *arguments], cwd=ROOT, capture_output=True, text=True, check=False
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert (run.stdout.count(" ok\n"), run.stdout.count(" caught\n")) == (2, 5)
+    assert (run.stdout.count(" ok\n"), run.stdout.count(" caught\n")) == (2, 6)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from chaos.catalogue import BESTSELLER
 from chaos.checker import BOUND
@@ -34,6 +34,10 @@ class Stage(NamedTuple):
 
 
 class Scenario(ABC):
+    # When it runs on MariaDB as well as on PostgreSQL. It is asked for by --scenario.
+    on_mariadb: ClassVar[Literal["always", "if asked", "never"]] = "if asked"
+    # Whether a save that lost an ordinary race may be refused, since its process can't tell that it was one.
+    may_refuse = False
     policy: ClassVar[dict[str, object]] = {}
     # What to replace in cacheguard, by dotted name, to bring the scenario about.
     replaced: ClassVar[dict[str, object]] = {}

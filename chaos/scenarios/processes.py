@@ -5,7 +5,7 @@ from typing import Any
 
 from chaos.catalogue import BESTSELLER, BUSY, POPULAR
 from chaos.fleet import Fleet, Member
-from chaos.scenarios.base import ALWAYS_HOT, PAST_A_LEASE, PAST_A_WRITE_LOCK, Scenario, Stage
+from chaos.scenarios.base import ALWAYS_HOT, PAST_A_LEASE, PAST_A_WRITE_LOCK, RECOVERY, Scenario, Stage
 from chaos.traps import Point
 from tools.servers import RedisCluster
 
@@ -13,6 +13,8 @@ SHORT_HOLD = 2.0
 
 
 class Calm(Scenario):
+    on_mariadb = "always"
+
     def play(self, fleet: Fleet) -> None:
         fleet.work(2)
 
@@ -46,9 +48,12 @@ class LostMessages(Calm):
     """No process hears of another's write, so each writer has to wait until the holders' leases end."""
 
     replaced = {"cacheguard.core.local.listener.Listener._hear": _hear_nothing}
+    may_refuse = True
 
 
 class Killed(Scenario):
+    on_mariadb = "always"
+
     def play(self, fleet: Fleet) -> None:
         fleet.writers[0].kill("committed")
         fleet.writers[1].kill("locked")
@@ -59,12 +64,17 @@ class Killed(Scenario):
 
 
 class Frozen(Scenario):
+    # A writer that wakes races its own watchdog, which would lock again. Here the watchdog always loses.
+    replaced = {"cacheguard.core.write_lock.EXTEND_AFTER": 60}
+
     def play(self, fleet: Fleet) -> None:
         self._freeze(fleet, fleet.readers[0], None, PAST_A_LEASE)
         self._freeze(fleet, fleet.readers[1], "selected", PAST_A_LEASE)
         self._freeze(fleet, fleet.writers[0], None, PAST_A_LEASE)
         self._freeze(fleet, fleet.writers[1], "committed", PAST_A_LEASE)
-        self._freeze(fleet, fleet.writers[0], "locked", PAST_A_WRITE_LOCK)
+        with fleet.writers[0].frozen_twice():
+            time.sleep(PAST_A_WRITE_LOCK)
+        fleet.work(1)
 
     @staticmethod
     def _freeze(fleet: Fleet, member: Member, point: Point | None, seconds: float) -> None:
@@ -158,6 +168,7 @@ class ClusterRaces(Scenario):
 class BlockedWriter(Scenario):
     """A writer is killed while its statement waits for a row lock, which the database then runs."""
 
+    on_mariadb = "never"
     replaced = ALWAYS_HOT
 
     def play(self, fleet: Fleet) -> None:
@@ -169,3 +180,18 @@ class BlockedWriter(Scenario):
                     seller.kill()
                     fleet.work(seconds)
             fleet.work(2)
+
+
+class PlainValues(Scenario):
+    """Plain values lie in memory while their readers stand still or idle, and while another client writes."""
+
+    def cache(self, role: str, index: int) -> dict[str, Any]:
+        return {"LOCATION": self.redis.url, "OPTIONS": {"LOCAL": True}}
+
+    def play(self, fleet: Fleet) -> None:
+        self.stage.outsider.store_value(self.redis)
+        with fleet.readers[0].frozen(), fleet.idle(fleet.readers[1:2]):
+            time.sleep(PAST_A_LEASE)
+        fleet.work(0.3)
+        self.stage.outsider.store_value(self.redis)
+        fleet.work(RECOVERY)

@@ -1,14 +1,15 @@
 """Redis fails, or the way to it does."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from redis import OutOfMemoryError, RedisError
 
-from chaos.catalogue import BESTSELLER, FEATURED, POPULAR
-from chaos.fleet import TIMEOUT, Fleet
+from chaos.catalogue import BESTSELLER, FEATURED, ORDER, POPULAR
+from chaos.fleet import TIMEOUT, Fleet, Member
 from chaos.history import Cause
 from chaos.scenarios.base import ALWAYS_HOT, OUTAGE, RECOVERY, Scenario, Stage
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
@@ -97,6 +98,8 @@ class SlotsEvicted(Scenario):
 class Deposits(Scenario):
     """Writers read, add and save under a lock, while Redis stalls for longer than they wait for it."""
 
+    on_mariadb = "always"
+
     def play(self, fleet: Fleet) -> None:
         for _ in range(3):
             fleet.work(1.5)  # for the accounts to be in memory
@@ -112,6 +115,7 @@ class Deposits(Scenario):
 class FlashSale(Scenario):
     """Redis loses the lock that a seller keeps between sales, while requests that may write read the row."""
 
+    on_mariadb = "never"
     replaced = ALWAYS_HOT
 
     def play(self, fleet: Fleet) -> None:
@@ -126,6 +130,8 @@ class FlashSale(Scenario):
 
 class CutOff(Scenario):
     """One reader, then one writer, loses Redis while the others keep it."""
+
+    on_mariadb = "always"
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
@@ -155,6 +161,33 @@ class CutOff(Scenario):
             self.proxies[role].cut()
             yield
             self.proxies[role].mend()
+
+
+class Relay(CutOff):
+    """A payment commits of which the cache hears late. A worker then reads the row and saves it."""
+
+    def play(self, fleet: Fleet) -> None:
+        payer, worker = fleet.writers
+        with fleet.idle(fleet.writers):
+            with fleet.fault("outside writes"):
+                self._relay(worker, self.stage.outsider.pay)
+            with fleet.fault("eviction"):
+                self._relay(worker, partial(self._evict_and_pay, payer))
+            with self._cut(fleet, "writer"):
+                self._relay(worker, partial(payer.ask, "write", "pay"))
+        fleet.work(RECOVERY)
+
+    def _relay(self, worker: Member, pay: Callable[[], object]) -> None:
+        for task in ("mail", "top_up") * 5:
+            worker.ask("read", ORDER)
+            pay()
+            worker.ask("write", task)
+
+    def _evict_and_pay(self, payer: Member) -> None:
+        with self.redis.client() as client:
+            for key in client.keys(f"*chaos_item:row:{ORDER}"):
+                client.delete(key)
+        payer.ask("write", "pay")
 
 
 class Mixed(CutOff):
