@@ -1,5 +1,6 @@
 """A Django ORM cache on Redis that stays fresh after every write."""
 
+from cacheguard.computed.functions import computed
 from cacheguard.exceptions import StaleInstanceError, Unavailable
 from cacheguard.orm.queryset import GuardedManager, GuardedQuerySet
 from cacheguard.reads.explain import Read, explain
@@ -11,6 +12,7 @@ __all__ = [
     "Read",
     "StaleInstanceError",
     "Unavailable",
+    "computed",
     "explain",
     "is_stale",
 ]

@@ -14,6 +14,7 @@ class CacheguardConfig(AppConfig):
     def ready(self) -> None:
         import cacheguard.backend.checks
         import cacheguard.checks
+        import cacheguard.computed.checks
         import cacheguard.databases.checks  # noqa: F401
         from cacheguard.patches.install import install
 

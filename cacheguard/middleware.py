@@ -1,7 +1,10 @@
 from django.http import HttpRequest, HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
+from cacheguard.computed.pages import PageCacheMiddleware
 from cacheguard.exceptions import is_refusal
+
+__all__ = ["PageCacheMiddleware", "UnavailableMiddleware"]
 
 
 class UnavailableMiddleware(MiddlewareMixin):

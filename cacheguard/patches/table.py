@@ -19,7 +19,7 @@ from django.db.models.sql.where import WhereNode
 
 from cacheguard import shortcuts
 from cacheguard.adapters.determinism import ALREADY_RUN, forget_classes
-from cacheguard.patches import compilers, models, querysets, quick_hits, requests, writes
+from cacheguard.patches import compilers, models, querysets, quick_hits, requests, tracing, writes
 from cacheguard.patches.patching import Patch
 from cacheguard.reads.by_query import forget_analyses
 from cacheguard.recipes.plans import forget_plans
@@ -85,6 +85,7 @@ def install() -> None:
     for patch in (*patches(), *writes.patches(), *requests.patches()):
         patch.install()
     writes.connect_receivers()
+    tracing.install()
     models.forget_related_managers()
     quick_hits.prepare()
     shortcuts.watch(WATCHED, on_change=forget)

@@ -8,12 +8,15 @@ from typing import Literal, NamedTuple
 from cacheguard.profiling.callers import caller
 from cacheguard.reasons import in_words
 
-Tier = Literal["memory", "redis", "database", "fallback"]
+Tier = Literal["memory", "redis", "database", "fallback", "reused", "run"]
+BLOCK_TIERS = ("reused", "run")
 
 MAX_READS = 10_000
 
 
 class Read(NamedTuple):
+    """A read, or a computed block. A block's `model` is "page", "fragment" or "function"."""
+
     model: str
     key: str
     tier: Tier
@@ -33,7 +36,7 @@ listeners: ContextVar[tuple[list[Read], ...]] = ContextVar("cacheguard_listeners
 
 @contextmanager
 def explain() -> Iterator[list[Read]]:
-    """Yield a list that gains a `Read` for each read of a guarded table, up to 10,000."""
+    """Yield a list that gains a `Read` for each guarded read and each computed block, up to 10,000."""
     reads: list[Read] = []
     listeners.set((*listeners.get(), reads))
     try:
@@ -43,7 +46,10 @@ def explain() -> Iterator[list[Read]]:
 
 
 def tell(model: str, key: str, sql: str, tier: Tier, reason: str = "", culprit: str = "") -> None:
-    read = Read(model, key, tier, in_words(reason, culprit), sql, caller())
+    tell_of(Read(model, key, tier, in_words(reason, culprit), sql, caller()))
+
+
+def tell_of(read: Read) -> None:
     for reads in listeners.get():
         if len(reads) < MAX_READS:
             reads.append(read)

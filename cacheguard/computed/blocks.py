@@ -1,0 +1,70 @@
+"""A block is one view, template fragment or function. This counts its hits and runs, and can turn it off."""
+
+from cacheguard.computed.causes import Cause, Why
+from cacheguard.computed.surroundings import State, differences, first_of
+from cacheguard.core.clock import monotonic
+from cacheguard.core.runtime import Runtime
+from cacheguard.profiling.callers import caller
+from cacheguard.reads.explain import Read, listeners, tell_of
+from cacheguard.reasons import in_words
+
+# For how many seconds a block is not reused once its output has differed.
+OFF_FOR = 300
+# One hit in so many runs anyway. A slow block gets more, so that the samples add about this much to a hit.
+FEWEST_HITS, MOST_HITS, SAMPLE_SECONDS = 100, 5000, 20e-6
+# How many different culprits and lines are counted for one block.
+MAX_CAUSES = 20
+
+
+class Block:
+    """Its events in `core.stats` are "hit", "saved" (in microseconds) and "run:<cause>|<culprit>|<line>"."""
+
+    def __init__(self, runtime: Runtime, label: str) -> None:
+        """`label` is "page:", "fragment:" or "function:", and a name."""
+        self._runtime = runtime
+        self.label = label.replace(" ", "_")
+        self._off_until = 0.0
+        self._hits = 0
+        self._causes: set[Why] = set()
+        self._last_state: State | None = None
+
+    def is_off(self) -> bool:
+        return bool(self._off_until) and monotonic() < self._off_until
+
+    def turn_off(self) -> None:
+        self._off_until = monotonic() + OFF_FOR
+
+    def is_due_for_sample(self, seconds: float) -> bool:
+        self._hits += 1
+        if self._hits < FEWEST_HITS or self._hits < min(seconds / SAMPLE_SECONDS, MOST_HITS):
+            return False
+        self._hits = 0
+        return True
+
+    def first_run_in(self, state: State) -> Why:
+        """Name a part of the surroundings that is new, since one such as a request's id allows no hit."""
+        last, self._last_state = self._last_state, state
+        others = None if last is None else differences(last, state)
+        return Why(Cause.SURROUNDINGS, first_of(others)) if others else Why(Cause.FIRST_RUN)
+
+    def hit(self, saved: float) -> None:
+        counts, saved = self._runtime.stats.counts, max(saved, 0)
+        counts[self.label, "hit"] += 1
+        counts[self.label, "saved"] += int(saved * 1e6)
+        if listeners.get():
+            self._tell(Read("", "", "reused", f"saved {saved * 1000:.1f} ms", caller=caller()))
+
+    def ran(self, why: Why) -> None:
+        if len(self._causes) < MAX_CAUSES:
+            self._causes.add(why)
+        self._runtime.start()
+        counted = why if why in self._causes else Why(why.cause)
+        self._runtime.stats.counts[self.label, f"run:{'|'.join(counted)}"] += 1
+        if listeners.get():
+            self._tell(
+                Read("", "", "run", in_words(str(why.cause), why.culprit), caller=why.line or caller())
+            )
+
+    def _tell(self, read: Read) -> None:
+        kind, _, name = self.label.partition(":")
+        tell_of(read._replace(model=kind, key=name))

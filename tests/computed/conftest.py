@@ -1,0 +1,23 @@
+import pytest
+
+from cacheguard import testing
+from tests.computed import support
+from tests.helpers import PATIENT
+
+
+def pytest_itemcollected(item):
+    """A test that is marked `once` has no database, unless it asks for one."""
+    if not item.get_closest_marker("once"):
+        item.add_marker(pytest.mark.django_db(transaction=True))
+
+
+@pytest.fixture(autouse=True)
+def site(settings, redis_server, long_trust):
+    """A site with the middleware, whose one view each test gives to `support.serve`."""
+    settings.MIDDLEWARE = [support.PAGES, *settings.MIDDLEWARE]
+    settings.ROOT_URLCONF = support.__name__
+    settings.CACHEGUARD = PATIENT
+    redis_server.client().flushall()
+    with testing.serving():
+        yield
+    support.views.clear()
