@@ -1,7 +1,7 @@
 """Prometheus metrics. Importing this starts the counting; `MetricsView` serves it.
 
 The counters are fed from the heartbeat's thread, so a read pays nothing for them. Every label's value is
-a model's label, a database's alias or a word from cacheguard's own source.
+a model's label, a block's name, a database's alias or a word from cacheguard's own source.
 """
 
 import os
@@ -48,6 +48,10 @@ WAITS = _counter("waits", "Readers' waits for a fill, and writers' for leases.",
 INVALIDATIONS = _counter("invalidations", "Rows and whole tables invalidated.", "model", "scope")
 RECORDED = _counter("recorded_writes", "Commits that could not lock in Redis.", "model")
 OUTSIDE = _counter("outside_writes", "Writes that the database's triggers reported.", "model")
+RECIPES_OFF = _counter("recipes_off", "Recipes that differed from the query that Django built.", "model")
+COMPUTED_HITS = _counter("computed_hits", "Pages, fragments and results that were reused.", "block")
+COMPUTED_RUNS = _counter("computed_runs", "Computed blocks that ran, by reason.", "block", "reason")
+COMPUTED_SAVED = _counter("computed_saved_seconds", "The time that reuse has saved.", "block")
 BREAKER = _counter("breaker_changes", "Times that a process's breaker opened or closed.", "to")
 
 _EVENTS: dict[str, tuple[Counter, *tuple[str, ...]]] = {
@@ -59,6 +63,7 @@ _EVENTS: dict[str, tuple[Counter, *tuple[str, ...]]] = {
     "invalidated:table": (INVALIDATIONS, "table"),
     "recorded": (RECORDED,),
     "outside": (OUTSIDE,),
+    "recipe_off": (RECIPES_OFF,),
 }
 
 
@@ -66,7 +71,13 @@ _EVENTS: dict[str, tuple[Counter, *tuple[str, ...]]] = {
 def _count(counts: Mapping[tuple[str, str], int], **_: object) -> None:
     for (model, event), count in counts.items():
         name, _colon, reason = event.partition(":")
-        if name == "bypass":
+        if name == "hit":
+            COMPUTED_HITS.labels(model).inc(count)
+        elif name == "saved":
+            COMPUTED_SAVED.labels(model).inc(count / 1e6)
+        elif name == "run":
+            COMPUTED_RUNS.labels(model, reason.partition("|")[0]).inc(count)
+        elif name == "bypass":
             BYPASSES.labels(model, reason).inc(count)
         if known := _EVENTS.get("bypass" if name == "bypass" else event):
             counter, *labels = known

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""A django-debug-toolbar panel that lists a request's reads, and why any went to the database."""
+"""A django-debug-toolbar panel that lists a request's reads and computed blocks, and why any was no hit."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from debug_toolbar.panels import Panel
 from debug_toolbar.toolbar import DebugToolbar
 from django.http import HttpRequest, HttpResponse
 
-from cacheguard.reads.explain import MAX_READS, Read, explain
+from cacheguard.reads.explain import BLOCK_TIERS, MAX_READS, Read, explain
 
 if TYPE_CHECKING:
     from debug_toolbar._stubs import GetResponse
@@ -28,7 +28,9 @@ class CacheguardPanel(Panel):
     @property
     def nav_subtitle(self) -> str:
         stats = self.get_stats()
-        return f"{stats.get('hits', 0)} of {len(stats.get('reads', ()))} reads from the cache"
+        reads = f"{stats.get('hits', 0)} of {len(stats.get('reads', ()))} reads from the cache"
+        blocks = stats.get("blocks")
+        return f"{reads}, {stats['reused']} of {len(blocks)} blocks reused" if blocks else reads
 
     def enable_instrumentation(self) -> None:
         self._explaining.close()
@@ -38,10 +40,14 @@ class CacheguardPanel(Panel):
         self._explaining.close()
 
     def generate_stats(self, request: HttpRequest, response: HttpResponse) -> None:
-        tiers = Counter(read.tier for read in self._reads)
+        blocks = [read for read in self._reads if read.tier in BLOCK_TIERS]
+        reads = [read for read in self._reads if read.tier not in BLOCK_TIERS]
+        tiers = Counter(read.tier for read in reads)
         self.record_stats(
             {
-                "reads": [read._asdict() for read in self._reads],
+                "reads": [read._asdict() for read in reads],
+                "blocks": [block._asdict() for block in blocks],
+                "reused": sum(block.tier == "reused" for block in blocks),
                 "tiers": tiers.most_common(),
                 "hits": tiers["memory"] + tiers["redis"],
                 "is_cut_short": len(self._reads) == MAX_READS,

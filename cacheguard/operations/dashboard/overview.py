@@ -13,7 +13,7 @@ from django.http import HttpRequest
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.stats import BUCKET_SECONDS
 from cacheguard.operations import fleet, server
-from cacheguard.operations.dashboard import charts
+from cacheguard.operations.dashboard import blocks, charts
 from cacheguard.operations.dashboard.visibility import RowName, visible_rows
 from cacheguard.operations.health import health, why_not_served
 from cacheguard.operations.targets import Refused, guarded_models, runtime
@@ -76,9 +76,11 @@ def overview(request: HttpRequest, site: AdminSite, minutes: int) -> dict[str, o
         return {"problems": [str(refused)]}
     step = WINDOWS[minutes]
     history: fleet.History = {}
+    computed: fleet.History = {}
     slow_log = largest = None
     with suppress(RedisAway):
         history = fleet.history(here, minutes, step)
+        computed = fleet.history(here, minutes, step, blocks=True)
         slow_log, largest = server.slow_log(here.link), _largest(here.link)
     now = health()
     cards = [_card(label, history.get(label, [])) for label in sorted({*guarded_models(), *history})]
@@ -98,6 +100,7 @@ def overview(request: HttpRequest, site: AdminSite, minutes: int) -> dict[str, o
         "problems": now.problems,
         "overall": overall,
         "queries_while_away": overall.bypasses_by_reason.get("redis away", 0),
+        "blocks": blocks.busiest(computed),
         "busy": busy[:MAX_CHARTED_MODELS],
         "less_busy": busy[MAX_CHARTED_MODELS:],
         "quiet": [card for card in cards if card.label not in history],
