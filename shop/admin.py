@@ -1,6 +1,8 @@
 # Django's admin classes are generic only to the type checker; they can't be subscripted at run time.
 # mypy: disable-error-code="type-arg"
 
+from typing import Any
+
 from django import forms
 from django.contrib import admin
 from django.db import models
@@ -21,11 +23,13 @@ class ProductAdmin(admin.ModelAdmin):
     list_filter = ["active", "category"]
     search_fields = ["name"]
     prepopulated_fields = {"slug": ["name"]}
-    # The form remembers the stock that it showed, so a sale made meanwhile doesn't look like an edit.
-    formfield_overrides = {models.PositiveIntegerField: {"show_hidden_initial": True}}
+
+    def formfield_for_dbfield(self, db_field: models.Field, request: HttpRequest, **kwargs: Any) -> Any:
+        # The form remembers what it showed, so a sale or an edit made meanwhile doesn't look like its own.
+        return super().formfield_for_dbfield(db_field, request, show_hidden_initial=True, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Product, form: forms.ModelForm, change: bool) -> None:
-        # Saving every field would write that old stock back over the sale.
+        # Saving every field would write those old values back.
         obj.save(update_fields=form.changed_data if change else None)
 
 

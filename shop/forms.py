@@ -12,6 +12,8 @@ class BuyForm(forms.Form):
 
 
 class ReviewForm(forms.ModelForm):
+    token = forms.UUIDField()
+
     class Meta:
         model = Review
         fields = ["rating", "text"]

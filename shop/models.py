@@ -3,12 +3,12 @@ from uuid import UUID
 
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models, transaction
-from django.db.models import F
+from django.db.models import Avg, Count, F
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.functional import cached_property
 
-from cacheguard import GuardedManager
+from cacheguard import GuardedManager, computed
 
 
 class NotSold(Exception):
@@ -20,6 +20,10 @@ class SoldOut(NotSold):
 
 
 class PriceChanged(NotSold):
+    pass
+
+
+class AlreadyOrdered(NotSold):
     pass
 
 
@@ -72,16 +76,19 @@ class Product(models.Model):
         percent_off = self.running_offers[0].percent_off if self.running_offers else 0
         return round(self.price * (100 - percent_off) / 100, 2)
 
+    @computed
+    def ratings(self) -> dict[str, float | None]:
+        return self.reviews.aggregate(average=Avg("rating"), count=Count("*"))
+
     @transaction.atomic
     def sell(self, shown_price: Decimal | None = None, token: UUID | None = None) -> "Order":
-        """Sell one at the price that the customer saw. A `token` that has been used returns its order."""
+        """Sell one at the price that the customer saw. Each `token` is good for one order."""
         # The database checks and decrements in one statement. Any stock that was read before, cached or
         # not, may have been sold since. The row's lock also makes a double click wait for the first click.
         rows = Product.objects.filter(pk=self.pk)
         in_stock = rows.filter(stock__gt=0).update(stock=F("stock") - 1)
-        if token and (order := Order.objects.filter(token=token).first()):
-            transaction.set_rollback(True)
-            return order
+        if token and Order.objects.filter(token=token).exists():
+            raise AlreadyOrdered("You had placed this order already, so nothing more was bought.")
         if not in_stock:
             raise SoldOut(f"Sorry, {self} is sold out.")
         price = rows.get().current_price
@@ -110,6 +117,7 @@ class Review(models.Model):
     product = models.ForeignKey(Product, models.CASCADE, related_name="reviews")
     rating = models.PositiveSmallIntegerField(choices=[(stars, "★" * stars) for stars in range(1, 6)])
     text = models.CharField(max_length=200, blank=True)
+    token = models.UUIDField(null=True, unique=True, editable=False)
 
     objects = GuardedManager(queries=True)
 

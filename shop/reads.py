@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from django.db import connection
@@ -23,17 +22,19 @@ class QueryCounter:
         return execute(*statement)
 
 
-def show_reads(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    @wraps(view)
-    def explained_view(request: HttpRequest, **kwargs: Any) -> HttpResponse:
+def show_reads(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """It comes before `PageCacheMiddleware`, so that it also runs for a page that is reused."""
+
+    def middleware(request: HttpRequest) -> HttpResponse:
         queries = QueryCounter()
         with cacheguard.explain() as reads, connection.execute_wrapper(queries):
-            response = view(request, **kwargs)
-        # Filled in afterwards, because querysets are lazy: the template makes reads too.
-        tiers = Counter(read.tier for read in reads).most_common()
-        context = {"reads": reads, "tiers": tiers, "queries": queries.count}
-        panel = render_to_string("shop/reads.html", context)
-        response.content = response.content.replace(PLACEHOLDER, panel.encode())
+            response = get_response(request)
+        if not response.streaming and PLACEHOLDER in response.content:
+            tiers = Counter(read.tier for read in reads).most_common()
+            context = {"reads": reads, "tiers": tiers, "queries": queries.count}
+            panel = render_to_string("shop/reads.html", context)
+            response.content = response.content.replace(PLACEHOLDER, panel.encode())
+            response["Content-Length"] = len(response.content)
         return response
 
-    return explained_view
+    return middleware

@@ -78,6 +78,8 @@ def test_an_admin_edit_and_a_purchase_in_a_browser(demo):
         page.goto(product_url)
         expect(page.locator(".price")).to_have_text("$12.34")
         page.get_by_role("button", name="Buy one").click()
+        expect(page.get_by_text("Thank you")).to_be_visible()
+        page.go_back()
         expect(page.get_by_role("button", name="Sold out")).to_be_disabled()
 
         page.set_viewport_size({"width": 360, "height": 800})

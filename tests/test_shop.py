@@ -11,7 +11,9 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from pytest_django.asserts import assertContains, assertNotContains, assertRedirects
 
+from cacheguard import explain
 from shop.models import Category, Order, Product, SoldOut
+from shop.settings import MIDDLEWARE
 from tests.helpers import PATIENT, be_patient
 from tests.processes import pause
 
@@ -22,7 +24,7 @@ PAGES = ["/", "/categories/lighting/", "/products/{pk}/", "/p/lamp/"]
 
 @pytest.fixture
 def patient(settings):
-    settings.CACHEGUARD = PATIENT
+    settings.CACHEGUARD, settings.MIDDLEWARE = PATIENT, MIDDLEWARE
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def open_admin_form(admin_client, product):
     url = f"/admin/shop/product/{product.pk}/change/"
     response = admin_client.get(url)
     fields = {field.name: field.value() for field in response.context["adminform"].form}
-    fields.update(re.findall(r'type="hidden" name="(initial-\w+)" value="(\w+)"', response.text))
+    fields.update(re.findall(r'type="hidden" name="(initial-\w+)"(?: value="(.*?)")?', response.text))
 
     def submit(**changes):
         assert admin_client.post(url, fields | changes).status_code == 302
@@ -97,7 +99,9 @@ def test_an_order_for_another_product_leaves_a_page_warm(client, lamp, url):
     assert queries_shown(client.get(url)) == 0
 
 
-@pytest.mark.parametrize("url", ["/products/0/", f"/products/{10**30}/", "/p/nothing/", "/categories/none/"])
+@pytest.mark.parametrize(
+    "url", ["/products/0/", f"/products/{10**30}/", "/p/nothing/", "/categories/none/", "/nope"]
+)
 def test_what_does_not_exist_gets_the_shops_own_page_also_under_debug(client, settings, url):
     settings.DEBUG = True
     assertContains(client.get(url), "See all products", status_code=404)
@@ -110,15 +114,32 @@ def test_pages_list_each_product_once_even_when_names_are_equal(client, lighting
     pages = [re.findall(r'href="/p/lamp-(\d+)/"', client.get(f"/?page={n}").text) for n in (1, 2, 3)]
     assert [len(page) for page in pages] == [20, 20, 5]
     assert [int(n) for page in pages for n in page] == list(range(45))
-    assertContains(client.get("/?page=nonsense"), "Page 1 of 3")
+    for number in ("nonsense", "0", "-1"):
+        assertContains(client.get(f"/?page={number}"), "Page 1 of 3")
+
+
+@pytest.mark.once
+def test_a_missing_slash_is_added(client, lamp):
+    assertRedirects(client.get("/p/lamp?a=1"), "/p/lamp/?a=1", status_code=301)
+
+
+def test_a_listing_is_reused_whole_and_a_product_page_in_parts(client, lamp):
+    def reused(url):
+        for _ in range(5):
+            with explain() as reads:
+                response = client.get(url)
+        assert int(response["Content-Length"]) == len(response.content)
+        return [read.model for read in reads if read.tier == "reused"]
+
+    assert [reused("/"), reused("/p/lamp/")] == [["page"], ["function", "fragment"]]
 
 
 def test_buying_takes_one_from_the_stock_on_a_warm_page(client, lamp):
     assertContains(client.get("/p/lamp/"), "10 in stock")
     response = client.post(f"/products/{lamp.pk}/buy/", form_on_the_page(client), follow=True)
-    assertRedirects(response, "/p/lamp/")
     assertContains(response, "Thank you")
-    assertContains(response, "9 in stock")
+    assertNotContains(response, "<button")  # for a late second click to land on
+    assertContains(client.get("/p/lamp/"), "9 in stock")
     assert list(Order.objects.values_list("product", "price")) == [(lamp.pk, Decimal("19.99"))]
 
 
@@ -139,7 +160,10 @@ def test_a_double_click_places_one_order(client, lamp, stock):
     form = form_on_the_page(client)
     pages = [client.post(f"/products/{lamp.pk}/buy/", form, follow=True) for _ in range(2)]
     for page in pages:
-        assertContains(page, f"Your order number is {Order.objects.get().pk}.")
+        assertContains(page, f"Order {Order.objects.get().pk}")
+    assert ["Thank you" in page.text for page in pages] == [True, False]
+    assertContains(pages[1], "nothing more was bought")
+    assert "no-store" in client.get("/p/lamp/")["Cache-Control"]
     assert stock_of(lamp) == stock - 1
     assert form_on_the_page(client)["token"] != form["token"]
 
@@ -190,7 +214,8 @@ def test_a_review_changes_the_average_at_once_on_warm_pages(client, lamp):
     lamp.reviews.create(rating=5)
     for url in ("/", "/p/lamp/"):
         assertContains(client.get(url), "★ 5.0")
-    client.post(f"/products/{lamp.pk}/review/", {"rating": 2, "text": "<b>Dim"})
+    for form in [form_on_the_page(client)] * 2:  # a double click
+        client.post(f"/products/{lamp.pk}/review/", {**form, "rating": 2, "text": "<b>Dim"})
     assertContains(client.post(f"/products/{lamp.pk}/review/", {"rating": 6}, follow=True), "one to five")
     for url in ("/", "/p/lamp/"):
         assertContains(client.get(url), "★ 3.5")
@@ -240,6 +265,13 @@ def test_the_admin_writes_the_stock_only_when_it_was_edited(admin_client, lamp, 
     lamp.sell()
     submit(**changes)
     assert stock_of(lamp) == stock
+
+
+def test_an_open_admin_form_does_not_undo_a_newer_price(admin_client, lamp):
+    submit = open_admin_form(admin_client, lamp)
+    Product.objects.update(price=25, active=False)
+    submit(name="Lantern")
+    assert Product.objects.values_list("name", "price", "active").get() == ("Lantern", 25, False)
 
 
 def test_a_product_added_in_the_admin_ends_a_cached_miss(client, admin_client, lighting):
