@@ -1,9 +1,20 @@
-"""A block is one view, template fragment or function. This counts its hits and runs, and can turn it off."""
+"""A block is one view, template fragment or function. The store is what one process knows of them all."""
 
+import threading
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.utils.autoreload import file_changed
+
+from cacheguard import conf, shortcuts
 from cacheguard.computed.causes import Cause, Why
-from cacheguard.computed.surroundings import State, differences, first_of
+from cacheguard.computed.surroundings import State, Surroundings, differences, first_of
 from cacheguard.core.clock import monotonic
+from cacheguard.core.local.sizes import size_of
 from cacheguard.core.runtime import Runtime
+from cacheguard.databases.process import Process, current
 from cacheguard.profiling.callers import caller
 from cacheguard.reads.explain import Read, listeners, tell_of
 from cacheguard.reasons import in_words
@@ -14,10 +25,14 @@ OFF_FOR = 300
 FEWEST_HITS, MOST_HITS, SAMPLE_SECONDS = 100, 5000, 20e-6
 # How many different culprits and lines are counted for one block.
 MAX_CAUSES = 20
+MAX_BLOCKS = 5000
 
 
 class Block:
-    """Its events in `core.stats` are "hit", "saved" (in microseconds) and "run:<cause>|<culprit>|<line>"."""
+    """Counts its hits and runs, and can be turned off.
+
+    Its events in `core.stats` are "hit", "saved" (in microseconds) and "run:<cause>|<culprit>|<line>".
+    """
 
     def __init__(self, runtime: Runtime, label: str) -> None:
         """`label` is "page:", "fragment:" or "function:", and a name."""
@@ -68,3 +83,56 @@ class Block:
     def _tell(self, read: Read) -> None:
         kind, _, name = self.label.partition(":")
         tell_of(read._replace(model=kind, key=name))
+
+
+class Store:
+    """The output itself is in the local tier, and shares its budget."""
+
+    def __init__(self, process: Process) -> None:
+        assert process.runtime is not None
+        self.process, self.runtime, self.project = process, process.runtime, process.project
+        self.serves = conf.policy().serve
+        self.surroundings = Surroundings(process, self.project.computed_ignore)
+        self.runs: dict[Hashable, Future[None]] = {}
+        self.lock = threading.Lock()
+        self._blocks: dict[str, Block] = {}
+
+    def block(self, kind: str, name: str) -> Block:
+        label = f"{kind}:{name}" if len(self._blocks) < MAX_BLOCKS else f"{kind}:others"
+        known = self._blocks.get(f"{kind}:{name}") or self._blocks.get(label)
+        return known or self._blocks.setdefault(label, Block(self.runtime, label))
+
+    def peek(self, key: Hashable) -> Any:
+        """Only a hit counts as a use, so output that is never reused displaces nothing."""
+        entry = self.runtime.local.entries.get(key)
+        return entry and entry.value
+
+    def touch(self, key: Hashable) -> None:
+        self.runtime.local.last_known(key)
+
+    def put(self, key: Hashable, value: object, size: int) -> None:
+        self.runtime.local.keep_stale(key, value, size + size_of(key), 0)
+
+
+_store: Store | None = None
+
+
+def store() -> Store | None:
+    """Return None where nothing may be reused."""
+    global _store  # noqa: PLW0603
+    process, found = current(), _store
+    if process.refusal or not shortcuts.COMPUTED.is_on():
+        return None
+    if found is None or found.process is not process:
+        found = _store = Store(process)
+    return found if found.serves else None
+
+
+def _forget(**_: object) -> None:
+    """Every key names its store, so all output ends, as it must when `runserver` sees a template change."""
+    global _store  # noqa: PLW0603
+    _store = None
+
+
+file_changed.connect(_forget)
+setting_changed.connect(_forget)

@@ -20,10 +20,9 @@ from asgiref.sync import sync_to_async
 from msgspec import Struct
 
 from cacheguard.computed import clock
-from cacheguard.computed.blocks import Block
+from cacheguard.computed.blocks import Block, Store
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.reads import Check, Read, Select
-from cacheguard.computed.store import Store
 from cacheguard.computed.surroundings import State, differences, first_of
 from cacheguard.computed.trace import Trace, running, under
 from cacheguard.core.clock import monotonic

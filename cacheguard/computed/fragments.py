@@ -18,11 +18,10 @@ from django.utils.html import escape
 from django.utils.safestring import SafeString
 
 from cacheguard.computed import holes
-from cacheguard.computed.blocks import Block
+from cacheguard.computed.blocks import Block, Store, store
 from cacheguard.computed.calls import Call, Output
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.contents import Contents, Unkeyable, serial
-from cacheguard.computed.store import Store, store
 from cacheguard.computed.trace import under
 from cacheguard.computed.watching import EVERY_HEADER, EVERY_KEY, WatchedDict, WatchedHeaders, headers_in
 from cacheguard.conf import SECONDS

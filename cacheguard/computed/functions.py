@@ -9,11 +9,10 @@ from typing import Any, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 
-from cacheguard.computed.blocks import Block
+from cacheguard.computed.blocks import Block, Store, store
 from cacheguard.computed.calls import Call, Output
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.contents import FLAT, Contents, Unkeyable, serial
-from cacheguard.computed.store import Store, store
 from cacheguard.computed.trace import under
 from cacheguard.conf import SECONDS
 from cacheguard.core.clock import monotonic

@@ -14,11 +14,10 @@ from django.utils.http import http_date
 from msgspec import Struct
 
 from cacheguard.computed import holes
-from cacheguard.computed.blocks import Block
+from cacheguard.computed.blocks import Block, Store, store
 from cacheguard.computed.calls import Call, Output
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.requests import ATTRIBUTES, Input, key_of, value_in, watching
-from cacheguard.computed.store import Store, store
 
 # Where these keep a session, a trace sees it.
 _SESSION_STORES = tuple(
