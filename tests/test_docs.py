@@ -9,6 +9,7 @@ from django.db.models.base import ModelBase
 from django.test.utils import isolate_apps
 
 from cacheguard import conf
+from cacheguard.patches import table
 from cacheguard.reasons import Reason
 from cacheguard.schema.policies import policy_options
 
@@ -64,3 +65,8 @@ def test_every_option_is_documented():
 def test_every_reason_of_a_read_is_documented():
     text = (ROOT / "docs/queries.md").read_text()
     assert [reason for reason in Reason if f"`{reason}`" not in text] == []
+
+
+def test_every_patch_is_documented():
+    text = (ROOT / "docs/patches.md").read_text()
+    assert [str(patch) for patch in table.patches() if f"`{patch.name}`" not in text] == []

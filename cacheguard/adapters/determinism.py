@@ -3,6 +3,7 @@
 They are listed by name, so that whatever a future Django adds goes to the database until it is listed here.
 """
 
+from contextlib import suppress
 from functools import cache, lru_cache
 
 from django.utils.module_loading import import_string
@@ -72,18 +73,16 @@ _CHOSEN_BY_DJANGO = ("COVAR_POP", "COVAR_SAMP", "STDDEV_POP", "STDDEV_SAMP", "VA
 
 def is_known_class(kind: type) -> bool:
     """Return whether it is one of the ORM's own classes, unchanged, or one that the project vouches for."""
-    return (kind.__module__.startswith(_MODULES) and is_stock(kind)) or _is_vouched_for(kind)
-
-
-def _is_vouched_for(kind: type) -> bool:
-    return f"{kind.__module__}.{kind.__qualname__}" in _vouched_for()
+    return (kind.__module__.startswith(_MODULES) and is_stock(kind)) or kind in _vouched_for()
 
 
 @cache
-def _vouched_for() -> frozenset[str]:
-    return frozenset(
-        f"{kind.__module__}.{kind.__qualname__}" for kind in map(import_string, conf.project().deterministic)
-    )
+def _vouched_for() -> set[object]:
+    found = set()
+    for path in conf.project().deterministic:
+        with suppress(ImportError):  # a system check reports it
+            found.add(import_string(path))
+    return found
 
 
 def forget_classes() -> None:
@@ -93,7 +92,7 @@ def forget_classes() -> None:
 
 @lru_cache(maxsize=2000)
 def _reason_against(kind: type) -> Reason | None:
-    if _is_vouched_for(kind):
+    if kind in _vouched_for():
         return None
     if foreign_methods(kind):
         return Reason.UNKNOWN
@@ -113,7 +112,7 @@ def refusal_of(node: object) -> Bypass | None:
     """Return why this node, whatever is inside it, keeps its query from being cached."""
     kind: type = type(node)
     reason = _reason_against(kind)
-    if reason is None and _has_own_sql(node) and not _is_vouched_for(kind):
+    if reason is None and _has_own_sql(node) and kind not in _vouched_for():
         reason = Reason.UNKNOWN
     return Bypass(reason, f"{kind.__name__}()") if reason else None
 

@@ -1,6 +1,7 @@
 """A shortcut is off where another package, or another Django, has replaced what it would skip."""
 
 import functools
+import inspect
 import re
 import shutil
 import subprocess
@@ -20,7 +21,7 @@ from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.where import WhereNode
 
 from cacheguard import explain
-from tests.app.models import Book, Shelf
+from tests.app.models import Book, Shelf, Ticket
 from tests.helpers import no_queries
 from tests.processes import ROOT
 from tests.reads.oracle import assert_served, needs_recipes
@@ -136,19 +137,18 @@ def test_only_the_affected_shortcut_is_off_and_only_while_the_patch_is_there(
     assert shortcuts.switched_off() == {}
 
 
+@pytest.mark.databases("postgresql", "sqlite")
 def test_a_patch_of_deletion_decides_what_is_deleted(monkeypatch):
-    def soft_delete(collector, reason="none"):
-        for rows in (
-            *collector.fast_deletes,
-            Book.objects.filter(pk__in=collector.data.get(Book, ()) and [1]),
-        ):
-            if rows.model is Book:
-                rows.update(active=False)
-        return 0, {}
+    """The package has patched `Collector.delete` before our own patches were installed."""
 
-    monkeypatch.setattr(Collector, "delete", soft_delete)
-    Book.objects.filter(pk=1).delete()
-    assert Book.objects.get(pk=1).active is False
+    def soft_delete(collector, reason="none"):
+        return sum(rows.update(seat=-1) for rows in collector.fast_deletes), {}
+
+    ticket = Ticket.objects.create()
+    monkeypatch.setattr(inspect.unwrap(Collector.delete), "__code__", soft_delete.__code__)
+    monkeypatch.setattr(inspect.unwrap(Collector.delete), "__defaults__", soft_delete.__defaults__)
+    Ticket.objects.filter(pk=ticket.pk).delete()
+    assert Ticket.objects.get(pk=ticket.pk).seat == -1
 
 
 def test_a_guarded_table_that_only_the_sql_names_is_not_served():

@@ -17,7 +17,6 @@ from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 
 from tests.app.models import Book, Shelf
-from tests.helpers import runtime
 from tests.reads.oracle import assert_right, assert_served, djangos_calls, needs_recipes, nothing_built
 from tests.reads.zoo.models import Phrase, SortedPhrase, Specimen
 
@@ -30,16 +29,18 @@ def books(serving):
     Book.objects.bulk_create(Book(pk=pk, stock=pk, shelf_id=1 + pk % 2) for pk in range(1, 6))
 
 
+@pytest.mark.databases("postgresql", "sqlite")
 def test_a_dict_that_its_caller_changes_is_not_kept():
-    wanted = {"values": []}
-    for _ in range(3):
-        for stock in range(1, 4):
-            Book.objects.filter(pk=stock).update(extra={"values": [stock]})
-            wanted["values"][:] = [stock]
-            assert Book.objects.aggregate(n=Count("pk", filter=Q(extra=wanted) & Q(pk=1))) == {
-                "n": stock == 1
-            }
-            runtime().local.clear()
+    def count(extra):
+        return Book.objects.aggregate(n=Count("pk", filter=Q(extra=extra)))["n"]
+
+    Book.objects.filter(pk=1).update(extra={"size": 1})
+    wanted = {"size": 1}
+    assert [count(wanted) for _ in range(4)] == [1] * 4
+    wanted["size"] = 2
+    assert count(wanted) == 0
+    Book.objects.filter(pk=2).update(extra={"size": 1})
+    assert count({"size": 1}) == 2
 
 
 class Scaled(IntegerField):
@@ -136,6 +137,26 @@ def test_threads_build_one_new_queryset_at_once():
             list(pool.map(build, range(4)))
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_another_thread_may_fill_a_shared_expressions_cached_property_at_any_moment():
+    shared = Book._meta.get_field("stock").cached_col
+
+    def other_thread(frame, event, _):
+        if (
+            event == "call"
+            and frame.f_code.co_name == "<genexpr>"
+            and vars(shared).pop("contains_over_clause", None) is None
+        ):
+            assert not shared.contains_over_clause
+
+    for _ in range(4):
+        sys.setprofile(other_thread)
+        try:
+            rows = Book.objects.filter(stock=1)
+        finally:
+            sys.setprofile(None)
+        assert len(rows) == 1
 
 
 def test_a_lazy_queryset_is_a_subquery():
