@@ -1,11 +1,13 @@
 """System checks. They touch neither Redis nor a database."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Tags, Warning, register  # noqa: A004
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.module_loading import import_string
 
 from cacheguard import conf
 from cacheguard.databases import process, test_runner
@@ -19,7 +21,7 @@ def check(**_: object) -> list[CheckMessage]:
         project = conf.project()
     except ImproperlyConfigured as error:
         return [Error(str(error), id="cacheguard.E001")]
-    return [*_check_cache(project), *_check_names(project), *_check_models()]
+    return [*_check_cache(project), *_check_names(project), *_check_vouched(project), *_check_models()]
 
 
 def _check_cache(project: conf.Project) -> Iterator[CheckMessage]:
@@ -31,8 +33,8 @@ def _check_cache(project: conf.Project) -> Iterator[CheckMessage]:
             id="cacheguard.E002",
         )
     elif not process.is_guarded_backend(params.get("BACKEND")) and not test_runner.tests.running:
-        # Test settings often swap the backend, and then nothing is cached.
-        yield Error(
+        # Only a warning, since test settings often swap the backend. Projects silence it under this id.
+        yield Warning(
             f"The cache {project.cache!r} uses {params.get('BACKEND')!r}, so no model is cached.",
             hint=f"Set its BACKEND to {process.BACKEND!r}, or name another cache in CACHEGUARD['CACHE'].",
             id="cacheguard.E003",
@@ -52,6 +54,17 @@ def _check_names(project: conf.Project) -> Iterator[CheckMessage]:
                 hint='Write it as "app_label.ModelName", "app_label.*" or "*".',
                 id="cacheguard.E006",
             )
+
+
+def _check_vouched(project: conf.Project) -> Iterator[CheckMessage]:
+    for path in project.deterministic:
+        with suppress(ImportError):
+            if isinstance(import_string(path), type):
+                continue
+        yield Error(
+            f"CACHEGUARD['DETERMINISTIC'] names {path!r}, which is not a class that can be imported.",
+            id="cacheguard.E010",
+        )
 
 
 def _matches(label: str, model: ModelClass) -> bool:

@@ -1,27 +1,69 @@
-"""The system check that asks the database. `manage.py check --database default` runs it."""
+"""The system checks that ask the database. `check --database default` and `migrate --check` run them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from django.core.checks import CheckMessage, Tags, Warning, register  # noqa: A004
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import Error, connections
 
 from cacheguard.databases import process
+from cacheguard.databases.database import Database
+from cacheguard.databases.installation import Installation, failing_writes, is_migrated
+from cacheguard.databases.ledger import unusable_tables
+from cacheguard.databases.migrating import by_cause, some_of
+from cacheguard.schema.tables import registry
+from cacheguard.schema.types import Connection
+
+MEND = "Run `manage.py cacheguard triggers`."
 
 
-@register(Tags.database)
-def check_tables(databases: Sequence[str] | None = None, **_: object) -> list[CheckMessage]:
-    if not databases or sys.argv[1:2] == ["migrate"]:  # which checks first, and then installs what is missing
+def why_writes_fail(database: Database, connection: Connection) -> str:
+    """Return why a write by this role would fail or go unrecorded, or nothing. It is found by trying."""
+    if database.refusal:
+        return ""
+    try:
+        database.records.prove_rights(connection)
+    except Error as error:
+        return unusable_tables(error)
+    failures = failing_writes(connection, registry().tables.values())
+    return f"{by_cause(failures)}. {MEND}" if failures else ""
+
+
+@checks.register(checks.Tags.database)
+def check_tables(databases: Sequence[str] | None = None, **_: object) -> list[checks.CheckMessage]:
+    # `migrate` checks first, and then mends what is wrong. With --check it ends before any signal is sent.
+    is_migrating = "".join(sys.argv[1:2]).startswith("migrate")
+    if not databases or (is_migrating and "--check" not in sys.argv):
         return []
     try:
         here = process.current()
         if here.runtime is None or here.under_tests:
             return []
-        return [
-            Warning(f"{label} is not cached in the database {alias!r}.", hint=advice, id="cacheguard.W002")
-            for alias in databases
-            for label, advice in here.database(connections[alias]).problems(connections[alias]).items()
-        ]
+        check = _check_installation if is_migrating else _check_serving
+        return [message for alias in databases for message in check(connections[alias])]
     except ImproperlyConfigured:  # another check reports it
         return []
+
+
+def _check_installation(connection: Connection) -> Iterator[checks.CheckMessage]:
+    if is_migrated(connection) and (left := Installation(connection).check()):
+        text = f"The triggers in the database {connection.alias!r} need mending ({by_cause(left)})."
+        yield checks.Error(text, hint=MEND, id="cacheguard.E009")
+
+
+def _check_serving(connection: Connection) -> Iterator[checks.CheckMessage]:
+    database, alias = process.current().database(connection), connection.alias
+    try:
+        problems, is_ready = database.problems(connection), is_migrated(connection)
+    except Error as error:
+        problems, is_ready = {}, False
+        yield checks.Error(f"The database {alias!r}: {unusable_tables(error)}", id="cacheguard.E008")
+    if is_ready and (cause := why_writes_fail(database, connection)):
+        yield checks.Error(f"The database {alias!r}: {cause}", id="cacheguard.E008")
+    labels: dict[str, list[str]] = {}
+    for label, advice in problems.items():
+        labels.setdefault(advice, []).append(label)
+    for advice, found in labels.items():
+        text = f"Not cached in the database {alias!r}: {some_of(found)}."
+        yield checks.Warning(text, hint=advice, id="cacheguard.W002")

@@ -84,8 +84,8 @@ class Database:
         # A role that is known to be allowed to read the records.
         self.audit_role = ""
         self._tenants = tenants
-        self._cache = CacheIdentity(runtime, self.name)
-        self.records = Records(self.triggers, self._cache, self.catalogue)
+        self._cache = CacheIdentity(runtime, self.real_name)
+        self.records = Records(self.triggers, self._cache, self.catalogue, self.forget_catalogue)
         target = Target(
             self.slots,
             self._cache,
@@ -262,20 +262,20 @@ class Database:
             self._refused[table.name] = problem.reason, monotonic() + REFUSAL_LIFE
         if self._logged.get(table.name) != problem.advice:
             self._logged[table.name] = problem.advice
-            logger.warning("%s is not cached: %s", table.label, problem.advice)
+            logger.warning("%s is not cached. %s", table.label, problem.advice)
         raise Bypass(problem.reason, table.label)
 
     def _problem(self, table: Table, relations: Collection[Relation]) -> Problem | None:
         if cause := next(
             (each.problem for each in relations if each.problem), "" if relations else "temporary"
         ):
-            return Problem(Reason.TABLE, f"{table.db_table} is {cause}.")
+            return Problem(Reason.TABLE, f"Its table is {cause}.")
         is_recorded = all(layout_of(table) in each.layouts for each in relations)
         if not is_recorded and self.needs_triggers and wants_triggers(table):
             return Problem(
                 Reason.NO_TRIGGERS,
-                f"{table.db_table} lacks its triggers. Run `manage.py migrate` with {self.triggers.rights}. "
-                "If nothing but Django ever writes this table, set triggers=False instead.",
+                f"Its table lacks working triggers. Run `manage.py cacheguard triggers` with "
+                f"{self.triggers.rights}. If nothing but Django ever writes it, set triggers=False instead.",
             )
         return None
 
@@ -310,6 +310,6 @@ def _ambiguity(table: Table, relations: Sequence[Relation]) -> Problem | None:
     schemas = ", ".join(each.schema for each in relations[:3])
     return Problem(
         Reason.SCHEMAS,
-        f"several schemas have a table {table.db_table} ({schemas}), and the cache has no KEY_FUNCTION "
+        f"Several schemas have its table ({schemas}), and the cache has no KEY_FUNCTION "
         "that puts the current schema's name in its keys.",
     )

@@ -1,11 +1,12 @@
 """What an audit does in the database: it replays the records, and notices what no trigger can record.
 
 Each guarded table has a *watch*: a row that says which cache the database serves, and holds a fingerprint of
-the table's catalogue entry. A restore, a dropped trigger or row security changes that fingerprint.
+the table's catalogue entry. A restore, a dropped trigger or row security changes that fingerprint. What
+leaves the catalogue as it was, such as a crash recovery, changes the *position* that is kept in Redis.
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from cacheguard.databases.base.metadata import (
     digest,
     relation_name,
 )
-from cacheguard.databases.base.triggers import CLAIMED_COLUMNS, Triggers
+from cacheguard.databases.base.triggers import ANY_RECORD, CLAIMED_COLUMNS, Triggers
 from cacheguard.databases.cache_identity import CacheIdentity, now_in_ms
 from cacheguard.dependencies import Change, SlotNames
 from cacheguard.schema.tables import registry
@@ -45,7 +46,7 @@ CATALOGUE_INTERVAL = 0.5
 QUIET_INTERVAL = 10.0
 # How long a cache that has lost the database to another waits before it takes it back.
 CLAIM_LIFE_MS = 30_000
-# How long Redis remembers an SQLite file's count of writes, in seconds.
+# How long Redis remembers a database's position, in seconds.
 POSITION_LIFE = 30 * 86400
 
 Invalidate = Callable[[set[str]], object]
@@ -78,8 +79,8 @@ def unusable_tables(error: Exception) -> str:
     """Return what to tell the operator when a query on cacheguard's own tables has failed."""
     cause = str(error).partition("\n")[0]
     return (
-        f"{RECORDS} and {WATCHES} can't be used. Has `migrate` run? Have they been granted to this role? "
-        f"Is the database up? ({cause})"
+        f"{RECORDS} and {WATCHES} can't be used. Has `migrate` run? Is the database up? Has "
+        f"`manage.py cacheguard triggers --role` granted them to this role? ({cause})"
     )
 
 
@@ -94,7 +95,7 @@ class DatabaseLedger:
         self._catalogue_read = float("-inf")
         self._ddl_count: object = None
         self._ddl_seen = monotonic()
-        self._position: int | None = None
+        self._position = ""
 
     def replay(self, invalidate: Invalidate) -> None:
         try:
@@ -113,16 +114,16 @@ class DatabaseLedger:
         """Run one SELECT, and more only if it finds something to do."""
         vendor, began = self._vendor, monotonic()
         roots = {relation_name(table): table.root for table in registry().tables.values()}
-        names = {*roots, *self._watched, RECORDS}
+        names = {*roots, *self._watched, RECORDS, WATCHES}
         is_due = self.inline or began - self._catalogue_read > self._catalogue_interval(began)
         watch = f"{vendor.json_array}({', '.join(Watch._fields)})"
         parts = [
             vendor.session_sql(connection),
             f"SELECT CAST({vendor.json_aggregate}({watch}) AS {vendor.text_type}) FROM {WATCHES}",
             vendor.relations_sql(names) if is_due else "SELECT NULL",
-            f"SELECT MIN(id) FROM {RECORDS}",
+            ANY_RECORD.format(""),
             vendor.pool_sql(connection),
-            self._target.triggers.position_sql,
+            self._target.triggers.position_sql(connection),
             vendor.ddl_count_sql(connection),
         ]
         session, watches, relations, first, pool, position, ddl_count = vendor.ask(connection, *parts)
@@ -142,12 +143,14 @@ class DatabaseLedger:
             found = (
                 vendor.relations(names, relations)
                 if is_complete
-                else vendor.ask_relations(connection, {*roots, RECORDS})
+                else vendor.ask_relations(connection, {*roots, RECORDS, WATCHES})
             )
             self._follow_catalogue(connection, invalidate, cache, roots, watched, found)
             self._catalogue_read = began
-        if position != self._position:
-            self._follow_position(connection, invalidate, roots.values())
+        if (
+            self._target.triggers.position(connection) if position is None else str(position)
+        ) != self._position:
+            self._follow_position(connection, invalidate, roots)
         if first is not None:
             self._replay_records(connection, invalidate, cache, is_settled)
         self._connection.keep_place(*json.decode(pool or "[0, 0]"))
@@ -155,15 +158,19 @@ class DatabaseLedger:
     def _catalogue_interval(self, now: float) -> float:
         return CATALOGUE_INTERVAL if now - self._ddl_seen < QUIET_INTERVAL else QUIET_INTERVAL
 
-    def _follow_position(self, connection: Connection, invalidate: Invalidate, roots: Iterable[str]) -> None:
-        """Invalidate everything if the count of writes has gone back, as when a file is copied back."""
+    def _follow_position(
+        self, connection: Connection, invalidate: Invalidate, roots: Mapping[str, str]
+    ) -> None:
+        """Invalidate everything, unless the position follows from those that audits have seen before."""
         target = self._target
         link, name = target.runtime.link, f"{{fleet}}:position:{target.place}"
-        (highest,) = link.pipeline(name, [("GET", link.key(name))])
+        (stored,) = link.pipeline(name, [("GET", link.key(name))])
         # Read again, since another audit may have stored a later one meanwhile.
-        ((position,),) = execute_untracked(connection, target.triggers.position_sql)
-        if position < max(self._position or 0, int(highest) if isinstance(highest, bytes) else 0):
-            invalidate({target.slots.generation(records.table_named(root)) for root in roots})
+        position = target.triggers.position(connection)
+        earlier = [each for each in (self._position, isinstance(stored, bytes) and stored.decode()) if each]
+        if not target.triggers.follows(position, earlier):
+            target.triggers.await_events(connection, roots)
+            invalidate({target.slots.generation(records.table_named(root)) for root in roots.values()})
         link.pipeline(name, [("SET", link.key(name), position, "EX", POSITION_LIFE)])
         self._position = position
 
@@ -195,8 +202,12 @@ class DatabaseLedger:
         """
         if len(relations[RECORDS]) > 1:
             raise LedgerError(f"several schemas have a {RECORDS}. Migrate cacheguard in the shared one only.")
+        ours = [*relations[RECORDS], *relations[WATCHES]]
+        if problem := next((each.problem for each in ours if each.problem), ""):
+            raise LedgerError(f"one of cacheguard's own tables is {problem}.")
+        # While one of our own tables was away or closed to somebody, records may have been lost.
         fingerprints = {
-            name: digest([(each.oid, each.problem, each.version) for each in relations[name]])
+            name: digest([(each.oid, each.problem, each.version) for each in (*relations[name], *ours)])
             for name in roots
         }
         changed = sorted(
@@ -233,7 +244,7 @@ class DatabaseLedger:
 
         Before this cache claimed the tables, its own writes were recorded too, so not every record `counts`.
         """
-        target, after, payload = self._target, -1, "payload"
+        target, after, payload = self._target, -(2**63), "payload"
         while True:
             rows = execute_untracked(
                 connection,

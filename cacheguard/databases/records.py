@@ -6,13 +6,14 @@ Triggers add most records. A Django write adds its own when it can't reach Redis
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from django.db import Error
 from msgspec import DecodeError, Struct, json
 
 from cacheguard.databases.base.connections import end_driver_transaction, execute_untracked
 from cacheguard.databases.base.metadata import RECORDS, WATCHES, Catalogue, layout_of
-from cacheguard.databases.base.triggers import MAX_KEYS, MAX_RECORDS, Triggers
+from cacheguard.databases.base.triggers import ANY_RECORD, MAX_KEYS, MAX_RECORDS, Triggers
 from cacheguard.databases.cache_identity import CacheIdentity
 from cacheguard.databases.session import session_of
 from cacheguard.dependencies import Change
@@ -55,7 +56,7 @@ def encode(change: Change) -> tuple[str, str, str | None]:
     return table.root, layout_of(table), json.encode(payload).decode() if payload else None
 
 
-def decode(records: Iterable[Sequence[str]]) -> Iterator[Change]:
+def decode(records: Iterable[Sequence[Any]]) -> Iterator[Change]:
     """Yield the change of each (root, layout, payload). One that is not understood is its whole table."""
     tables = {layout_of(table): table for table in registry().tables.values()}
     for root, layout, payload in records:
@@ -91,12 +92,17 @@ class Records:
     """One database's records, as a writer or a request reaches them on its own connection."""
 
     def __init__(
-        self, triggers: Triggers, cache: CacheIdentity, catalogue: Callable[[Connection], Catalogue]
+        self,
+        triggers: Triggers,
+        cache: CacheIdentity,
+        catalogue: Callable[[Connection], Catalogue],
+        forget_catalogue: Callable[[], None],
     ) -> None:
         self._triggers = triggers
         self._vendor = triggers.vendor
         self._cache = cache
         self._catalogue = catalogue
+        self._forget_catalogue = forget_catalogue
 
     def _prefix(self, connection: Connection) -> str:
         """A tenant's search path may leave out the schema of our tables."""
@@ -111,15 +117,6 @@ class Records:
             execute_untracked(connection, f"SELECT COUNT(*) FROM {self._prefix(connection)}{RECORDS}")[0][0]
         )
 
-    def are_replayed(self, connection: Connection) -> bool:
-        """Whether every commit so far has reached this cache."""
-        prefix = self._prefix(connection)
-        sql = f"""
-            SELECT NOT EXISTS (SELECT 1 FROM {prefix}{RECORDS}) AND EXISTS (SELECT 1 FROM {prefix}{WATCHES})
-            AND {self._triggers.serves_sql(self._cache.number(), prefix)}
-        """
-        return bool(execute_untracked(connection, sql)[0][0])
-
     def waiting(self, connection: Connection) -> frozenset[str] | None:
         """Return the `Table.root` of each table with a commit that this cache may not have heard of.
 
@@ -130,6 +127,7 @@ class Records:
             SELECT root FROM (SELECT root FROM {prefix}{RECORDS} LIMIT {MAX_WAITING + 1}) waiting
             UNION ALL SELECT NULL WHERE NOT (
               EXISTS (SELECT 1 FROM {prefix}{WATCHES})
+              AND {self._triggers.recording_sql(prefix)}
               AND {self._triggers.serves_sql(self._cache.number(), prefix)})
         """
         roots = [root for (root,) in self._vendor.select_safely(connection, sql)]
@@ -151,10 +149,20 @@ class Records:
         catalogue = self._catalogue(connection)
         if is_final and catalogue.has_deferred_triggers:
             execute_untracked(connection, "SET CONSTRAINTS ALL IMMEDIATE")
-        return list(decode(self._triggers.take(connection, catalogue, self._cache.number())))
+        found = self._triggers.own_records(connection)
+        ids = [each.id for each in found if each.id is not None]
+        # Under a snapshot, deleting could put the transaction in conflict with others.
+        if ids and (self._triggers.has_one_lock or session_of(connection).reads_committed()):
+            self._triggers.delete_own(connection, ids, self._cache.number(), self._prefix(connection))
+        return list(decode(each[1:] for each in found))
 
     def add_within(self, connection: Connection, changes: Iterable[Change]) -> None:
-        """Record changes in their open transaction. Without the table, nothing is cached anyway."""
+        """Record changes in their open transaction, unless this role has no record table to write.
+
+        Its statements then carry no mark, so the triggers record them. For those that went out before that
+        was known, the loss of the table or of the privilege has the next audit invalidate every table.
+        """
+        changes = list(changes)
         execute_untracked(connection, "SAVEPOINT cacheguard")
         try:
             self._insert(connection, changes)
@@ -163,8 +171,21 @@ class Records:
                 execute_untracked(connection, "ROLLBACK TO SAVEPOINT cacheguard")
             except Error:  # the whole transaction is gone, as after a deadlock
                 raise error from None
-            if self._triggers.vendor.ask_relations(connection, [RECORDS])[RECORDS]:
-                raise
+            self._forget_catalogue()
+            if self._catalogue(connection).may_record:  # the table may have moved to another schema
+                self._insert(connection, changes)
+
+    def prove_rights(self, connection: Connection) -> None:
+        """Raise the database's error unless this role may do all that a writer and an audit do."""
+        prefix = self._prefix(connection)
+        for table in (prefix + RECORDS, prefix + WATCHES):
+            for sql in (
+                f"INSERT INTO {table} SELECT * FROM {table}",
+                f"UPDATE {table} SET root = root",
+                f"DELETE FROM {table}",
+            ):
+                self._vendor.select_safely(connection, f"{sql} WHERE 1 = 0")
+        self._vendor.ask(connection, ANY_RECORD.format(prefix), f"SELECT MIN(version) FROM {prefix}{WATCHES}")
 
     def add_alone(self, connection: Connection, changes: Iterable[Change]) -> None:
         with _by_itself(connection):
@@ -182,8 +203,11 @@ class Records:
 
     def _insert(self, connection: Connection, changes: Iterable[Change]) -> None:
         if records := [encode(change) for change in changes]:
-            table, values = self._prefix(connection) + RECORDS, ", ".join(["(%s, %s, %s)"] * len(records))
-            sql = f"INSERT INTO {table} (root, layout, payload) VALUES {values}"
+            table, values = (
+                self._prefix(connection) + RECORDS,
+                ", ".join([f"({self._triggers.new_id}, %s, %s, %s)"] * len(records)),
+            )
+            sql = f"INSERT INTO {table} (id, root, layout, payload) VALUES {values}"
             execute_untracked(connection, sql, [value for record in records for value in record])
 
 

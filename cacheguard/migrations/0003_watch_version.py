@@ -1,4 +1,18 @@
+from typing import Any
+
 from django.db import migrations
+
+from cacheguard.databases.migrating import triggers_sql
+
+
+class ShowTriggers(migrations.RunSQL):
+    """Changes nothing. It is there for `sqlmigrate`."""
+
+    def database_forwards(
+        self, app_label: str, schema_editor: Any, from_state: object, to_state: object
+    ) -> None:
+        if schema_editor.collect_sql:
+            schema_editor.collected_sql += triggers_sql(schema_editor.connection)
 
 
 class Migration(migrations.Migration):
@@ -13,4 +27,5 @@ class Migration(migrations.Migration):
         migrations.RenameField("Watch", "fingerprint", "version"),
         # The previous release would overlook some records. Without watches, it invalidates every table.
         migrations.RunSQL([], ["DELETE FROM cacheguard_watch", "DELETE FROM cacheguard_change"]),
+        ShowTriggers([], []),
     ]

@@ -8,6 +8,8 @@ from django.db import Error, connections, router, transaction
 from cacheguard.core.client.diagnosis import diagnose
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway, Unserved
+from cacheguard.databases.base.metadata import RECORDS
+from cacheguard.databases.checks import why_writes_fail
 from cacheguard.databases.ledger import unusable_tables
 from cacheguard.databases.process import current
 from cacheguard.operations import server
@@ -19,6 +21,7 @@ from cacheguard.schema.types import ModelClass
 # A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
 FAILURE_SHOWN = 5.0
 MAX_TABLES_SHOWN = 3
+MAX_BACKLOG = 500_000
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Health:
         return away + self.redis_problems + databases + tables
 
 
-def health() -> Health:
+def health(proving: bool = False) -> Health:
+    """With `proving`, a write to each guarded table is tried and rolled back."""
     here = runtime()
     fleet, servers, rows = None, [], []
     with suppress(RedisAway):
@@ -63,24 +67,36 @@ def health() -> Health:
         fleet = Fleet(here)
         rows = fleet.rows()
     aliases = {router.db_for_write(model) for model in guarded_models().values()} | {*here.project.databases}
-    databases = [_database(alias, fleet) for alias in sorted(aliases)]
+    databases = [_database(alias, fleet, proving) for alias in sorted(aliases)]
     if here.breaker.is_open:
         return Health(True, here.breaker.cause, [], databases, servers, rows)
     return Health(False, "", diagnose(here.link), databases, servers, rows)
 
 
-def _database(alias: str, fleet: Fleet | None) -> DatabaseHealth:
+def _database(alias: str, fleet: Fleet | None, proving: bool) -> DatabaseHealth:
     connection = connections[alias]
     try:
         database = current().database(connection)
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
             backlog, tables = database.records.backlog(connection), database.problems(connection)
+            cause = why_writes_fail(database, connection) if proving else ""
     except Error as error:
         return DatabaseHealth(alias, problem=unusable_tables(error))
     audit = database.audit
     failure = audit.failure if monotonic() - audit.failed < FAILURE_SHOWN else ""
     age = fleet.audit_age(audit.name) if fleet else None
-    return DatabaseHealth(alias, age, backlog, database.refusal or failure, tables)
+    return DatabaseHealth(
+        alias, age, backlog, database.refusal or cause or failure or _neglect(backlog, age), tables
+    )
+
+
+def _neglect(backlog: int, audit_age: float | None) -> str:
+    if backlog <= MAX_BACKLOG or (audit_age is not None and audit_age < FAILURE_SHOWN):
+        return ""
+    return (
+        f"{backlog:,} records are waiting, and no process reads them. `TRUNCATE {RECORDS}` is safe, and "
+        "`manage.py cacheguard triggers --prune` takes the triggers off tables that are no longer guarded."
+    )
 
 
 def why_not_served(model: ModelClass) -> str:

@@ -97,14 +97,10 @@ def admitted(model: ModelClass, alias: str, hints: Hints | None) -> tuple[Cached
     return cached, admission
 
 
-def _alias_of(model: ModelClass, using: str | None, hints: Hints) -> tuple[str, Hints | None]:
-    return (using, None) if using else (router.db_for_read(model, **hints), hints)
-
-
 def enter(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str, Admission]:
-    """Return the model's slots, the alias that Django would read from, and the caller's state."""
-    alias, given = _alias_of(model, using, hints)
-    cached, admission = admitted(model, alias, given)
+    """As `admitted`, for a read whose alias Django has yet to choose. That alias is returned too."""
+    alias = using or router.db_for_read(model, **hints)
+    cached, admission = admitted(model, alias, None if using else hints)
     return cached, alias, admission
 
 
@@ -116,8 +112,8 @@ def require_serving(model: ModelClass) -> None:
 def locate(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedModel, str]:
     """Return the model's slots in the primary database, and the alias that Django would read from."""
     require_serving(model)
-    alias, given = _alias_of(model, using, hints)
-    primary = _primary_of(model, alias, given)
+    alias = using or router.db_for_read(model, **hints)
+    primary = _primary_of(model, alias, None if using else hints)
     admission = admit(alias, primary, for_request=False)
     return model_in(model, admission.database, admission.viewpoint), alias
 

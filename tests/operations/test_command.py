@@ -1,6 +1,7 @@
 import pytest
 from django.core.management import CommandError, call_command
 
+from cacheguard import shortcuts
 from cacheguard.core import audit as audit_module
 from cacheguard.operations import fleet, health
 from cacheguard.reads.routing import locate
@@ -299,6 +300,17 @@ def test_without_redis_status_reports_and_an_invalidation_is_kept(cacheguard, st
     for arguments in [["hot"], ["warm", "app.item"], ["inspect", "app.item", 1], ["verify"]]:
         output = cacheguard(*arguments)
         assert (output.status, "redis away" in output.error) == (2, True)
+
+
+@once
+@pytest.mark.parametrize(("shortcut", "code"), [(shortcuts.RECIPES, 0), (shortcuts.SERVING, 1)])
+def test_status_names_the_shortcuts_that_are_off(cacheguard, monkeypatch, shortcut, code):
+    with monkeypatch.context() as patch:
+        patch.setattr(shortcut, "faults", ["a package has patched it"])
+        status, data = cacheguard("status"), cacheguard("status", "--json").json
+    shortcuts.review()
+    assert (status.status, f"Off: {shortcut.name}: a package has patched it" in status) == (code, True)
+    assert data["switched_off"] == {shortcut.name: "a package has patched it"}
 
 
 def test_status_counts_outside_writes(cacheguard):

@@ -79,8 +79,9 @@ def test_the_toolbar_lists_each_read_and_another_admin_site_can_have_the_dashboa
             ("pk=1", "database", "miss"),
             ("pk=1", "redis", ""),
             ("query", "database", "not a key lookup"),
-            ("slug=<script>", "database", "miss"),
+            (rows[3][0], "database", "miss"),
         ]
+        assert re.fullmatch(r"slug=#\w{8}", rows[3][0])
     assert 'data-url="/own/cacheguard/dashboard/live/' in child.call(open_own_dashboard)
 
 
@@ -98,6 +99,20 @@ def test_the_command_needs_neither_the_admin_nor_an_extra(project):
     assert child.call(run_commands) == set()
 
 
+def check():
+    from django.core import checks
+
+    return {each.msg for each in checks.run_checks() if each.id == "cacheguard.E010"}
+
+
+def test_a_vouched_path_has_to_be_a_class(project):
+    paths = ["django.db.models.Func", "django.db.models.Funk", "os.getpid", "nodots"]
+    assert project(f'CACHEGUARD["DETERMINISTIC"] = {paths}').call(check) == {
+        f"CACHEGUARD['DETERMINISTIC'] names {path!r}, which is not a class that can be imported."
+        for path in paths[1:]
+    }
+
+
 def look_at_health():
     from django.contrib.auth.models import User
     from django.core.management import CommandError, call_command
@@ -113,5 +128,5 @@ def test_tables_without_their_triggers_are_named_with_what_to_run(project):
     child = project('CACHEGUARD["MODELS"] = {"auth.*": {}}\nROOT_URLCONF = "shop.urls"')  # never migrated so
     status, printed, page = child.call(look_at_health)
     assert status == 1
-    assert re.search(r"auth\.User +auth_user lacks its triggers\. Run `manage.py migrate` with", printed)
-    assert "lacks its triggers. Run `manage.py migrate` with" in page
+    assert re.search(r"auth\.User +Its table lacks working triggers\. Run `manage.py cacheguard", printed)
+    assert "lacks working triggers. Run `manage.py cacheguard triggers` with" in page

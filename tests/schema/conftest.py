@@ -1,4 +1,5 @@
-from contextlib import contextmanager
+import json
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from django.db import connection
@@ -8,6 +9,7 @@ from cacheguard.databases import process
 from cacheguard.databases.base import connections as internals
 from tests.app.models import Item
 from tests.helpers import PATIENT
+from tests.processes import Child
 from tests.schema.support import database, outside, stock, warm
 from tests.writes.conftest import project, reconnect, start  # noqa: F401
 
@@ -70,3 +72,25 @@ def statements(monkeypatch):
             connection.connection.set_trace_callback(None)
 
     return listing
+
+
+@pytest.fixture
+def enter():
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def site(project, enter):  # noqa: F811
+    """Starts a process of tests/schema/site, with other entries in the database's settings."""
+    given = json.loads(project["STORE_DATABASE"])
+
+    def start_site(environment=(), **database):
+        own = {
+            "DJANGO_SETTINGS_MODULE": "tests.schema.site.settings",
+            "STORE_DATABASE": json.dumps(given | database),
+        }
+        return enter(Child(**project | own | dict(environment)))
+
+    start_site.name = given["NAME"]
+    return start_site

@@ -1,12 +1,18 @@
 """What a process of tests/writes/project is asked to do. A process of the previous release can do it too."""
 
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from time import monotonic
+from unittest import mock
 
+from django.apps import apps
 from django.conf import settings
+from django.core.management import execute_from_command_line
 from django.db import connection
 from django.test import override_settings
 
-from tests.writes.project.steps import read
+from tests.writes.project.steps import migrate, read, save, warm
 from tools.servers import wait_until
 
 
@@ -33,3 +39,36 @@ def until_bypassed():
 
 def configure(**options):
     override_settings(CACHES={"default": settings.CACHES["default"] | options}).enable()
+
+
+def deploy(child, name="desk"):
+    """Run in the parent: the child migrates, and has a lamp of this name in its cache."""
+    child.call(migrate)
+    child.call(save, name=name)
+    assert child.call(warm) == [name]
+    return child
+
+
+def manage(*arguments):
+    """Run a command as from the shell. Return its exit status, and all that it printed or logged."""
+    printed, status, argv = StringIO(), 0, ["manage.py", *arguments]
+    with mock.patch.object(sys, "argv", argv), redirect_stdout(printed), redirect_stderr(printed):
+        try:
+            execute_from_command_line(argv)
+        except SystemExit as end:
+            status = end.code
+    return status, printed.getvalue()
+
+
+def labels():
+    return apps.get_model("site.Label").objects
+
+
+def save_label(text):
+    labels().model(name="é", text=text).save()
+
+
+def assert_label_shows(text, since):
+    """As `assert_shows`. The last read leaves the row in the cache, if this process serves."""
+    wait_until(lambda: monotonic() > since + 2 or labels().get(pk="é").text == text, "the new text")
+    assert labels().get(pk="é").text == text

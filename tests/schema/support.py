@@ -89,4 +89,4 @@ def outcome(read=stock):
 
 def drop_a_trigger(table="app_item"):
     own = triggers.triggers_of(connection)
-    own.drop(connection, next(each for each in own.installed(connection) if each.table.strip('"`') == table))
+    outside(own.drop_sql(next(each for each in own.installed(connection) if each.table.strip('"`') == table)))

@@ -1,52 +1,24 @@
 """A database is known by what its server says. These processes audit in the background, as a site's do."""
 
-import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from sqlite3 import connect
 from time import monotonic
 
-import psycopg
 import pytest
 from django.db import connection
 
 from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.process import current
 from tests.hosts.programs import PgBouncer
-from tests.processes import Child
-from tests.schema.steps import assert_shows, configure, sql, until_bypassed
-from tests.writes.project.steps import disconnect, lamps, migrate, read, save, warm
+from tests.schema.steps import assert_shows, configure, deploy, sql, until_bypassed
+from tests.writes.project.steps import disconnect, lamps, read, save, warm
 from tools.servers import PostgreSQL, PostgreSQLStandby, Proxy, Redis, wait_until
 
 postgresql = pytest.mark.databases("postgresql")
-
-
-@pytest.fixture
-def enter():
-    with ExitStack() as stack:
-        yield stack.enter_context
-
-
-@pytest.fixture
-def site(project, enter):
-    """Starts a process, with other entries in the database's settings."""
-
-    def start(**database):
-        settings = json.dumps(json.loads(project["STORE_DATABASE"]) | database)
-        return enter(Child(**project | {"STORE_DATABASE": settings}))
-
-    start.name = json.loads(project["STORE_DATABASE"])["NAME"]
-    return start
-
-
-def deploy(child, name="desk"):
-    child.call(migrate)
-    child.call(save, name=name)
-    assert child.call(warm) == [name]
-    return child
 
 
 @pytest.mark.parametrize("difference", ["KEY_PREFIX", "LOCATION"])
@@ -172,7 +144,10 @@ def invalidate():
 
 
 @postgresql
+@pytest.mark.psycopg3
 def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, database_server):
+    import psycopg
+
     pooler = enter(PgBouncer(database_server, pool_size=3))
     child = deploy(site(PORT=pooler.port, DISABLE_SERVER_SIDE_CURSORS=True))
 

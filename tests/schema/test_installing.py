@@ -1,9 +1,10 @@
 """`migrate` installs, mends and removes the triggers, and a table without them is not served."""
 
+from concurrent.futures import ThreadPoolExecutor
 from io import StringIO
 
 import pytest
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection, models, transaction
 
 from cacheguard.databases import installation as triggers
@@ -12,6 +13,8 @@ from cacheguard.databases.base.metadata import layout_of
 from cacheguard.schema.tables import registry
 from tests.app.models import Item
 from tests.schema.support import audit, database, drop_a_trigger, outcome, outside, outsider, stock, warm
+from tests.writes.support import elsewhere
+from tools.servers import wait_until
 
 # Migrating needs every app.
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("items")]
@@ -38,9 +41,9 @@ def test_a_dropped_trigger_stops_the_table_and_migrate_mends_it(ddl, caplog, mon
     outside("UPDATE app_item SET stock = 3")
     audit()
     assert outcome() == outcome() == (3, "no triggers")
-    assert caplog.text.count("app_item lacks its triggers. Run `manage.py migrate`") == 1
+    assert caplog.text.count("lacks working triggers. Run `manage.py cacheguard triggers`") == 1
     assert list(database().problems(connection)) == ["app.Item"]
-    assert "(cacheguard.W002) app.Item is not cached" in warnings()
+    assert "(cacheguard.W002) Not cached in the database 'default': app.Item." in warnings()
     migrate()
     audit()
     assert warm() == 3
@@ -55,6 +58,22 @@ def test_a_load_with_the_triggers_disabled_is_noticed(ddl):
     )
     audit()
     assert outcome() == (3, "no triggers")
+    call_command("cacheguard", "triggers", stdout=StringIO())
+    audit()
+    assert warm() == 3
+
+
+def test_a_table_that_was_swapped_in_gets_the_triggers_of_the_old_one(ddl):
+    copy = {"postgresql": "(LIKE app_ticket INCLUDING ALL)", "mysql": "LIKE app_ticket"}
+    ddl(
+        f"CREATE TABLE fresh {copy.get(connection.vendor, '(id char(32) PRIMARY KEY, seat int)')}",
+        "ALTER TABLE app_ticket RENAME TO worn",
+        "ALTER TABLE fresh RENAME TO app_ticket",
+        undo=["DROP TABLE app_ticket", "ALTER TABLE worn RENAME TO app_ticket"],
+    )
+    assert list(database().problems(connection)) == ["app.Ticket"]
+    call_command("cacheguard", "triggers", stdout=StringIO())
+    assert (database().problems(connection), "worn" in triggered_tables()) == ({}, False)
 
 
 @pytest.mark.databases("sqlite")
@@ -80,6 +99,8 @@ def test_a_table_that_only_django_writes_loses_its_triggers_and_is_still_served(
     assert stock() == 3
     settings.CACHEGUARD = before
     migrate()
+    assert {"app_item", "auth_user"} <= triggered_tables()
+    call_command("cacheguard", "triggers", "--prune", stdout=StringIO())
     assert ("app_item" in triggered_tables(), "auth_user" in triggered_tables()) == (True, False)
 
 
@@ -106,14 +127,52 @@ def test_migrating_to_zero_removes_everything(ddl):
     assert triggered_tables() >= set(registry().tables)
 
 
-def test_installing_gives_up_on_a_table_that_a_long_transaction_holds(ddl, caplog):
+def test_installing_gives_up_on_a_table_that_a_long_transaction_holds(ddl, monkeypatch):
+    monkeypatch.setattr(triggers, "ATTEMPTS", 1)
     drop_a_trigger()
     with outsider() as run:
         run("BEGIN")
         run("UPDATE app_item SET stock = 3 WHERE id = 1")
-        assert [table.strip('"`') for table in triggers.install(connection)] == ["app_item"]
+        with pytest.raises(CommandError, match=r"app_item: .*(?i:lock)") as failure:
+            call_command("cacheguard", "triggers", "--lock-timeout=0.05", stdout=StringIO())
+        assert failure.value.returncode == 1
         run("COMMIT")
     assert triggers.install(connection) == {}
+
+
+def test_installing_tries_a_table_again(ddl, monkeypatch):
+    drop_a_trigger()
+    installation, plans = triggers.Installation(connection, lock_timeout=0.05), []
+    with outsider() as run:
+        run("BEGIN")
+        run("UPDATE app_item SET stock = 3 WHERE id = 1")
+
+        def plan(plan=installation.plan):
+            if plans:
+                run("COMMIT")
+            plans.append(plan())
+            return plans[-1]
+
+        monkeypatch.setattr(installation, "plan", plan)
+        assert (installation.apply(), len(plans)) == (triggers.Outcome(["app_item"], {}), 2)
+
+
+@pytest.mark.databases("postgresql")
+def test_installing_outwaits_an_autovacuum_and_holds_up_no_writer_meanwhile(ddl):
+    """PostgreSQL cancels an autovacuum for a waiter after deadlock_timeout. This lock is the same."""
+    drop_a_trigger()
+    waiting = (
+        "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND now() - query_start > '0.3 s'"
+    )
+    with outsider() as vacuum, ThreadPoolExecutor(1) as pool:
+        vacuum("BEGIN; LOCK TABLE app_item IN SHARE UPDATE EXCLUSIVE MODE")
+        errors = pool.submit(
+            elsewhere, lambda: triggers.Installation(connection, lock_timeout=0.05).apply().errors
+        )
+        wait_until(lambda: outside(waiting), "a wait beyond the lock timeout", 10)
+        outside("SET lock_timeout = 1", "UPDATE app_item SET stock = 3")
+        vacuum("COMMIT")
+        assert errors.result() == {}
 
 
 def test_flush_and_a_projects_own_test_database_get_no_triggers(ddl, monkeypatch):

@@ -1,9 +1,11 @@
 """Any committed write reaches the cache with the next audit, whoever made it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
 import pytest
 from django.db import OperationalError, connection, transaction
+from django.db.models import Sum
 
 from cacheguard.databases import installation as triggers
 from cacheguard.databases.base.connections import execute_untracked
@@ -25,6 +27,7 @@ from tests.schema.support import (
     warm,
 )
 from tests.writes.support import elsewhere
+from tools.servers import wait_until
 
 pytestmark = SERVING
 postgresql = pytest.mark.databases("postgresql")
@@ -172,6 +175,7 @@ def test_a_transaction_takes_its_own_records():
     Shelf.objects.create(pk=4)
     audit()
     table = registry().tables["app_item"]
+    connection.close()  # on MariaDB, a connection's list of its records outlives them
     with transaction.atomic():
         execute_untracked(connection, "UPDATE app_item SET shelf_id = 4 WHERE id = 1")
         assert database().records.take(connection) == [Change(table, {"1"}, None, False, {"shelf_id": {"4"}})]
@@ -283,6 +287,7 @@ def test_replace_deletes_a_row_by_another_unique_key():
 
 
 @postgresql
+@pytest.mark.psycopg3
 def test_copy_merge_truncate_and_a_replication_role():
     assert warm(lambda: stock_or_none(3)) is None
     with (
@@ -320,4 +325,71 @@ def test_a_partition_is_watched_under_its_own_name(ddl):
     audit()
     assert Stocking.objects.get(pk=(1, 1)).count == 3
     outside("CREATE TABLE second_store PARTITION OF app_stocking FOR VALUES IN (2)")
-    assert "lacks its triggers" in database().problems(connection)["app.Stocking"]
+    for sql, expected in [
+        ("INSERT INTO second_store VALUES (2, 1, 10)", [10]),
+        ("UPDATE second_store SET count = 3", [3]),
+        ("TRUNCATE second_store", []),
+    ]:
+        audit()
+        warm(lambda: Stocking.objects.in_bulk([(2, 1)]))
+        outside(sql)
+        audit()
+        assert [each.count for each in Stocking.objects.in_bulk([(2, 1)]).values()] == expected
+
+
+@postgresql
+def test_a_cascade_back_into_a_marked_statements_table_is_recorded(ddl):
+    ddl(
+        "UPDATE app_item SET stock = 1",
+        "ALTER TABLE app_item ADD CONSTRAINT tree FOREIGN KEY (stock) REFERENCES app_item ON DELETE CASCADE",
+        undo="ALTER TABLE app_item DROP CONSTRAINT tree",
+    )
+    audit()
+    warm(lambda: stock(2))
+    with database().marked(
+        connection, registry().tables["app_item"], "DELETE FROM app_item WHERE id = 1"
+    ) as sql:
+        execute_untracked(connection, sql)
+    audit()
+    assert stock_or_none(2) is None
+
+
+def test_a_generated_column_that_the_model_takes_for_an_ordinary_one(ddl):
+    ranked = connection.ops.quote_name("rank")
+    kind = "VIRTUAL" if connection.vendor == "sqlite" else "STORED"
+    ddl(
+        f"ALTER TABLE app_book DROP COLUMN {ranked}",
+        f"ALTER TABLE app_book ADD COLUMN {ranked} int GENERATED ALWAYS AS (2 * stock) {kind}",
+        "INSERT INTO app_book (id, title, stock, active, extra) VALUES (1, '', 1, true, '{}')",
+        undo=[f"ALTER TABLE app_book DROP COLUMN {ranked}", f"ALTER TABLE app_book ADD COLUMN {ranked} int"],
+    )
+    audit()
+
+    def total():
+        return Book.objects.aggregate(total=Sum("rank"))["total"]
+
+    assert warm(total) == 2
+    Book.objects.filter(pk=1).update(stock=5)
+    assert total() == 10
+
+
+@pytest.mark.databases("mariadb")
+def test_a_truncate_is_noticed_even_if_it_had_to_wait(ddl):
+    Stocking.objects.create(store=1, sku=1)
+
+    def count():
+        return len(Stocking.objects.in_bulk([(1, 1)]))
+
+    def is_waiting(verb):
+        state = "SELECT 1 FROM information_schema.processlist WHERE state LIKE 'Waiting for table metadata%'"
+        return lambda: outside(f"{state} AND info LIKE '{verb}%'")
+
+    with ThreadPoolExecutor(2) as pool, transaction.atomic():
+        Stocking.objects.uncached().count()
+        pool.submit(outside, "TRUNCATE app_stocking")
+        wait_until(is_waiting("TRUNCATE"), "the TRUNCATE to wait")
+        auditing = pool.submit(elsewhere, audit)
+        wait_until(lambda: auditing.done() or is_waiting("SELECT")(), "the audit")
+        assert warm(count) == 1
+    audit()
+    assert count() == 0

@@ -90,7 +90,7 @@ def test_tenants_that_the_key_does_not_name_are_not_served(schemas, settings, ke
             with switch(name):
                 assert stock() == count
                 assert outcome() == (count, "schemas without KEY_FUNCTION")
-    assert caplog.text.count("several schemas have a table app_item") == 1
+    assert caplog.text.count("Several schemas have its table") == 1
 
 
 @postgresql
@@ -203,7 +203,7 @@ def test_row_security_that_is_switched_on_from_outside_is_noticed(ddl, caplog):
     )
     audit()
     assert outcome() == (10, "uncacheable table")
-    assert "app_item is under row-level security" in caplog.text
+    assert "Its table is under row-level security" in caplog.text
 
 
 def test_a_temporary_table_hides_the_real_one():
@@ -254,6 +254,7 @@ def test_a_fill_notices_a_setting_that_a_function_changed(ddl):
 
 
 @postgresql
+@pytest.mark.psycopg3
 def test_repeatable_read_set_on_the_driver_keeps_its_snapshot():
     with transaction.atomic():
         cached(stock)

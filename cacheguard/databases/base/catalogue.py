@@ -87,6 +87,10 @@ class Vendor:
         """Run one statement of ours. If it fails, the caller's transaction can go on."""
         return execute_untracked(connection, sql)
 
+    def is_missing(self, error: Error) -> bool:
+        """Whether the error says that a table or a column does not exist."""
+        return str(error).startswith("no such")
+
     def connected(self, connection: Connection) -> None:
         """Prepare a connection that has just been opened."""
 

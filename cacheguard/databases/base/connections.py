@@ -16,6 +16,9 @@ Row = tuple[Any, ...]
 # Called with a statement and its parameters.
 Observer = Callable[[object, object], None]
 
+# Without the second, Django asks MySQL for READ COMMITTED, under which no statement locks a gap between rows.
+_NOT_FOR_AUDITS = ("pool", "isolation_level")
+
 # `connections[alias]` takes a microsecond to arrive at this thread-local object.
 _thread_local: Any = connections._connections._storage  # type: ignore[attr-defined]
 
@@ -104,7 +107,7 @@ def select_rewritten(
 
 def separate_connection(alias: str, settings: Mapping[str, Any], options: Mapping[str, object]) -> Connection:
     """Return an autocommit connection for any thread. It stays outside the pool, which may be exhausted."""
-    given = {name: value for name, value in settings["OPTIONS"].items() if name != "pool"}
+    given = {name: value for name, value in settings["OPTIONS"].items() if name not in _NOT_FOR_AUDITS}
     connection = type(connections[alias])(
         {**settings, "AUTOCOMMIT": True, "OPTIONS": {**options, **given}}, alias
     )

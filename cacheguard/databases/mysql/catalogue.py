@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from django.db import Error
 from msgspec import json
 
 from cacheguard.databases.base.catalogue import (
@@ -17,8 +18,8 @@ from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Rel
 from cacheguard.schema.types import Connection
 
 EVENTS = ("insert", "update", "delete")
-# Our trigger sets this variable of the session.
-HAS_RECORDS = "@cacheguard_has_records"
+# The session's records, and the tables of those for which there was no room. They outlive a transaction.
+LISTED, LISTED_WHOLE = "@cacheguard_listed", "@cacheguard_listed_whole"
 
 _ACTIONS = "('CASCADE', 'SET NULL', 'SET DEFAULT')"
 CASCADES = f"""SELECT JSON_ARRAYAGG(JSON_ARRAY(
@@ -32,7 +33,7 @@ COALESCE(DATABASE(), ''), CONCAT_WS(' ', @@hostname, @@port, @@server_id, @@data
 IF(@@read_only IN ('0', 'OFF') AND @@innodb_read_only = 0, '', 'it is read-only, like a replica'),
 CONCAT_WS(' ', CURRENT_USER(), CURRENT_ROLE()),
 CONCAT_WS(' ', @@time_zone, @@collation_connection, @@character_set_results),
-@@{{isolation}}, IF({HAS_RECORDS} AND {{in_transaction}}, 1, 0))"""
+@@{{isolation}}, IF({LISTED} IS NOT NULL AND {{in_transaction}}, 1, 0))"""
 
 _TRIGGERS = """SELECT JSON_ARRAYAGG(JSON_ARRAY(event_object_table, trigger_name, UNIX_TIMESTAMP(created)))
 FROM information_schema.triggers WHERE event_object_schema = DATABASE()"""
@@ -105,6 +106,9 @@ class MySQL(Vendor):
         return (
             f"SET STATEMENT group_concat_max_len = {2**30} FOR {select}" if is_mariadb(connection) else select
         )
+
+    def is_missing(self, error: Error) -> bool:
+        return error.args[0] in (1054, 1146)
 
     def database_name(self, configured: str, state: SessionState) -> str:
         """A USE may have come first, in this process and not in another."""

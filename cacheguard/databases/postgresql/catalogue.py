@@ -10,11 +10,10 @@ from msgspec import json
 from cacheguard.databases.base.catalogue import Vendor, columns_by_table, complete_layouts, lowered
 from cacheguard.databases.base.connections import Row, execute_untracked, select_rewritten, succeeds
 from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState, digest
+from cacheguard.databases.postgresql.function import LISTED, LISTED_WHOLE, LISTENING
 from cacheguard.schema.types import Connection
 
-EVENTS = ("insert", "update", "delete", "truncate")
-# Our trigger lists its records in this setting, which lasts as long as the transaction.
-OWN_RECORDS = "cacheguard.records"
+ROW_EVENTS = ("insert", "change")
 
 _USERS_TRIGGER = "NOT tgisinternal AND NOT starts_with(tgname, 'cacheguard_')"
 _SYSTEM = "('pg_catalog'::regnamespace, 'information_schema'::regnamespace)"
@@ -25,12 +24,13 @@ CASE WHEN pg_is_in_recovery() THEN 'it is a standby' ELSE '' END, current_user,
 concat_ws(' ', current_setting('TimeZone'), current_setting('DateStyle'), current_setting('IntervalStyle')),
 current_setting('search_path'),
 current_setting('default_transaction_isolation'), current_setting('transaction_isolation'),
-coalesce(current_setting('{OWN_RECORDS}', true), '') <> '')::text"""
+concat(current_setting('{LISTED}', true), current_setting('{LISTED_WHOLE}', true)) <> '')::text"""
 
+# A trigger counts if its function names the very table that the audit reads, and has the rights that it
+# needs.
 # The array keeps the planner's estimate low. A high one would have every audit compiled by the JIT.
 _RELATIONS = f"""SELECT json_build_array(
-(SELECT oid FROM pg_database WHERE datname = current_database()) || ' ' ||
-  (SELECT coalesce(sum(xmin::text::bigint), 0) FROM pg_auth_members),
+(SELECT oid::text FROM pg_database WHERE datname = current_database()),
 coalesce(json_agg(json_build_array(
   c.oid::bigint, relname, nspname,
   CASE WHEN relkind NOT IN ('r', 'p') THEN 'a view or a foreign table'
@@ -39,13 +39,25 @@ coalesce(json_agg(json_build_array(
     ELSE '' END,
   ARRAY(SELECT inhparent::bigint FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
   triggers.ours, triggers.users OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid),
-  md5(concat_ws(' ', relowner, relacl, nspacl, triggers.version,
-    (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)))
+  md5(concat_ws(' ', c.xmin, n.xmin, triggers.version,
+    (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))),
+  relispartition
 ) ORDER BY c.oid), '[]'))::text
-FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
-  SELECT coalesce(array_agg(tgname ORDER BY tgname) FILTER (WHERE tgenabled = 'A'), '{{{{}}}}') AS ours,
-    coalesce(bool_or({_USERS_TRIGGER}), false) AS users, sum(xmin::text::bigint) AS version
-  FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN (
+  SELECT r.oid, r.relnamespace AS schema, s.oid AS sequence,
+    'INSERT INTO ' || r.relnamespace::regnamespace || '.{RECORDS} ' AS statement
+  FROM pg_class r JOIN pg_class s ON (s.relname, s.relnamespace) = ('{LISTENING}', r.relnamespace)
+  WHERE r.relname = '{RECORDS}' LIMIT 1
+) home ON true, LATERAL (
+  SELECT coalesce(array_agg(tgname ORDER BY tgname) FILTER (
+      WHERE tgenabled = 'A' AND prosecdef AND strpos(prosrc, home.statement) > 0
+      AND has_schema_privilege(proowner, home.schema, 'USAGE')
+      AND has_table_privilege(proowner, home.oid, 'INSERT')
+      AND has_sequence_privilege(proowner, home.sequence, 'SELECT')
+      AND has_sequence_privilege(proowner, home.sequence, 'UPDATE')), '{{{{}}}}') AS ours,
+    coalesce(bool_or({_USERS_TRIGGER}), false) AS users,
+    sum(t.xmin::text::bigint + p.xmin::text::bigint) AS version
+  FROM pg_trigger t JOIN pg_proc p ON p.oid = tgfoid WHERE tgrelid = c.oid AND NOT tgisinternal
 ) triggers
 WHERE c.oid = ANY (ARRAY(
   WITH RECURSIVE family(oid) AS (
@@ -106,6 +118,11 @@ class _Member(NamedTuple):
     triggers: list[str]
     has_side_effects: bool
     version: str
+    is_partition: bool
+
+    def layouts(self) -> frozenset[str]:
+        """A new partition inherits only the triggers for rows. Its TRUNCATE shows in its version."""
+        return complete_layouts(self.triggers, ROW_EVENTS if self.is_partition else [*ROW_EVENTS, "truncate"])
 
 
 class PostgreSQL(Vendor):
@@ -131,6 +148,9 @@ class PostgreSQL(Vendor):
                 succeeds(connection, "ROLLBACK TO SAVEPOINT cacheguard")
                 succeeds(connection, "RELEASE SAVEPOINT cacheguard")
             raise
+
+    def is_missing(self, error: Error) -> bool:
+        return type(error.__cause__).__name__ in ("UndefinedTable", "UndefinedColumn")
 
     def lineage(self, connection: Connection) -> object:
         return self.ask(connection, "SELECT system_identifier FROM pg_control_system()")
@@ -166,7 +186,7 @@ class PostgreSQL(Vendor):
                     member.oid,
                     member.schema,
                     problem or next((each.problem for each in family if each.problem), ""),
-                    frozenset.intersection(*(complete_layouts(each.triggers, EVENTS) for each in family)),
+                    frozenset.intersection(*(each.layouts() for each in family)),
                     any(each.has_side_effects for each in family),
                     digest(shared, family),
                 )

@@ -1,11 +1,13 @@
-"""PostgreSQL's triggers: one call for each statement, which reads the rows from its transition tables."""
+"""PostgreSQL's triggers. A trigger for each row needs no temporary file, and a new partition inherits it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from django.db import transaction
+from msgspec import json
 
-from cacheguard.databases.base.connections import Row, execute_untracked
+from cacheguard.core.audit import LedgerError
+from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.base.metadata import (
     RECORDS,
     WATCHES,
@@ -15,231 +17,260 @@ from cacheguard.databases.base.metadata import (
     relation_name,
 )
 from cacheguard.databases.base.triggers import (
-    LOCK_TIMEOUT,
-    MAX_KEYS,
-    MAX_RECORDS,
+    PRIVILEGES,
+    VERSIONS,
+    Definition,
+    OwnRecord,
     Trigger,
     Triggers,
-    foreign_scopes,
-    records_keys,
+    id_list,
+    parse_list,
     trigger_name,
 )
-from cacheguard.databases.postgresql.catalogue import EVENTS, OWN_RECORDS
+from cacheguard.databases.postgresql import function
+from cacheguard.databases.postgresql.function import (
+    CLAIM_LOCK,
+    LISTED,
+    LISTED_WHOLE,
+    LISTENING,
+    NOW,
+    SILENCE_LOCK,
+)
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
 
-# An advisory lock. Marked writes share it, and a cache that takes the database over waits for them.
-_CLAIM_LOCK = int.from_bytes(b"cachegrd")
-_DEFINER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp"
-# Under SERIALIZABLE, scanning the records would put the writer in conflict with every other one.
-_NO_SCAN = "SET enable_seqscan = off SET jit = off"
+_HOME = f"""SELECT relnamespace::regnamespace::text, relowner::regrole::text
+FROM pg_class WHERE oid = to_regclass('{RECORDS}')"""
 
-# Under a snapshot, a watch with an xmax may have been replaced since.
-_IS_MARKED = f"""
-CREATE OR REPLACE FUNCTION {{home}}.cacheguard_is_marked(watched text, layout text) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-  IF strpos(current_query(), '/*cacheguard:' || layout) = 0 THEN RETURN false; END IF;
-  IF NOT pg_try_advisory_xact_lock_shared({_CLAIM_LOCK}) THEN RETURN false; END IF;
-  RETURN EXISTS (
-    SELECT FROM {{home}}.{WATCHES} WHERE name = watched AND accepts_marks
-    AND strpos(current_query(), '/*cacheguard:' || layout || ':' || cache_id || '*/') > 0
-    AND (xmax = 0 OR current_setting('transaction_isolation') = 'read committed'));
-EXCEPTION WHEN undefined_table OR insufficient_privilege THEN RETURN false;
-END $$"""
+# Another tenant's tables are left to that tenant's own `migrate`. A partition's copy goes with its original.
+_INSTALLED = """
+SELECT tgrelid::regclass::text, tgname, concat(pronamespace::regnamespace, ' ', (
+  SELECT max(tgenabled::text) FROM pg_trigger copy WHERE copy.tgname = t.tgname AND copy.tgrelid IN (
+    SELECT t.tgrelid UNION ALL SELECT relid FROM pg_partition_tree(t.tgrelid))))
+FROM pg_trigger t JOIN pg_proc p ON p.oid = tgfoid
+JOIN pg_class root ON root.oid = coalesce(pg_partition_root(tgrelid), tgrelid)
+WHERE starts_with(tgname, 'cacheguard_') AND tgparentid = 0
+AND (pg_table_is_visible(root.oid) OR relname = ANY (%s))"""
 
-# Most merges look at recent ids only, since deleted rows may linger behind an old snapshot. A serializable
-# writer reads only records that no writer beside it adds or merges: much older ones, in a range of its own.
-_MERGE = f"""
-CREATE OR REPLACE FUNCTION {{home}}.cacheguard_merge(latest bigint) RETURNS boolean
-{_DEFINER} {_NO_SCAN} AS $$
-DECLARE
-  is_serializable boolean := current_setting('transaction_isolation') = 'serializable';
-  kept int := {MAX_RECORDS} * CASE WHEN is_serializable THEN 100 ELSE 1 END;
-  newest bigint := latest - kept;
-  oldest bigint := newest - {MAX_RECORDS} * CASE WHEN is_serializable THEN 1 ELSE 10 END;
-BEGIN
-  IF pg_relation_size({{records}}) < 100 * kept THEN RETURN false; END IF;
-  IF latest % {100 * MAX_RECORDS} = 0 THEN oldest := 0; END IF;
-  WITH merged AS (
-    DELETE FROM {{home}}.{RECORDS} WHERE id = ANY (ARRAY(
-      SELECT id FROM {{home}}.{RECORDS} WHERE id > oldest AND id <= newest FOR UPDATE SKIP LOCKED))
-    RETURNING root)
-  INSERT INTO {{home}}.{RECORDS} (root, layout, origin) SELECT DISTINCT root, '', txid_current() FROM merged;
-  RETURN found;
-EXCEPTION WHEN serialization_failure THEN RETURN false;
-END $$"""
-
-# Its arguments: the root table, the layout, the number of key columns, those columns, and the scope columns.
-# The INSERT stays outside the EXCEPTION block, where it would use up a subtransaction.
-_RECORD = f"""
-CREATE OR REPLACE FUNCTION {{home}}.cacheguard_record_change() RETURNS trigger {_DEFINER} AS $$
-DECLARE
-  key_count int := TG_ARGV[2];
-  key_sql text := '';
-  scope_sql text := '';
-  written bigint;
-  change text;
-  latest bigint;
-  place tid;
-  own text := coalesce(current_setting('{OWN_RECORDS}', true), '');
-BEGIN
-  IF to_regclass({{records}}) IS NULL THEN RETURN NULL; END IF;
-  IF TG_OP <> 'TRUNCATE' THEN
-    FOR i IN 3 .. TG_NARGS - 1 LOOP
-      IF i < 3 + key_count THEN
-        key_sql := key_sql || format(', r.%I', TG_ARGV[i]);
-      ELSE
-        scope_sql := scope_sql || format(', %L, json_agg(DISTINCT r.%I)', TG_ARGV[i], TG_ARGV[i]);
-      END IF;
-    END LOOP;
-    BEGIN
-      EXECUTE format(
-        'SELECT count(*), CASE WHEN count(*) <= %1$s AND %2$s > 0 THEN json_build_object('
-        '''keys'', jsonb_agg(DISTINCT jsonb_build_array(%3$s)), ''scopes'', json_build_object(%4$s), '
-        '''membership'', 2 * count(DISTINCT jsonb_build_array(%3$s)) <> count(*)) END '
-        'FROM (%5$s LIMIT %1$s + 1) r',
-        CASE TG_OP WHEN 'UPDATE' THEN {2 * MAX_KEYS} ELSE {MAX_KEYS} END,
-        key_count, substr(key_sql, 3), substr(scope_sql, 3),
-        CASE TG_OP WHEN 'INSERT' THEN 'TABLE new_rows' WHEN 'DELETE' THEN 'TABLE old_rows'
-          ELSE 'TABLE old_rows UNION ALL TABLE new_rows' END
-      ) INTO written, change;
-    EXCEPTION WHEN OTHERS THEN change := NULL;  -- as when a column has been renamed or dropped
-    END;
-    IF written = 0 THEN RETURN NULL; END IF;
-  END IF;
-  WHILE latest IS NULL LOOP  -- a restore of data alone can leave the sequence behind
-    INSERT INTO {{home}}.{RECORDS} (root, layout, payload, origin)
-    VALUES (TG_ARGV[0], TG_ARGV[1], change, txid_current())
-    ON CONFLICT DO NOTHING RETURNING id, ctid INTO latest, place;
-  END LOOP;
-  own := CASE WHEN own = 'many' OR length(own) > 4000 THEN 'many' ELSE own || place || ' ' END;
-  IF latest % {MAX_RECORDS} = 0 THEN
-    IF {{home}}.cacheguard_merge(latest) THEN own := 'many'; END IF;
-  END IF;
-  PERFORM set_config('{OWN_RECORDS}', own, true);
-  RETURN NULL;
-END $$"""
-
-_TAKE = f"""
-CREATE OR REPLACE FUNCTION {{home}}.cacheguard_take_own(asker bigint) RETURNS TABLE (r text, l text, p text)
-{_DEFINER} {_NO_SCAN} AS $$
-DECLARE
-  own text := current_setting('{OWN_RECORDS}');
-  places tid[];
-BEGIN
-  IF to_regclass({{records}}) IS NULL THEN RETURN; END IF;
-  IF own = 'many' THEN
-    places := ARRAY(SELECT ctid FROM {{home}}.{RECORDS} WHERE origin = txid_current());
-  ELSE
-    places := string_to_array(trim(own), ' ');
-  END IF;
-  RETURN QUERY SELECT root::text, layout::text, payload FROM {{home}}.{RECORDS}
-    WHERE ctid = ANY (places) AND origin = txid_current();
-  IF NOT EXISTS (SELECT FROM {{home}}.{WATCHES} WHERE cache_id <> asker) THEN
-    DELETE FROM {{home}}.{RECORDS} WHERE ctid = ANY (places) AND origin = txid_current();
-  END IF;
-  PERFORM set_config('{OWN_RECORDS}', '', true);
-END $$"""
-
-_RIGHTS = """
-DROP FUNCTION IF EXISTS {home}.cacheguard_take;
-REVOKE ALL ON FUNCTION {home}.cacheguard_record_change, {home}.cacheguard_merge FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION {home}.cacheguard_is_marked, {home}.cacheguard_take_own TO PUBLIC"""
-
-_TRANSITIONS = {
-    "insert": "REFERENCING NEW TABLE AS new_rows",
-    "update": "REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows",
-    "delete": "REFERENCING OLD TABLE AS old_rows",
-}
-
-# A statement that names a partition fires only that partition's triggers.
 _FAMILY = """
 WITH RECURSIVE family(oid) AS (
   SELECT oid FROM pg_class WHERE relname = %s AND relkind IN ('r', 'p') AND (%s OR pg_table_is_visible(oid))
   UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
-) SELECT oid::regclass::text FROM family"""
+) SELECT oid::regclass::text, relispartition FROM family JOIN pg_class USING (oid)"""
+
+# This release's functions, and those of the previous one, which all stand or fall with its first.
+_FUNCTIONS = """
+SELECT pronamespace::regnamespace::text, proname, prosrc, prosecdef, proowner::regrole::text,
+  pg_has_role(proowner, 'USAGE'),
+  ARRAY(SELECT ARRAY[tgrelid::regclass::text, tgname::text]
+    FROM pg_trigger JOIN pg_proc called ON called.oid = tgfoid
+    WHERE tgparentid = 0 AND called.pronamespace = p.pronamespace
+    AND called.proname = regexp_replace(p.proname, '(is_marked|merge|take)$', 'record_change'))
+FROM pg_proc p WHERE proname ~ '^cacheguard_([0-9a-f]{12}|record_change|is_marked|merge|take)$'
+ORDER BY 1, 2"""
+
+# Whoever may delete records runs audits.
+_AUDITORS = f"""SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+FROM pg_class, aclexplode(relacl)
+WHERE oid = to_regclass('{RECORDS}') AND privilege_type = 'DELETE' ORDER BY 1"""
+
+_SEQUENCE = f"to_regclass('{LISTENING}')"
+_HEARD = f"coalesce(pg_sequence_last_value({_SEQUENCE}), 1)"
+_IS_DUE = f"""{_SEQUENCE} IS NOT NULL AND ({_HEARD} = 0
+OR {_HEARD} & {2**32 - 1} < {NOW} - {function.UNHEARD // 3} AND EXISTS (SELECT FROM {RECORDS}))"""
+
+# No writer is silent while the audit has the lock, so none can be overlooked as the triggers wake.
+_LISTEN = f"""SELECT CASE WHEN NOT ({_IS_DUE}) THEN true
+WHEN pg_try_advisory_xact_lock({SILENCE_LOCK}) THEN 0 < setval({_SEQUENCE}, {NOW} +
+  (CASE {_HEARD} WHEN 0 THEN txid_current() & {2**31 - 1} ELSE {_HEARD} >> 32 END << 32))
+ELSE {_HEARD} <> 0 END"""
+
+# Crash recovery resets the statistics. A role that gains a membership changes no answer, but one that loses
+# it may.
+_POSITION = f"""concat_ws(' ', 'started' || extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()),
+'woken' || ({_HEARD} >> 32),
+(SELECT string_agg(concat_ws('.', roleid, member, xmin), ' ' ORDER BY roleid, member)
+  FROM pg_auth_members))"""
+
+
+def _function_name(table: Table) -> str:
+    return f"cacheguard_{layout_of(table)}"
+
+
+def _function(home: str, table: Table) -> str:
+    return f"{home}.{_function_name(table)}()"
 
 
 class PostgreSQLTriggers(Triggers):
     rights = "a role that owns the table, and may create functions in the schema of cacheguard's tables"
-    skip_locked = " FOR UPDATE SKIP LOCKED"
+    new_id = function.NEW_ID
 
-    def _home(self, connection: Connection) -> str:
-        sql = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass(%s)"
-        return "".join(row[0] for row in execute_untracked(connection, sql, [RECORDS]))
-
-    def installed(self, connection: Connection) -> dict[Trigger, bool]:
-        """Another tenant's tables are left to that tenant's own `migrate`."""
-        sql = """
-            SELECT tgrelid::regclass::text, tgname, tgenabled = 'A'
-            FROM pg_trigger JOIN pg_class root ON root.oid = coalesce(pg_partition_root(tgrelid), tgrelid)
-            WHERE starts_with(tgname, 'cacheguard_') AND (pg_table_is_visible(root.oid) OR relname = ANY (%s))
-        """
+    def installed(self, connection: Connection) -> dict[Trigger, str]:
         qualified = [relation_name(table) for table in registry().tables.values() if names_schema(table)]
-        rows = execute_untracked(connection, sql, [qualified])
-        return {Trigger(table, name): is_on for table, name, is_on in rows}
+        rows = execute_untracked(connection, _INSTALLED, [qualified])
+        return {Trigger(table, name): state for table, name, state in rows}
 
-    def wanted(self, connection: Connection, table: Table) -> dict[Trigger, str]:
-        home, literal, name = self._home(connection), self.vendor.literal, relation_name(table)
-        keys = table.key_columns if records_keys(table) else []
-        arguments = [table.root, layout_of(table), str(len(keys)), *keys, *foreign_scopes(table)]
-        # A write by another trigger, or by a cascade, is not the one that the statement's mark stands for.
-        unmarked = (
-            "WHEN (pg_trigger_depth() > 0 OR NOT "
-            f"{home}.cacheguard_is_marked({literal(name)}, {literal(layout_of(table))}))"
+    def wanted(self, connection: Connection, tables: Collection[Table]) -> Iterator[Definition]:
+        for home, _ in execute_untracked(connection, _HOME):
+            for table in tables:
+                family = execute_untracked(connection, _FAMILY, [relation_name(table), names_schema(table)])
+                for member, is_partition in family:
+                    yield self._definition(home, table, member, "truncate")
+                    if not is_partition:
+                        yield self._definition(home, table, member, "insert")
+                        yield self._definition(home, table, member, "change")
+
+    def _definition(self, home: str, table: Table, member: str, event: str) -> Definition:
+        name, when = trigger_name(table, event), function.WHEN.format(layout=layout_of(table))
+        timing = {
+            "truncate": f"TRUNCATE ON {member}",
+            "insert": f"INSERT ON {member} FOR EACH ROW",
+            "change": f"UPDATE OR DELETE ON {member} FOR EACH ROW\nWHEN ({when})",
+        }[event]
+        statements = [
+            f"CREATE OR REPLACE TRIGGER {name} AFTER {timing}\nEXECUTE FUNCTION {_function(home, table)}",
+            # Also under session_replication_role = replica, as tools that load data set it.
+            f"ALTER TABLE {member} ENABLE ALWAYS TRIGGER {name}",
+        ]
+        return Definition(table, Trigger(member, name), statements, f"{home} A")
+
+    def _source(self, connection: Connection, home: str, table: Table) -> str:
+        literal, quote = self.vendor.literal, connection.ops.quote_name
+        return function.BODY.format(
+            home=home,
+            sequence=literal(f"{home}.{LISTENING}"),
+            name=literal(relation_name(table)),
+            root=literal(table.root),
+            names=literal(f',{json.encode(table.root).decode()},"{layout_of(table)}",'),
+            layout=layout_of(table),
+            **{verb: self._payload(table, rows, quote, "{}::text") for verb, rows in VERSIONS.items()},
         )
-        wanted = {}
-        for (member,) in execute_untracked(connection, _FAMILY, [name, names_schema(table)]):
-            for event in EVENTS:
-                trigger = Trigger(member, trigger_name(table, event))
-                # ALWAYS: also under session_replication_role = replica, as tools that load data set it.
-                wanted[trigger] = f"""
-                    DROP TRIGGER IF EXISTS {trigger.name} ON {member};
-                    CREATE TRIGGER {trigger.name} AFTER {event} ON {member} {_TRANSITIONS.get(event, "")}
-                    FOR EACH STATEMENT {unmarked if event in _TRANSITIONS else ""}
-                    EXECUTE FUNCTION {home}.cacheguard_record_change({", ".join(map(literal, arguments))});
-                    ALTER TABLE {member} ENABLE ALWAYS TRIGGER {trigger.name}
-                """
-        return wanted
 
-    def prepare(self, connection: Connection) -> None:
-        home = self._home(connection)
-        sql = ";".join([_IS_MARKED, _MERGE, _RECORD, _TAKE, _RIGHTS])
-        execute_untracked(connection, sql.format(home=home, records=self.vendor.literal(f"{home}.{RECORDS}")))
+    def preparation(self, connection: Connection, tables: Collection[Table], everything: bool) -> list[str]:
+        """The functions run as the owner of our tables or, failing that, their own owner gets rights."""
+        ((home, owner),) = execute_untracked(connection, _HOME)
+        found = {row[1]: row[2:] for row in execute_untracked(connection, _FUNCTIONS) if row[0] == home}
+        statements, roles = [], {owner, *(row[0] for row in execute_untracked(connection, _AUDITORS))}
+        if everything or self.vendor.ask(connection, _SEQUENCE)[0] is None:
+            statements += [
+                f"CREATE SEQUENCE IF NOT EXISTS {home}.{LISTENING} MINVALUE 0 START 1",
+                f"ALTER SEQUENCE {home}.{LISTENING} OWNER TO {owner}",
+                # So that it follows the table to another owner or schema.
+                f"ALTER SEQUENCE {home}.{LISTENING} OWNED BY {home}.{WATCHES}.claimed_at",
+            ]
+        definers = {owner}
+        for table in tables:
+            name, source = _function(home, table), self._source(connection, home, table)
+            present = found.get(_function_name(table), ("", False, "", True))
+            if everything or present[:2] != (source, True):
+                statements += [
+                    f"CREATE OR REPLACE FUNCTION {name} {function.HEAD}\nAS $cacheguard${source}$cacheguard$",
+                    f"REVOKE ALL ON FUNCTION {name} FROM PUBLIC",
+                ]
+            if not present[3]:
+                definers.add(present[2])
+            elif present[2] != owner:
+                statements.append(f"ALTER FUNCTION {name} OWNER TO {owner}")
+        for role in sorted(roles | definers):
+            statements += self._grants(connection, role, ("SELECT", "INSERT") if role in definers else ())
+        return statements
 
-    def remove_shared(self, connection: Connection) -> None:
-        if home := self._home(connection):
-            names = (
-                f"{home}.cacheguard_{name}" for name in ("record_change", "is_marked", "merge", "take_own")
-            )
-            execute_untracked(connection, f"DROP FUNCTION IF EXISTS {', '.join(names)} CASCADE")
+    def grants(self, connection: Connection, role: str) -> list[str]:
+        return self._grants(
+            connection,
+            self.vendor.ask(connection, f"quote_ident({self.vendor.literal(role)})")[0],
+            PRIVILEGES,
+        )
 
-    def drop(self, connection: Connection, trigger: Trigger) -> None:
-        execute_untracked(connection, f"DROP TRIGGER IF EXISTS {trigger.name} ON {trigger.table}")
+    def _grants(self, connection: Connection, role: str, privileges: Sequence[str]) -> list[str]:
+        """Return the GRANTs that a role, given in quoted form, lacks."""
+        ((home, _),), literal = execute_untracked(connection, _HOME), self.vendor.literal
+        asked = "'public'" if role == "PUBLIC" else f"{literal(role)}::regrole::oid"
+        needs = {
+            f"GRANT USAGE ON SCHEMA {home} TO {role}": [
+                f"has_schema_privilege({asked}, {literal(home)}::regnamespace::oid, 'USAGE')"
+            ],
+            f"GRANT SELECT, UPDATE ON SEQUENCE {home}.{LISTENING} TO {role}": [
+                f"has_sequence_privilege({asked}, {_SEQUENCE}, '{each}')" for each in ("SELECT", "UPDATE")
+            ],
+        }
+        for table in (RECORDS, WATCHES) if privileges else ():
+            needs[f"GRANT {', '.join(privileges)} ON {home}.{table} TO {role}"] = [
+                f"has_table_privilege({asked}, '{table}', '{each}')" for each in privileges
+            ]
+        answers = self.vendor.ask(connection, *map(" AND ".join, needs.values()))
+        return [grant for grant, has in zip(needs, answers, strict=True) if not has]
+
+    def cleanup(
+        self, connection: Connection, tables: Collection[Table], gone: Collection[Trigger]
+    ) -> list[str]:
+        needed = {
+            (row[0], _function_name(each)) for row in execute_untracked(connection, _HOME) for each in tables
+        }
+        return [
+            f"DROP FUNCTION IF EXISTS {schema}.{name}"
+            for schema, name, *_, callers in execute_untracked(connection, _FUNCTIONS)
+            if (schema, name) not in needed and all(Trigger(*each) in gone for each in callers)
+        ]
+
+    def drop_sql(self, trigger: Trigger) -> str:
+        return f"DROP TRIGGER IF EXISTS {trigger.name} ON {trigger.table}"
 
     @contextmanager
-    def changing(self, connection: Connection) -> Iterator[None]:
+    def changing(self, connection: Connection, table: str, timeout: float) -> Iterator[None]:
+        """Autovacuum gives way after deadlock_timeout. Writers pass the lock that waits for that."""
+        milliseconds = max(1, round(1000 * timeout))
         with transaction.atomic(connection.alias):
-            execute_untracked(connection, f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'")
+            if table:
+                longer = f"(setting::int + {milliseconds})::text"
+                patience = f"SELECT set_config('lock_timeout', {longer}, true) FROM pg_settings"
+                execute_untracked(connection, f"{patience} WHERE name = 'deadlock_timeout'")
+                execute_untracked(connection, f"LOCK TABLE {table} IN SHARE UPDATE EXCLUSIVE MODE")
+            execute_untracked(connection, f"SET LOCAL lock_timeout = {milliseconds}")
             yield
+
+    def script(self, statements: Sequence[str], timeout: float) -> str:
+        return super().script([f"SET LOCAL lock_timeout = '{timeout:g}s'", *statements], timeout)
 
     def marked(
         self, connection: Connection, catalogue: Catalogue, table: Table, cache: int, sql: str
     ) -> AbstractContextManager[str]:
         return nullcontext(f"{sql} /*cacheguard:{layout_of(table)}:{cache}*/")
 
-    def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
-        """It first looks for our function, which may be missing in the middle of `migrate`."""
-        sql = f"""
-            SELECT pronamespace::regnamespace::text FROM pg_proc WHERE proname = 'cacheguard_take_own'
-            AND current_setting('{OWN_RECORDS}', true) <> '' AND has_schema_privilege(pronamespace, 'USAGE')
-        """
-        homes = execute_untracked(connection, sql)
-        if len(homes) != 1:
-            return ()
-        return execute_untracked(connection, f"SELECT * FROM {homes[0][0]}.cacheguard_take_own({cache})")
+    def own_records(self, connection: Connection) -> list[OwnRecord]:
+        emptied = ", ".join(f"set_config('{each}', '', true)" for each in (LISTED, LISTED_WHOLE))
+        listed = f"SELECT concat(current_setting('{LISTED}', true), current_setting('{LISTED_WHOLE}', true))"
+        return parse_list(
+            execute_untracked(connection, f"SELECT *, {emptied} FROM ({listed} OFFSET 0) own")[0][0]
+        )
+
+    def begin_proof(self, connection: Connection) -> None:
+        super().begin_proof(connection)
+        execute_untracked(connection, f"SET LOCAL {function.PROVING} = on")
+
+    def recording_sql(self, prefix: str) -> str:
+        sequence = self.vendor.literal(prefix + LISTENING)
+        return f"pg_sequence_last_value(to_regclass({sequence})) IS DISTINCT FROM 0"
+
+    def position_sql(self, connection: Connection) -> str:
+        """The privilege is asked for, since some versions give NULL for a sequence that may not be read."""
+        may_read = f"has_sequence_privilege({_SEQUENCE}, 'SELECT') IS NOT false"
+        return f"SELECT CASE WHEN {may_read} AND NOT ({_IS_DUE}) THEN {_POSITION} END"
+
+    def position(self, connection: Connection) -> str:
+        """Tell the triggers that an audit listens, which wakes them if they are silent."""
+        if self.vendor.ask(connection, _SEQUENCE)[0] is not None:
+            execute_untracked(
+                connection, f"SELECT last_value FROM {LISTENING}"
+            )  # raises without the privilege
+        if not execute_untracked(connection, _LISTEN)[0][0]:
+            raise LedgerError("a transaction is still open whose writes the triggers have not recorded.")
+        return str(self.vendor.ask(connection, _POSITION)[0])
+
+    def delete(self, connection: Connection, ids: Collection[int], prefix: str = "") -> None:
+        chosen = f"SELECT id FROM {prefix}{RECORDS} WHERE id IN ({id_list(ids)}) FOR UPDATE SKIP LOCKED"
+        execute_untracked(connection, f"DELETE FROM {prefix}{RECORDS} WHERE id = ANY (ARRAY({chosen}))")
 
     def claim(self, connection: Connection, insert: str, from_another: bool) -> None:
-        wait = f"SET LOCAL lock_timeout = '200ms'; SELECT pg_advisory_xact_lock({_CLAIM_LOCK}); "
+        wait = f"SET LOCAL lock_timeout = '200ms'; SELECT pg_advisory_xact_lock({CLAIM_LOCK}); "
         super().claim(connection, wait + insert if from_another else insert, from_another)

@@ -123,7 +123,9 @@ class SQLite(Vendor):
         return bool(connection.connection.in_transaction)
 
     def intend_to_write(self, connection: Connection, db_table: str) -> None:
-        execute_untracked(connection, f"DELETE FROM {connection.ops.quote_name(db_table)} WHERE 0")
+        """The lock is the file's. Our own table may be missing, as in the middle of `migrate`."""
+        table = "sqlite_sequence" if db_table == RECORDS else connection.ops.quote_name(db_table)
+        execute_untracked(connection, f"DELETE FROM {table} WHERE 0")
 
     def holds_snapshot(self, connection: Connection) -> bool:
         """A half-read cursor, as in iterator(), pins one. SQLite then refuses to drop a collation."""

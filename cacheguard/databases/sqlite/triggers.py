@@ -4,128 +4,147 @@ A trigger that called a function of ours would fail in every other program. So i
 `sqlite_source_id()`, which our own connections replace by one that returns the mark during a marked write.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from django.db import OperationalError
+from django.db import OperationalError, transaction
 
-from cacheguard.databases.base.connections import Row, execute_untracked
+from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.base.metadata import RECORDS, WATCHES, Catalogue, layout_of, relation_name
 from cacheguard.databases.base.triggers import (
-    LOCK_TIMEOUT,
     MAX_RECORDS,
+    VERSIONS,
+    Definition,
+    OwnRecord,
     Trigger,
     Triggers,
     foreign_scopes,
-    records_keys,
     trigger_name,
 )
 from cacheguard.schema.tables import Table
 from cacheguard.schema.types import Connection
 
+# With one writer at a time, merging old records can't get in another's way.
 _MERGE_TRIGGER = "merge_cacheguard_records"
-_MERGE = f"""
-CREATE TRIGGER IF NOT EXISTS {_MERGE_TRIGGER} AFTER INSERT ON {RECORDS} WHEN NEW.id % {MAX_RECORDS} = 0 BEGIN
+_MERGE = f"""CREATE TRIGGER IF NOT EXISTS {_MERGE_TRIGGER} AFTER INSERT ON {RECORDS}
+WHEN NEW.id % {MAX_RECORDS} = 0 BEGIN
   INSERT INTO {RECORDS} (root, layout, origin)
   SELECT DISTINCT root, '', 0 FROM {RECORDS} WHERE id <= NEW.id - {MAX_RECORDS};
   DELETE FROM {RECORDS} WHERE id <= NEW.id - {MAX_RECORDS};
 END"""
+_HAS_MERGE = f"SELECT count(*) FROM sqlite_master WHERE name = '{_MERGE_TRIGGER}'"
 
-_START_COUNTING = f"""
-INSERT INTO sqlite_sequence SELECT '{RECORDS}', 0
+_START_COUNTING = f"""INSERT INTO sqlite_sequence SELECT '{RECORDS}', 0
 WHERE NOT EXISTS (SELECT 1 FROM sqlite_sequence WHERE name = '{RECORDS}')"""
 
 _UNIQUE_COLUMNS = """
-SELECT i.name, c.name, c.coll FROM pragma_index_list(%s) i, pragma_index_xinfo(i.name) c
+SELECT i.name, c.name, c.coll,
+  CASE WHEN i.partial THEN (SELECT sql FROM sqlite_master WHERE name = i.name) END
+FROM pragma_index_list(%s) i, pragma_index_xinfo(i.name) c
 WHERE i."unique" AND c."key" ORDER BY i.name, c.seqno"""
+# What follows the first WHERE of a CREATE INDEX that is not part of a name, a string or a comment.
+_PREDICATE = re.compile(
+    r"""(?>"[^"]*"|'[^']*'|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/|[\w$]+|.)*?WHERE\b(.*)""",
+    re.DOTALL | re.IGNORECASE,
+)
 
 
 class SQLiteTriggers(Triggers):
     rights = "write access to the file"
-    position_sql = f"SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = '{RECORDS}'"
+    has_one_lock = True
+    # Nobody queues behind a connection that waits for the file.
+    lock_timeout = 5
 
-    def installed(self, connection: Connection) -> dict[Trigger, bool]:
-        sql = "SELECT tbl_name, name FROM sqlite_master WHERE type = 'trigger' AND name GLOB 'cacheguard_*'"
-        quote = connection.ops.quote_name
+    def installed(self, connection: Connection) -> dict[Trigger, str]:
+        sql = "SELECT tbl_name, name, sql FROM sqlite_master WHERE type = 'trigger'"
+        rows, quote = execute_untracked(connection, sql), connection.ops.quote_name
         return {
-            Trigger(quote(table.lower()), name): True for table, name in execute_untracked(connection, sql)
+            Trigger(quote(table.lower()), name): text
+            for table, name, text in rows
+            if name.startswith("cacheguard_")
         }
 
-    def wanted(self, connection: Connection, table: Table) -> dict[Trigger, str]:
-        literal, name, layout = self.vendor.literal, relation_name(table), layout_of(table)
-        quoted = connection.ops.quote_name(name.lower())
-        unmarked = (
-            f"NOT EXISTS (SELECT 1 FROM {WATCHES} WHERE name = {literal(name)} AND accepts_marks "
-            f"AND sqlite_source_id() = '{layout}:' || cache_id)"
-        )
-        replaced = f"FROM {quoted} AS other WHERE ({self._conflicts(connection, table)})"
-        is_another = " OR ".join(
-            f"other.{each} IS NOT OLD.{each}" for each in map(connection.ops.quote_name, table.key_columns)
-        )
-        parts = {
-            "insert": ("AFTER INSERT", ["NEW"], ""),
-            "update": ("AFTER UPDATE", ["OLD", "NEW"], ""),
-            "delete": ("AFTER DELETE", ["OLD"], ""),
-            "before_insert": ("BEFORE INSERT", ["other"], replaced),
-            "before_update": ("BEFORE UPDATE", ["other"], f"{replaced} AND ({is_another})"),
-        }
-        return {
-            Trigger(quoted, trigger_name(table, event)): f"""
-                CREATE TRIGGER {trigger_name(table, event)} {when} ON {quoted} WHEN {unmarked} BEGIN
-                INSERT INTO {RECORDS} (root, layout, payload, origin)
-                SELECT {literal(table.root)}, '{layout}', {self._payload(connection, table, rows)}, 0
-                {source};
-                END"""
-            for event, (when, rows, source) in parts.items()
-        }
-
-    def _payload(self, connection: Connection, table: Table, rows: list[str]) -> str:
-        if not records_keys(table):
-            return "NULL"
-        quote, literal = connection.ops.quote_name, self.vendor.literal
-        keys = [f"json_array({', '.join(f'{row}.{quote(c)}' for c in table.key_columns)})" for row in rows]
-        scopes = (
-            f"{literal(column)}, json_array({', '.join(f'{row}.{quote(column)}' for row in rows)})"
-            for column in foreign_scopes(table)
-        )
-        # Any column can be given a BLOB, on which the JSON functions fail.
-        columns = [*table.key_columns, *foreign_scopes(table)]
-        types = ", ".join(f"typeof({row}.{quote(column)})" for row in rows for column in columns)
-        return (
-            f"CASE WHEN 'blob' NOT IN ({types}) THEN json_object('keys', json_array({', '.join(keys)}), "
-            f"'scopes', json_object({', '.join(scopes)}), "
-            f"'membership', {' <> '.join(keys) if len(keys) > 1 else 1}) END"
-        )
-
-    def _conflicts(self, connection: Connection, table: Table) -> str:
-        """Return the condition for the rows that a REPLACE would delete."""
-        quote = connection.ops.quote_name
-        indexes: dict[str, list[tuple[str | None, str]]] = {"": [(c, "BINARY") for c in table.key_columns]}
-        for index, column, collation in execute_untracked(
-            connection, _UNIQUE_COLUMNS, [relation_name(table)]
-        ):
-            indexes.setdefault(index, []).append((column, collation))
-        return " OR ".join(
-            " AND ".join(
-                f"other.{quote(c)} = NEW.{quote(c)} COLLATE {collation}" for c, collation in index if c
+    def wanted(self, connection: Connection, tables: Collection[Table]) -> Iterator[Definition]:
+        literal, quote = self.vendor.literal, connection.ops.quote_name
+        for table in tables:
+            name, layout = relation_name(table), layout_of(table)
+            quoted = quote(name.lower())
+            unmarked = (
+                f"sqlite_source_id() NOT GLOB '{layout}:*' OR NOT EXISTS (SELECT 1 FROM {WATCHES} "
+                f"WHERE name = {literal(name)} AND accepts_marks "
+                f"AND sqlite_source_id() = '{layout}:' || cache_id)"
             )
-            for index in indexes.values()
-            if all(column for column, _ in index)  # an expression has no name
+            replaced = [f" FROM {quoted} WHERE {each}" for each in self._conflicts(connection, table, quoted)]
+            is_another = " OR ".join(
+                f"{quoted}.{each} IS NOT OLD.{each}" for each in map(quote, table.key_columns)
+            )
+            parts = {verb: (f"AFTER {verb.upper()}", rows, [""]) for verb, rows in VERSIONS.items()} | {
+                "before_insert": ("BEFORE INSERT", [quoted], replaced),
+                "before_update": (
+                    "BEFORE UPDATE",
+                    [quoted],
+                    [f"{each} AND ({is_another})" for each in replaced],
+                ),
+            }
+            for event, (when, rows, sources) in parts.items():
+                trigger = Trigger(quoted, trigger_name(table, event))
+                payload = self._unless_blob(connection, table, rows)
+                inserts = "".join(
+                    f"  INSERT INTO {RECORDS} (root, layout, payload, origin)\n"
+                    f"  SELECT {literal(table.root)}, '{layout}', {payload}, 0{source};\n"
+                    for source in sources
+                )
+                sql = f"CREATE TRIGGER {trigger.name} {when} ON {quoted}\nWHEN {unmarked} BEGIN\n{inserts}END"
+                yield Definition(table, trigger, [self.drop_sql(trigger), sql], sql)
+
+    def _unless_blob(self, connection: Connection, table: Table, rows: Sequence[str]) -> str:
+        """Return the payload. Any column can be given a BLOB, on which the JSON functions fail."""
+        quote, columns = connection.ops.quote_name, [*table.key_columns, *foreign_scopes(table)]
+        types = ", ".join(f"typeof({row}.{quote(column)})" for row in rows for column in columns)
+        return f"CASE WHEN 'blob' NOT IN ({types}) THEN {self._payload(table, rows, quote)} END"
+
+    def _joined(self, expressions: Sequence[str]) -> str:
+        return " || ".join(expressions)
+
+    def _conflicts(self, connection: Connection, table: Table, quoted: str) -> list[str]:
+        """Return for each unique index a condition that finds, through it, what a REPLACE would delete."""
+        quote = connection.ops.quote_name
+        indexes: dict[str, list[str]] = {
+            "": [f"{quoted}.{c} = NEW.{c}" for c in map(quote, table.key_columns)]
+        }
+        rows = execute_untracked(connection, _UNIQUE_COLUMNS, [relation_name(table)])
+        on_expressions = {index for index, column, *_ in rows if column is None}
+        for index, column, collation, partial in (row for row in rows if row[0] not in on_expressions):
+            predicate = _PREDICATE.match(partial or "")
+            terms = indexes.setdefault(index, [f"({predicate[1]}\n)"] if predicate else [])
+            terms.append(f"{quoted}.{quote(column)} = NEW.{quote(column)} COLLATE {collation}")
+        return [" AND ".join(terms) for terms in indexes.values()]
+
+    def preparation(self, connection: Connection, tables: Collection[Table], everything: bool) -> list[str]:
+        return (
+            [_MERGE, _START_COUNTING] if everything or not self.vendor.ask(connection, _HAS_MERGE)[0] else []
         )
 
-    def prepare(self, connection: Connection) -> None:
-        execute_untracked(connection, _MERGE)
-        execute_untracked(connection, _START_COUNTING)
-
-    def remove_shared(self, connection: Connection) -> None:
-        execute_untracked(connection, f"DROP TRIGGER IF EXISTS {_MERGE_TRIGGER}")
+    def cleanup(
+        self, connection: Connection, tables: Collection[Table], gone: Collection[Trigger]
+    ) -> list[str]:
+        is_needed = tables or self.installed(connection).keys() - gone
+        return (
+            []
+            if is_needed or not self.vendor.ask(connection, _HAS_MERGE)[0]
+            else [f"DROP TRIGGER {_MERGE_TRIGGER}"]
+        )
 
     @contextmanager
-    def changing(self, connection: Connection) -> Iterator[None]:
+    def changing(self, connection: Connection, table: str, timeout: float) -> Iterator[None]:
+        """The write lock comes first, since a transaction that has read can't wait for it."""
         ((before,),) = execute_untracked(connection, "PRAGMA busy_timeout")
-        execute_untracked(connection, f"PRAGMA busy_timeout = {1000 * LOCK_TIMEOUT}")
+        execute_untracked(connection, f"PRAGMA busy_timeout = {round(1000 * timeout)}")
         try:
-            yield
+            with transaction.atomic(connection.alias):
+                self.vendor.intend_to_write(connection, RECORDS)
+                yield
         finally:
             execute_untracked(connection, f"PRAGMA busy_timeout = {before}")
 
@@ -153,13 +172,19 @@ class SQLiteTriggers(Triggers):
         finally:
             answer.pop()
 
-    def take(self, connection: Connection, catalogue: Catalogue, cache: int) -> Sequence[Row]:
+    def own_records(self, connection: Connection) -> list[OwnRecord]:
         """A record doesn't say whose it is. But there is one writer at a time, and it may take them all."""
-        sql = f"SELECT {self.serves_sql(cache)}, root, layout, payload FROM {RECORDS} WHERE origin = 0"
         try:
-            rows = execute_untracked(connection, sql)
-            if rows and rows[0][0]:
-                execute_untracked(connection, f"DELETE FROM {RECORDS} WHERE origin = 0")
-        except OperationalError:  # our tables are missing, or this transaction is not the writer
-            return ()
-        return [row[1:] for row in rows]
+            rows = execute_untracked(
+                connection, f"SELECT id, root, layout, payload FROM {RECORDS} WHERE origin = 0"
+            )
+        except OperationalError:  # our tables are missing
+            return []
+        return [OwnRecord(*row) for row in rows]
+
+    def position_sql(self, connection: Connection) -> str:
+        """Every write raises this number. Copying a file back can leave the catalogue as it was."""
+        return f"SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = '{RECORDS}'"
+
+    def follows(self, position: str, earlier: Collection[str]) -> bool:
+        return all(int(each) <= int(position) for each in earlier)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from cacheguard.operations.advice import Advice
 from cacheguard.operations.command.verification import Report
 from cacheguard.operations.fleet import Figures, Row
 from cacheguard.operations.health import Health
@@ -49,12 +48,15 @@ def table(lines: Iterable[Sequence[object]], text_columns: int = 1) -> str:
 
 def status(
     health: Health,
+    switched_off: Mapping[str, str],
     models: Mapping[str, Figures],
     unserved: Mapping[str, str],
     slow_log: Sequence[SlowCommand] | None,
     largest: Largest | None,
 ) -> str:
     parts = [table(_health(health), 2)]
+    if switched_off:
+        parts.append("\n".join(f"Off: {name}: {why}" for name, why in switched_off.items()))
     if models:
         lines = (
             [
@@ -140,36 +142,3 @@ def report(found: Report, skipped: Mapping[str, str]) -> str:
         fate = "They were dropped." if found.repaired else "--repair drops them."
         lines.append(f"Not compared: results of {labels} that this process can't run again. {fate}")
     return "\n".join(lines)
-
-
-def advice(found: Advice) -> str:
-    parts = [found.summary]
-    if found.queries:
-        parts.append("Queries that cost the database most")
-    for each in found.queries:
-        lines = [
-            f"{duration(each.seconds)}  {each.model}, {each.calls:,} times: {each.reason}",
-            each.sql,
-            *(f"Called from {line}" for line in each.callers),
-            each.fix,
-        ]
-        parts.append("\n    ".join(map(_plain, lines)))
-    if found.models:
-        worth = (
-            (
-                each.model + " (forecast)" * each.is_forecast,
-                *(
-                    duration(each.saved_seconds),
-                    each.saved_queries,
-                    duration(each.added_seconds),
-                    each.commits,
-                ),
-                "costs more than it saves" * each.costs_more,
-            )
-            for each in found.models
-        )
-        parts.append(table([("Model", "Time saved", "Queries", "Added to writes", "Commits", ""), *worth]))
-    if found.writes:
-        drops = ((w.write, ", ".join(w.callers), w.results, duration(w.seconds)) for w in found.writes)
-        parts.append(table([("Writes that drop the most results", "From", "Reloads", "Time"), *drops], 2))
-    return "\n\n".join(parts)

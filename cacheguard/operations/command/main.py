@@ -12,11 +12,12 @@ from django.db import Error
 from msgspec import json
 from tqdm import tqdm
 
+from cacheguard import shortcuts
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations import advice, fleet, server
 from cacheguard.operations.actions import ACTIONS, act
-from cacheguard.operations.command import console
+from cacheguard.operations.command import advise, console, triggers
 from cacheguard.operations.command.verification import Report, Verification
 from cacheguard.operations.health import health, why_not_served
 from cacheguard.operations.inspection import inspect
@@ -64,8 +65,10 @@ class Command(BaseCommand):
         add("status", "Show the fleet's figures for the last hour, and its health.").add_argument(
             "--sample", type=positive, default=server.SAMPLE, help="keys to search for the largest values"
         )
-        add("advise", "Say what costs the database most, and what to do about it.").add_argument(
-            "--limit", type=positive, default=advice.LIMIT, help="how many queries and writes to list"
+        advising = add("advise", "Say which changes would save most, and how much.")
+        advising.add_argument("--limit", type=positive, default=advice.LIMIT, help="how many changes to list")
+        advising.add_argument(
+            "--all", action="store_true", dest="everything", help="list all, and the costliest queries"
         )
         hot = add("hot", "List the most read rows of the last minute, and the pinned ones.")
         hot.add_argument("model", nargs="?", help="such as shop.Product (default: all)")
@@ -74,6 +77,7 @@ class Command(BaseCommand):
             action = add(name, description)
             action.add_argument("model", help="such as shop.Product")
             action.add_argument("pks", nargs="*", metavar="pk", help="default: every row")
+        triggers.add_arguments(add("triggers", triggers.HELP))
         one = add("inspect", "Show one row's tier, expiry, locks and holders. Changes nothing.")
         one.add_argument("model", help="such as shop.Product")
         one.add_argument("pk")
@@ -94,7 +98,8 @@ class Command(BaseCommand):
     def handle(self, *args: object, command: str, **options: object) -> None:
         self._options = options
         try:
-            runtime()
+            if command != "triggers":
+                runtime()
             getattr(self, "_act" if command in ACTIONS else f"_{command}")(command=command, **options)
         except (Refused, Unavailable) as error:
             raise CommandError(str(error), returncode=FAILED) from error
@@ -119,20 +124,28 @@ class Command(BaseCommand):
         with suppress(RedisAway):
             history = fleet.history(runtime(), minutes=60, step=60)
             slow_log, largest = server.slow_log(link), server.largest(link, sample)
-        now = health()
+        now = health(proving=True)
         unserved = {label: why for label, model in guarded_models().items() if (why := why_not_served(model))}
         unserved |= {label: why for each in now.databases for label, why in each.tables.items()}
         labels = [] if now.breaker_open else sorted({*guarded_models(), *history})
         models = {label: fleet.figures(fleet.total(history.get(label, []))) for label in labels}
         data = {name: value for name, value in asdict(now).items() if name != "rows"}
         data |= {"models": models, "not_served": unserved, "slow_log": slow_log, "largest": largest}
-        self._print(data, console.status(now, models, unserved, slow_log, largest))
-        if now.problems:
-            raise CommandError(" ".join(now.problems), returncode=FOUND)
+        data["switched_off"] = off = shortcuts.switched_off()
+        self._print(data, console.status(now, off, models, unserved, slow_log, largest))
+        serving = shortcuts.SERVING.name
+        if problems := now.problems + ([f"No read is served: {off[serving]}."] if serving in off else []):
+            raise CommandError(" ".join(problems), returncode=FOUND)
 
-    def _advise(self, limit: int, **_: object) -> None:
-        found = advice.advise(runtime(), limit)
-        self._print(found, console.advice(found))
+    def _triggers(self, **options: object) -> None:
+        data, text, left = triggers.run(options)
+        if text or options["json"]:
+            self._print(data, text)
+        if left:
+            raise CommandError(left, returncode=FOUND)
+
+    def _advise(self, limit: int, everything: bool, **_: object) -> None:
+        self._print(*advise.run(limit, everything))
 
     def _hot(self, model: str | None, limit: int, **_: object) -> None:
         label = find_model(model)._meta.label if model else None
