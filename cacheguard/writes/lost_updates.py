@@ -155,10 +155,8 @@ def _may_have_been_stale(served: _Served, connection: Connection) -> bool:
             for change in database.records.waiting_changes(connection, table):
                 if change.keys is None or key is None or key in change.keys:
                     return True
-        runtime.lease.lapse()
-        runtime.lease.renew(began)
         late = runtime.writers.late
-        if runtime.local.missed.any_at(slots, began) or late.any_since(slots, began):
+        if runtime.lease.may_have_missed(slots, began) or late.any_since(slots, began):
             return True
         return not is_our_write and None not in keys.values() and late.is_unwritten_since(slots, began)
     except (RedisAway, Error):

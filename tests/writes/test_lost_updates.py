@@ -65,11 +65,11 @@ UNHEARD = [from_outside, on_the_driver, with_an_open_breaker, after_an_eviction]
 
 
 def heard():
-    """Let the cache catch up, and have the row written again, so that neither shows what went before."""
+    """Have the row written again, and let the cache catch up, so that neither shows what went before."""
+    Item.objects.filter(pk=1).update(notes="later")
     audit()
     runtime().lease.lapse()
     assert stock() == 97
-    Item.objects.filter(pk=1).update(notes="later")
 
 
 @pytest.mark.parametrize("meanwhile", [lambda: None, heard], ids=["at once", "later"])

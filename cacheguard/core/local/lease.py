@@ -6,7 +6,7 @@ only until that lease ends.
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 
 from cacheguard.core.audit import Audit
@@ -104,14 +104,22 @@ class ProcessLease:
         if logged is None:
             local.missed.add_gap(lease)
         for entry in logged or ():
-            if entry.request and entry.time <= self._seen.time + milliseconds(LENGTH):
+            if entry.request and not entry.is_own and entry.time <= self._seen.time + milliseconds(LENGTH):
                 local.note_missed(entry.request, entry.slots, offset + entry.time / 1000, lease)
+            local.missed.settle(entry.slots)
+
+    def may_have_missed(self, slots: Collection[str], moment: float) -> bool:
+        """Return whether memory may have had an old value of one of the slots at that moment."""
+        if self._asked <= moment <= self._asked + LENGTH:
+            self.catch_up()
+        is_unknown = self._asked <= moment <= self._asked + LENGTH
+        return is_unknown or self._local.missed.any_at(slots, moment)
 
     def _drop_logged(self, logged: list[Logged] | None) -> None:
         if logged is None:
             self._local.revoke_all()
-        else:
-            self._local.revoke({slot for entry in logged for slot in entry.slots})
+        else:  # a process drops its own entries as it writes
+            self._local.revoke({slot for entry in logged if not entry.is_own for slot in entry.slots})
 
     def lapse(self) -> None:
         """Serve nothing from memory until the log has been read again."""

@@ -5,7 +5,7 @@ value is served from memory until the lease is renewed.
 """
 
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 # More are forgotten, the oldest first.
 MAX_MISSED = 4096
@@ -17,7 +17,17 @@ class MissedWrites:
     def __init__(self) -> None:
         # By a writer's request and a slot: the span of the lease under which the old value was served.
         self._spans: dict[tuple[str, str], tuple[float, float]] = {}
+        # For a slot that this process has written: the time of its oldest entry, until the log names it.
+        self.held_since: dict[str, float] = {}
         self._lock = threading.Lock()
+
+    def hold(self, since: Mapping[str, float]) -> None:
+        if len(self.held_since) < MAX_MISSED:
+            self.held_since.update(since)
+
+    def settle(self, slots: Iterable[str]) -> None:
+        for slot in slots if self.held_since else ():
+            self.held_since.pop(slot, None)
 
     def add(self, request: str, slots: Iterable[str], lease: tuple[float, float]) -> None:
         with self._lock:
@@ -27,9 +37,11 @@ class MissedWrites:
 
     def add_gap(self, lease: tuple[float, float]) -> None:
         self.add(str(lease), [ANY_SLOT], lease)
+        self.held_since.clear()
 
-    def cancel(self, request: str, slots: Iterable[str]) -> None:
-        """The writer did wait. Its message was still on its way when the log was read."""
+    def cancel(self, request: str, slots: Collection[str]) -> None:
+        """The writer did wait. Its message may still have been on its way when the log was read."""
+        self.settle(slots)
         with self._lock:
             for slot in slots:
                 self._spans.pop((request, slot), None)

@@ -4,6 +4,7 @@ Eviction follows S3-FIFO (Yang and others, 2023). A new entry waits in a small q
 one only if it is read there. So any number of values that are read once displace nothing that is in use.
 """
 
+import math
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -204,12 +205,16 @@ class LocalTier:
     ) -> None:
         """Note which of a write's slots have an entry that is older than the write."""
         with self._lock:
-            by_slot, entries = self._by_slot, self.entries
-            held = [
-                each for each in slots if any(entries[key].created < written for key in by_slot.get(each, ()))
-            ]
-            if held:
-                self.missed.add(request, held, lease)
+            self.missed.add(request, [each for each in slots if self._held_since(each) < written], lease)
+
+    def note_writing(self, slots: Iterable[str]) -> None:
+        """Call this before locking slots. Their entries then end, but an earlier write may be in the log."""
+        with self._lock:
+            self.missed.hold({each: self._held_since(each) for each in slots if each in self._by_slot})
+
+    def _held_since(self, slot: str) -> float:
+        since = [self.entries[key].created for key in self._by_slot.get(slot, ())]
+        return min([*since, self.missed.held_since.get(slot, math.inf)])
 
     def revoke_all(self) -> None:
         with self._lock:

@@ -47,6 +47,7 @@ class Logged(NamedTuple):
     slots: list[str]
     time: int = 0
     request: str = ""
+    is_own: bool = False
 
 
 class _Reply(Struct, array_like=True):
@@ -198,7 +199,7 @@ class InvalidationLog:
             raise RedisAway(Reason.NEW_PRIMARY)
 
     def renew(self, length: float, seen: Position | None) -> tuple[Position, list[Logged] | None]:
-        """Set our lease, and return the log's position and what others logged since `seen`.
+        """Set our lease, and return the log's position and what was logged since `seen`.
 
         That is None if some of those entries are gone.
         """
@@ -214,8 +215,7 @@ class InvalidationLog:
         logged = []
         for source, keys in map(_decode_entry, entries):
             writer, at, request = source.rsplit("\n", 2) if "\n" in source else (source, "0", "")
-            if writer != channel:  # a process drops its own entries as it writes
-                logged.append(Logged(self.names_of(keys), int(at), request))
+            logged.append(Logged(self.names_of(keys), int(at), request, writer == channel))
         return position, logged
 
     def acknowledge(self, requests: Iterable[tuple[str, str]]) -> None:
