@@ -249,9 +249,7 @@ class Call(ABC):
         sets = self._set_by_run() if trace.why_not is None else set()
         if trace.is_recording:
             trace.ends = min(trace.ends, clock.end_of_tokens(self.tokens(), trace.began))
-        if trace.parent is not None:
-            trace.parent.include(trace)
-        trace.is_recording = False
+        trace.end()
         before: _Listing | None = store.peek(self._key)
         listing = _Listing(block, before.shapes, before.proven) if before else _Listing(block)
         if trace.why_not is None and output is not None and not block.is_off():
@@ -267,7 +265,7 @@ class Call(ABC):
         if why.cause == Cause.FIRST_RUN and not self.sets_surroundings:
             why = block.first_run_in(self._state)
         block.ran(trace.why_not or why)
-        trace.rows, trace.parent = [], None
+        trace.rows = []
 
     def _set_by_run(self) -> set[str]:
         """Return the surroundings that the run has given new values. One that it cleared may be an input."""

@@ -168,6 +168,17 @@ class _Rendering(Call):
             value = self._find(path)
         return _Watched(self, path, value) if _is_watched(value) else value
 
+    def watch(self, path: Path, original: dict[str, Any]) -> WatchedDict:
+        """Return `META` or `COOKIES` to the fragment."""
+
+        def on_read(key: object) -> None:
+            self.note((*path, key))
+            # Once the fragment takes no more notes, a block around it still has to hear of each read.
+            if (*path, key) not in self.inputs and isinstance(original, WatchedDict):
+                original.on_read(key)
+
+        return WatchedDict(original, on_read, lambda _: self.note_change(_in_words(path)))
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         context, outer = self._context, _Variables(self)
@@ -309,8 +320,7 @@ class _Watched:
         if isinstance(method := getattr(real.__class__, name, None), FunctionType):
             return MethodType(method, self)
         if name in _DICTS:
-            on_write = lambda _: rendering.note_change(_in_words(path))  # noqa: E731
-            return WatchedDict(getattr(real, name), lambda key: rendering.note((*path, key)), on_write)
+            return rendering.watch(path, getattr(real, name))
         if name == "headers":
             return WatchedHeaders(self.META)
         value = rendering.read(path)

@@ -1,6 +1,7 @@
 """What one run of a block read, and whatever it did that forbids keeping its output."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, tzinfo
@@ -46,7 +47,8 @@ def under(trace: "Trace | None") -> Iterator[None]:
 class Trace:
     def __init__(self, timeout: float, has_stand_ins: bool, suspect: Hashable) -> None:
         """`suspect` is the question whose answer ended the last output. The line that asks it is noted."""
-        self.parent = running()
+        # Weak, since a trace is kept with its output.
+        self._parent = weakref.ref(parent) if (parent := running()) else lambda: None
         self.began, self.started = clock.now(), monotonic()
         # When the output ends: by the monotonic clock, and by the time of day.
         self.expires, self.ends = self.started + timeout, math.inf
@@ -58,11 +60,27 @@ class Trace:
         self.suspect, self.suspect_line = suspect, ""
         # False once neither this block nor any around it can be kept, and after the run.
         self.is_recording = True
+        self._has_ended = False
+
+    @property
+    def parent(self) -> "Trace | None":
+        return self._parent()
+
+    def end(self) -> None:
+        if parent := self.parent:
+            parent.include(self)
+        self.is_recording, self._has_ended = False, True
+
+    def wants_reads(self) -> bool:
+        """Ask at each read. One by a task that has outlived the block would be missing from every trace."""
+        if self._has_ended:
+            self.refuse(Cause.THREAD, "a task that outlived its block")
+        return self.is_recording
 
     @property
     def is_spent(self) -> bool:
         """Whether nothing that happens from now on can matter."""
-        return not self.is_recording and self.why_not is not None
+        return not (self.is_recording or self._has_ended)
 
     def refuse(self, reason: str, culprit: str = "") -> None:
         """Keep nothing of this block, or of any block around it.
@@ -115,7 +133,7 @@ class Trace:
             self.refuse(Cause.STALE, cached.label)
         elif served.stamp is None:
             self.refuse(Cause.UNCACHED, cached.label)
-        elif self.is_recording and (digest := self._digest(served.rows, cached.alias)) is not None:
+        elif self.wants_reads() and (digest := self._digest(served.rows, cached.alias)) is not None:
             place = admission.viewpoint, admission.tenant
             self._add(ServedRead(plan.key, digest, cached.label, plan, *place, self.began))
         return served  # type: ignore[no-any-return]
@@ -168,7 +186,7 @@ class Trace:
 
     def fetched(self, cache: BaseCache, key: str, version: int | None, value: object) -> None:
         """Record a read of the cache API. `value` is `ABSENT` if the key is."""
-        if not self.is_recording:
+        if not self.wants_reads():
             return None
         alias = getattr(cache, "cacheguard_alias", None)
         if alias is None or type(key) not in (str, int):

@@ -73,7 +73,7 @@ def execute(original: Method, cursor: CursorWrapper, sql: Any, params: Any, *arg
     call = Call(cursor, original, sql, params)
     try:
         call.result = original(cursor, sql, params, *args, **kwargs)
-        if trace.is_recording:
+        if trace.wants_reads():
             with cursor.db.wrap_database_errors:
                 driver = cursor.cursor
                 rows = list(driver.fetchmany(reads.MAX_ROWS + 1))

@@ -31,6 +31,13 @@ def own_token(context):
     return csrf.get_token(context.request)
 
 
+@register.simple_tag(takes_context=True)
+def late_header(context):
+    meta = context.request.META
+    context.get("unkeyable")
+    return meta["HTTP_X_A"]
+
+
 def fragment(text, options=""):
     return template(f"{{% computed {options} %}}{text}{{% endcomputed %}}")
 
@@ -225,6 +232,13 @@ def test_a_token_in_another_form_is_never_reused(text):
         text = page(client)()
         last = text[-64:] if len(text) == 4 * 64 else text[0] + text[-63:]
         assert csrf._unmask_cipher_token(last) == client.cookies["csrftoken"].value
+
+
+@pytest.mark.once
+def test_a_page_hears_of_what_a_fragment_reads_after_it_has_been_refused():
+    compiled = engine(page="{% computed %}{% late_header %}{% endcomputed %}").get_template("page")
+    serve(lambda request: compiled.render(templates.RequestContext(request, {"unkeyable": object()})))
+    assert [warm(page(headers={"X-A": letter})) for letter in "ab"] == ["a", "b"]
 
 
 @pytest.mark.once

@@ -149,6 +149,59 @@ def test_a_task_that_writes_after_its_page_has_ended_stops_the_reuse():
     assert (len(tasks), Book.objects.get(pk=book.pk).stock) == (3, 1)
 
 
+def test_a_page_that_awaits_a_task_of_an_inner_block_is_not_kept():
+    Book.objects.create(title="old")
+    tasks = []
+
+    async def title(may_go_on):
+        await may_go_on.wait()
+        return (await Book.objects.aget()).title
+
+    @computed(keys={"event": lambda event: len(tasks)})
+    async def start(event):
+        tasks.append(asyncio.create_task(title(event)))
+
+    @serve
+    async def view(request):
+        await start(event := asyncio.Event())
+        event.set()
+        return await tasks[-1]
+
+    assert never_reused(page(path="/async/")).reason == "another thread: a task that outlived its block"
+
+
+tenant = threading.local()
+
+
+def key_of_tenant(key, prefix, version):
+    return f"{getattr(tenant, 'name', '')}:{prefix}:{version}:{key}"
+
+
+def tenant_middleware(get_response):
+    def middleware(request):
+        tenant.name = request.get_host()
+        return get_response(request)
+
+    return middleware
+
+
+def test_tenants_keep_their_own_output_whichever_the_thread_served_last(settings):
+    default = {**settings.CACHES["default"], "KEY_FUNCTION": key_of_tenant}
+    settings.CACHES, settings.MIDDLEWARE = {"default": default}, [PAGES, f"{__name__}.tenant_middleware"]
+    settings.CACHEGUARD = {**PATIENT, "COMPUTED_IGNORE": [f"{__name__}.tenant"]}  # so only the key tells
+    book, hosts = Book.objects.create(title="old"), ["localhost", "127.0.0.1"]
+    function = computed(lambda: f"{tenant.name} {Book.objects.get(pk=book.pk).title}")
+    serve(lambda request: function())
+    fetches = [page(headers={"Host": host}) for host in hosts]
+    try:
+        for title in ("old", "new"):
+            Book.objects.update(title=title)
+            assert [fetch() for fetch in fetches * 4] == [f"{host} {title}" for host in hosts] * 4
+            assert [reused(fetch) for fetch in fetches] == [f"{host} {title}" for host in hosts]
+    finally:
+        vars(tenant).clear()
+
+
 @pytest.mark.once
 def test_a_crowd_shares_the_two_runs_of_a_cold_page(monkeypatch):
     waiting, runs, wait = [], [], calls.wait

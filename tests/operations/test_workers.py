@@ -52,6 +52,6 @@ def test_the_dashboard_adds_up_two_workers_and_shows_an_outside_write_and_advice
         expect(outside).not_to_have_text("0")
 
         page.get_by_role("link", name="Advice").click()
-        wait_until(lambda: page.reload() and "Guard auth.User" in page.content(), "the workers' reports")
+        wait_until(lambda: page.reload() and "auth_user" in page.content(), "the workers' reports")
         page.set_viewport_size({"width": 360, "height": 800})
         page.wait_for_function("document.documentElement.scrollWidth <= 360")
