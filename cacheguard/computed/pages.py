@@ -1,5 +1,6 @@
 """Reuses whole responses."""
 
+import re
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -24,6 +25,8 @@ _SESSION_STORES = tuple(
     f"django.contrib.sessions.backends.{name}" for name in ("db", "cache", "cached_db", "signed_cookies")
 )
 _STATUSES = (200, 304)
+# The numbers in these may follow the clock, so a difference in them shows no hidden input.
+_TIMED = ("age", "cache-control", "date", "expires", "last-modified")
 _NONCE_LENGTH = 22
 
 
@@ -159,7 +162,8 @@ class _Visit(Call):
             secret if is_in_session else b"",
             "nonce" in fillings.values(),
         )
-        rest = repr((page.status, page.reason, headers, with_holes, page.flags, page.cookie, page.secret))
+        lasting = [re.sub(r"\d+", "", repr(each)) if key in _TIMED else each for key, each in headers.items()]
+        rest = repr((page.status, page.reason, lasting, with_holes, page.flags, page.cookie, page.secret))
         found = frozenset([*fillings.values(), *response.cookies])
         return Output(page, len(content) + 4 * len(rest), hash((page.parts, rest)), found)
 

@@ -336,6 +336,13 @@ def test_output_that_differs_between_runs_is_never_reused():
     assert never_reused(page()).reason == "output differs between runs"
 
 
+@pytest.mark.once
+def test_headers_that_count_down_do_not_turn_a_page_off():
+    left = iter(range(60, 0, -1))
+    serve(lambda request: HttpResponse(headers={"Cache-Control": f"max-age={next(left)}"}))
+    assert warm(lambda: Client().get("/"))["Cache-Control"] == "max-age=59"
+
+
 def test_a_proof_covers_other_values_but_not_other_reads(book):
     serve(lambda request: (Sale.objects.count(), uuid.uuid4()) if titles() == "random" else titles())
     warm(page())
