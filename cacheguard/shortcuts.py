@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cacheguard.schema import stock
 
 # Every class that a shortcut has relied on is looked at again this often, in seconds.
-REVIEW_EVERY = 0.05
+REVIEW_EVERY = 0.1
 
 
 class Skipped(NamedTuple):
@@ -40,8 +40,8 @@ class Shortcut:
         for attributes in _watch.views:
             now += attributes
         if now != _watch.seen or monotonic() > _watch.review_at:
-            _watch.seen = now
             review()
+            _watch.seen = now  # only now, or another thread would go by the old switches
         return not self.cause
 
     def causes(self) -> Iterable[str]:

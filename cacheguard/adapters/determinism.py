@@ -6,12 +6,14 @@ They are listed by name, so that whatever a future Django adds goes to the datab
 from contextlib import suppress
 from functools import cache, lru_cache
 
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 from django.utils.module_loading import import_string
 
 from cacheguard import conf
 from cacheguard.core.errors import Bypass
 from cacheguard.reasons import Reason
-from cacheguard.schema.stock import foreign_methods, is_djangos, is_stock
+from cacheguard.schema.stock import MAX_CLASSES, foreign_methods, is_djangos, is_stock
 
 _DETERMINISTIC = frozenset(
     """
@@ -71,9 +73,41 @@ _OWN_SQL = frozenset({"arg_joiner", "function", "template"})
 _CHOSEN_BY_DJANGO = ("COVAR_POP", "COVAR_SAMP", "STDDEV_POP", "STDDEV_SAMP", "VAR_POP", "VAR_SAMP")
 
 
+_VENDORS = frozenset({"microsoft", "mysql", "oracle", "postgresql", "sqlite"})
+
+_known_classes: dict[type, bool] = {}
+
+
 def is_known_class(kind: type) -> bool:
-    """Return whether it is one of the ORM's own classes, unchanged, or one that the project vouches for."""
-    return (kind.__module__.startswith(_MODULES) and is_stock(kind)) or kind in _vouched_for()
+    """Return whether the class is the ORM's, and no code of anyone else's runs for it here.
+
+    A subclass may still set a template, or have a method for a database that the project doesn't use.
+    """
+    if (is_known := _known_classes.get(kind)) is None:
+        unused = {f"as_{vendor}" for vendor in _VENDORS - _vendors_in_use()}
+        others = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("django.")]
+        data = (
+            value
+            for base in others
+            for name, value in vars(base).items()
+            if name[:2] != "__" and name not in unused
+        )
+        is_known = kind in _vouched_for() or (
+            any(base.__module__.startswith(_MODULES) for base in kind.__mro__)
+            and foreign_methods(kind) <= unused
+            and all(type(value) in (str, int, bool) for value in data)
+        )
+        if len(_known_classes) < MAX_CLASSES:
+            _known_classes[kind] = is_known
+    return is_known
+
+
+def _vendors_in_use() -> set[str]:
+    vendors = set()
+    for alias in connections:
+        with suppress(ImproperlyConfigured):  # an alias that lacks its driver is never used
+            vendors.add(connections[alias].vendor)
+    return vendors
 
 
 @cache
@@ -86,6 +120,7 @@ def _vouched_for() -> set[object]:
 
 
 def forget_classes() -> None:
+    _known_classes.clear()
     _vouched_for.cache_clear()
     _reason_against.cache_clear()
 

@@ -9,7 +9,7 @@ from django.db.models import Lookup, OneToOneField, OrderBy, Subquery
 from django.db.models.query import MAX_GET_RESULTS
 from django.db.models.sql import Query
 from django.db.models.sql.compiler import SQLCompiler
-from django.db.models.sql.datastructures import Join
+from django.db.models.sql.datastructures import BaseTable, Join
 
 from cacheguard.adapters import analysis
 from cacheguard.adapters.determinism import refusal_of, require_stock
@@ -101,9 +101,11 @@ class Select:
         """Return whether every table in the query holds a part of the queried row itself."""
         query = self._query
         return not vars(query)["_filtered_relations"] and all(
-            _is_to_parent(join)
-            for alias, join in query.alias_map.items()
-            if isinstance(join, Join) and query.alias_refcount[alias]
+            _is_to_parent(each)
+            if type(each) is Join
+            else type(each) is BaseTable and each.table_name == self.model._meta.db_table
+            for alias, each in query.alias_map.items()
+            if query.alias_refcount[alias]
         )
 
     def compile(self) -> Compiled:

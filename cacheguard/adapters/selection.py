@@ -12,6 +12,7 @@ from django.db.models.sql.compiler import SQLCompiler
 
 from cacheguard.adapters.instances import Maker
 from cacheguard.databases.base.connections import thread_connection
+from cacheguard.schema.stock import is_djangos
 from cacheguard.schema.types import Field, ModelClass
 
 Row = Sequence[object]
@@ -42,6 +43,7 @@ class Selection:
         selected = compiler.select or [(each,) for each in compiler.query.annotation_select.values()]
         self._expressions = [each[0] for each in selected][: compiler.col_count]
         self.has_composite_values = any(isinstance(each, ColPairs) for each in self._expressions)
+        self._converters: dict[int, tuple[Any, Any]] | None = None
         self.width: int = sum(len(each) if isinstance(each, ColPairs) else 1 for each in self._expressions)
 
     def is_like(self, other: "Selection") -> bool:
@@ -91,24 +93,28 @@ class Selection:
 
         return replaced(self._state["klass_info"])
 
-    @cached_property
-    def _converters(self) -> dict[int, tuple[Any, Any]]:
-        connection = connections[self._alias]
-        compiler = connection.ops.compiler("SQLCompiler")(Query(None), connection, self._alias)
-        return dict(compiler.get_converters(self._expressions))
-
-    def _get_converters(self, _expressions: object) -> dict[int, tuple[Any, Any]]:
+    def _get_converters(self, _expressions: object = None) -> dict[int, tuple[Any, Any]]:
         """Django would ask every column for them again, which takes longer than a hit does."""
-        return self._converters
+        if (converters := self._converters) is None:
+            connection = connections[self._alias]
+            compiler = connection.ops.compiler("SQLCompiler")(Query(None), connection, self._alias)
+            converters = dict(compiler.get_converters(self._expressions))
+            fields = [each.output_field for each in self._expressions]
+            if all(is_djangos(each, "get_db_converters") for each in (*fields, *self._expressions)):
+                self._converters = converters = {
+                    position: (list(map(_late_bound, functions)), expression)
+                    for position, (functions, expression) in converters.items()
+                }
+        return converters
 
     def converted(self, rows: Sequence[Row], alias: str) -> Sequence[Row]:
         """Return the driver's rows as the model's fields hold them."""
-        if not self._converters:
+        if not (by_position := self._get_converters()):
             return rows
         connection, converted = thread_connection(alias), []
         for row in rows:
             converted.append(values := [*row])
-            for position, (converters, expression) in self._converters.items():
+            for position, (converters, expression) in by_position.items():
                 for converter in converters:
                     values[position] = converter(values[position], expression, connection)
         return converted
@@ -128,6 +134,14 @@ class Selection:
             if part.parent in found and (related := part.find(found[part.parent])) is not None:
                 found[number] = related
         return iter(found.items())
+
+
+def _late_bound(converter: Any) -> Any:
+    """A field's `from_db_value` is looked up at each use, so that a later patch of it is called."""
+    if getattr(converter, "__name__", "") != "from_db_value" or not hasattr(converter, "__self__"):
+        return converter
+    field = converter.__self__
+    return lambda *arguments: field.from_db_value(*arguments)  # noqa: PLW0108
 
 
 def _never(_: object) -> bool:

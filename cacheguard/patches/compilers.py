@@ -8,6 +8,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
+from django.db import connections
 from django.db.models import Model
 from django.db.models.sql import Query, RawQuery
 from django.db.models.sql.compiler import SQLCompiler
@@ -30,7 +31,7 @@ from cacheguard.reasons import Reason
 from cacheguard.recipes import aggregates
 from cacheguard.recipes.deferred import DeferredQuery
 from cacheguard.recipes.plans import plan_by_recipe
-from cacheguard.recipes.state import state_of
+from cacheguard.recipes.state import own_attributes
 from cacheguard.schema.stock import foreign_methods
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Hints
@@ -94,7 +95,7 @@ def _execute_in_cache(
     elide_empty = vars(compiler)["elide_empty"]
     served = _serve(query, compiler.connection.alias, elide_empty, chunk_size if chunked_fetch else None)
     served.selection.restore(compiler, _selects_instances(query) and not QUICK_HITS.cause)
-    return [served.rows] if result_type == MULTI else next(iter(served.rows), None)
+    return [[*served.rows]] if result_type == MULTI else next(iter(served.rows), None)
 
 
 def _serve(query: Query, alias: str, elide_empty: bool, chunk_size: int | None = None) -> Served:
@@ -160,7 +161,7 @@ def hints_of(queryset: Any) -> Hints | None:
 def _refuse_by_options(query: Query, chunk_size: int | None) -> None:
     if reason := bypassing.get():
         raise Bypass(reason)
-    if UNCACHED in state_of(state_of(query).get("inner_query", query)):
+    if UNCACHED in own_attributes(query):
         raise Bypass(Reason.UNCACHED)
     if query.select_for_update:
         raise Bypass(Reason.FOR_UPDATE)
@@ -185,11 +186,12 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
         sent.append((str(sql), params or ()))
         return execute(sql, params, *args)
 
-    began = perf_counter()
+    began, wrappers = perf_counter(), compiler.connection.execute_wrappers
+    wrappers.append(watch)
     try:
-        with compiler.connection.execute_wrapper(watch):
-            return run()
+        return run()
     finally:
+        wrappers.remove(watch)  # not the last one: connecting may have added another
         if sent or refusal.reason == Reason.ASYNC:
             _report(compiler, *(sent[-1] if sent else ("", ())), perf_counter() - began, refusal)
 
@@ -232,6 +234,7 @@ def get_aggregation(
     if (final := aggregates.final_query(aggregate, query, *args)) is None:
         return by_django()
     try:
+        require_stock(connections[alias].ops.compiler(final.compiler))
         served = _serve(final, alias, getattr(final, aggregates.ELIDE_EMPTY))
         if not served.selection.has_composite_values:
             return served.selection.aggregates(served.rows, alias)

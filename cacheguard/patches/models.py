@@ -51,15 +51,21 @@ def _loads_deferred(instance: Model, fields: Collection[str] | None) -> bool:
 
 
 def create_manager(create: Callable[..., type], /, *args: object, **kwargs: object) -> type:
-    manager = create(*args, **kwargs)
-    for name in vars(manager).keys() & _CHANGING:
-        wrap(manager, name, for_a_write)
+    return _guarded(create(*args, **kwargs))
+
+
+def _guarded(manager: type) -> type:
+    for name in _CHANGING:
+        if hasattr(manager, name):
+            wrap(manager, name, for_a_write)
     return manager
 
 
-def forget_related_managers() -> None:
-    """Have Django make those classes again that it made before the patch."""
+def guard_related_managers() -> None:
+    """Wrap the classes that Django made before the patch."""
     for model in apps.get_models():
         for descriptor in vars(model).values():
-            if isinstance(descriptor, ReverseManyToOneDescriptor):
-                vars(descriptor).pop("related_manager_cls", None)
+            if isinstance(descriptor, ReverseManyToOneDescriptor) and "related_manager_cls" in vars(
+                descriptor
+            ):
+                _guarded(descriptor.related_manager_cls)

@@ -37,7 +37,7 @@ class Patch(NamedTuple):
     stands_in: bool = False
 
     def __str__(self) -> str:
-        return f"{self.owner.__name__.rpartition('.')[2]}.{self.name}"
+        return f"{getattr(self.owner, '__name__', 'register_lookup').rpartition('.')[2]}.{self.name}"
 
     def install(self) -> None:
         found = inspect.getattr_static(self.owner, self.name, None)

@@ -15,11 +15,16 @@ from cacheguard.schema.tables import registry
 class _IfGuarded:
     """A method that exists only for guarded models, so that no other code can notice it."""
 
-    def __init__(self, name: str, function: Callable[..., object]) -> None:
+    def __init__(self, owner: type, name: str, function: Callable[..., object]) -> None:
+        self._owner = owner
         self._name = name
         self._function = function
 
-    def __get__(self, owner: QuerySet[Model] | Manager[Model] | None, kind: type) -> MethodType:
+    def __get__(self, owner: QuerySet[Model] | Manager[Model] | None, kind: type) -> object:
+        # A mixin that comes after Django's class may have a method of this name.
+        for base in kind.__mro__[kind.__mro__.index(self._owner) + 1 :]:
+            if (found := vars(base).get(self._name)) is not None:
+                return found.__get__(owner, kind) if hasattr(found, "__get__") else found
         if owner is None or (apps.ready and owner.model not in registry().served):
             raise AttributeError(f"{kind.__name__!r} object has no attribute {self._name!r}")
         return MethodType(self._function, owner)
@@ -28,8 +33,9 @@ class _IfGuarded:
 def add_to_django() -> None:
     for name in ("uncached", "warm", "invalidate", "pin", "unpin"):
         method = getattr(GuardedQuerySet, name)
-        setattr(QuerySet, name, _IfGuarded(name, method))
-        setattr(BaseManager, name, _IfGuarded(name, _through_queryset(method)))
+        for owner, function in ((QuerySet, method), (BaseManager, _through_queryset(method))):
+            if name not in vars(owner):
+                setattr(owner, name, _IfGuarded(owner, name, function))
 
 
 def _through_queryset(method: Callable[..., object]) -> Callable[..., object]:

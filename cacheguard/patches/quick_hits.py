@@ -11,7 +11,7 @@ from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, router
+from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.db.models import Model, Q, QuerySet
 from django.db.models.manager import BaseManager
 from django.db.models.query import ModelIterable
@@ -28,7 +28,7 @@ from cacheguard.reads.rows import CachedModel, Index
 from cacheguard.recipes.contents import prepares_plainly
 from cacheguard.recipes.state import state_of
 from cacheguard.schema.policies import has_stock_lookups
-from cacheguard.schema.stock import is_djangos
+from cacheguard.schema.stock import is_djangos, is_stock
 from cacheguard.shortcuts import QUICK_HITS
 
 SKIPPED = (
@@ -176,4 +176,6 @@ def index_named(cached: CachedModel, name: str) -> Index | None:
         has_stock_lookups(each) and prepares_plainly(each) and is_djangos(each, "get_lookup")
         for each in fields
     )
-    return index if is_plain else None
+    operations = connections[cached.alias].ops
+    is_compiled_plainly = is_djangos(operations, "compiler") and is_stock(operations.compiler("SQLCompiler"))
+    return index if is_plain and is_compiled_plainly else None

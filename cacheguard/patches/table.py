@@ -5,17 +5,19 @@ from functools import cache
 
 import django
 from django.apps import apps
-from django.db.models import ForeignObject, Lookup, Manager, Model, QuerySet
+from django.db.backends.base.operations import BaseDatabaseOperations
+from django.db.models import ForeignObject, Lookup, Manager, Model, Q, QuerySet
 from django.db.models.deletion import Collector
 from django.db.models.expressions import Col
 from django.db.models.fields import related_descriptors
 from django.db.models.lookups import BuiltinLookup, Exact
-from django.db.models.query import ModelIterable
+from django.db.models.query import ModelIterable, RelatedPopulator
 from django.db.models.query_utils import RegisterLookupMixin
 from django.db.models.sql import Query, RawQuery
 from django.db.models.sql.compiler import SQLCompiler, SQLUpdateCompiler
 from django.db.models.sql.datastructures import BaseTable, Join
 from django.db.models.sql.where import WhereNode
+from django.db.utils import ConnectionRouter
 
 from cacheguard import shortcuts
 from cacheguard.adapters.determinism import ALREADY_RUN, forget_classes
@@ -31,8 +33,18 @@ TESTED = ((5, 2), (6, 0), (6, 1))
 
 SKIPS = {
     SERVING: [Skipped(each, but=ALREADY_RUN) for each in (Query, SQLCompiler, WhereNode, BaseTable, Col)],
-    RECIPES: [Skipped(Query), Skipped(SQLCompiler)],
-    QUICK_HITS: [Skipped(QuerySet, quick_hits.SKIPPED), Skipped(ModelIterable)],
+    RECIPES: [
+        Skipped(Query),
+        Skipped(SQLCompiler),
+        Skipped(Q),
+        Skipped(BaseDatabaseOperations, ["compiler"]),
+    ],
+    QUICK_HITS: [
+        Skipped(QuerySet, quick_hits.SKIPPED),
+        Skipped(ModelIterable),
+        Skipped(RelatedPopulator),
+        Skipped(ConnectionRouter),
+    ],
 }
 # The classes that packages patch most. These are looked at on every read.
 WATCHED = (Query, SQLCompiler, WhereNode, Join, Col, Lookup, BuiltinLookup, Exact, ForeignObject)
@@ -54,11 +66,17 @@ def patches() -> Iterator[Patch]:
     yield Patch(QuerySet, "get_or_create", "self", querysets.get_or_create, SERVING)
     yield Patch(RawQuery, "_execute_query", "self", compilers.execute_raw, SERVING)
     # Recipes
-    yield Patch(QuerySet, "__init__", "self model query", querysets.initialise, RECIPES)
+    yield Patch(QuerySet, "__init__", "self model query", querysets.initialise, RECIPES, True)
     yield Patch(
         Query, "get_aggregation", "self using aggregate_exprs", compilers.get_aggregation, RECIPES, True
     )
     yield Patch(RegisterLookupMixin, "_clear_cached_class_lookups", "cls", _lookups_changed, RECIPES)
+    yield Patch(
+        vars(RegisterLookupMixin)["register_lookup"], "instance_method", "self", _lookups_changed, RECIPES
+    )
+    yield Patch(
+        vars(RegisterLookupMixin)["_unregister_lookup"], "instance_method", "self", _lookups_changed, RECIPES
+    )
     yield Patch(QuerySet, "get", "self", quick_hits.get, QUICK_HITS, True)
     yield Patch(Manager, "get", "self", quick_hits.manager_get, QUICK_HITS, True)
     # Reads that decide a write
@@ -86,7 +104,7 @@ def install() -> None:
         patch.install()
     writes.connect_receivers()
     tracing.install()
-    models.forget_related_managers()
+    models.guard_related_managers()
     quick_hits.prepare()
     shortcuts.watch(WATCHED, on_change=forget)
 
@@ -101,8 +119,11 @@ def forget() -> None:
     forget_analyses()
 
 
-def _lookups_changed(clear: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """A name such as `exact` may now lead to another lookup."""
-    result = clear(*args, **kwargs)
-    forget()
+def _lookups_changed(
+    change: Callable[..., object], owner: object, /, *args: object, **kwargs: object
+) -> object:
+    """A name such as `exact` may now lead to another lookup, for a class or for a model's field."""
+    result = change(owner, *args, **kwargs)
+    if isinstance(owner, type) or hasattr(owner, "model"):
+        forget()
     return result

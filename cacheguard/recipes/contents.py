@@ -13,7 +13,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from django.db.models import DateTimeField, Field, ForeignObjectRel, Lookup, Model, Value
+from django.db.models import DateTimeField, Field, ForeignObjectRel, Lookup, Model, QuerySet, Value
 from django.db.models.expressions import Col
 from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
 from django.db.models.sql import Query
@@ -58,6 +58,7 @@ def can_be_shared(value: Any, seen: set[int] | None = None) -> bool:
     seen.add(id(value))
     return (
         is_known_class(kind)
+        and not issubclass(kind, Model | QuerySet)
         and is_resolved_alike_again(value)
         and all(can_be_shared(each, seen) for each in _attributes(value).values())
     )
@@ -66,16 +67,25 @@ def can_be_shared(value: Any, seen: set[int] | None = None) -> bool:
 def is_resolved_alike_again(node: object) -> bool:
     """Return whether no code of the project's took part in making this one of Django's nodes."""
     if isinstance(node, Query):
-        # A copy of the query would share a subquery in its ordering, which compiling changes.
+        # A subquery in an ordering is resolved only when it is compiled.
         orders = (each for term in node.order_by for each in walk(term))
-        return not (any(isinstance(each, Query) for each in orders) or _may_hold_restriction(node))
+        has_subquery = any(isinstance(each, Query) for each in orders)
+        return _has_plain_columns(node.model) and not (has_subquery or _may_hold_restriction(node))
     if isinstance(node, Value):
         return (field := vars(node).get("output_field")) is None or prepares_plainly(field)
     if isinstance(node, Col):  # a name such as `title__translated` may follow the current language
         return is_djangos(node.target, "get_transform", "get_lookup")
     if isinstance(node, Join):
-        return is_djangos(node.join_field, "get_joining_fields")
+        relation: Any = node.join_field
+        is_plain = is_djangos(relation, "get_joining_fields", "get_path_info")
+        return is_plain and _has_plain_columns(relation.related_model)
     return not isinstance(node, Lookup) or _compares_plainly(node)
+
+
+def _has_plain_columns(model: Any) -> bool:
+    """A virtual field may stand for another column for each caller, and leave no trace of itself."""
+    fields = model._meta.get_fields() if model else ()
+    return all(is_djangos(each, "get_col") for each in fields)
 
 
 def _compares_plainly(lookup: Lookup[object]) -> bool:

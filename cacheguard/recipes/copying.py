@@ -2,66 +2,50 @@
 
 from collections.abc import Callable
 from copy import copy
-from operator import is_
 from typing import Any
 
 from django.db.models import F, Field, Model, Q, QuerySet
 from django.db.models.base import ModelState
-from django.db.models.expressions import BaseExpression, ResolvedOuterRef
+from django.db.models.expressions import BaseExpression, Col
 from django.db.models.sql import Query
-from django.db.models.sql.subqueries import AggregateQuery
 
-from cacheguard.adapters.select import copy_to_compile
-from cacheguard.adapters.where import Parameter, has_parameters
+from cacheguard.adapters.determinism import is_known_class
+from cacheguard.adapters.where import has_parameters
 from cacheguard.recipes.contents import COLLECTIONS, DERIVED
 from cacheguard.recipes.freezing import Unfreezable, may_be_parameter, names_of_key
 from cacheguard.recipes.parameters import Markers
 from cacheguard.recipes.state import VALUES, set_state, state_of
 
+# What `Query.clone()` and an expression's `copy()` leave out, so that it is worked out again.
+_CACHES = frozenset({"_annotation_select_cache", "base_table", "convert_value", "identity"})
 
-def unshared(node: Any, fill: Callable[[Any], None]) -> Any:
-    """Copy a query, and every expression on the way down to its subqueries, OuterRefs and parameters.
 
-    `fill` is given the copy of each lookup that has parameters.
+def unshared(value: Any, fill: Callable[[Any], None], copies: dict[int, Any]) -> Any:
+    """Copy a query and all that it holds, since a caller may change any part of it.
+
+    `fill` is given the copy of each lookup that has parameters. `copies` has those made so far, by their ids.
     """
-    if isinstance(node, Query):
-        query: Any = copy_to_compile(node)
-        query.where = unshared(query.where, fill)
-        query.annotations = {name: unshared(each, fill) for name, each in query.annotations.items()}
-        query.combined_queries = tuple([unshared(each, fill) for each in query.combined_queries])
-        if isinstance(node, AggregateQuery):
-            query.inner_query = unshared(node.inner_query, fill)
-        return query
-    if has_parameters(node):
-        lookup = object.__new__(type(node))  # much sooner than copy()
-        vars(lookup).update(vars(node))
-        fill(lookup)
-        return lookup
-    sources: list[object] = getattr(node, "get_source_expressions", list)()
-    copies = [unshared(each, fill) for each in sources]
-    if all(map(is_, copies, sources)) and not any(isinstance(each, ResolvedOuterRef) for each in sources):
-        return node
-    copied = copy(node)
-    copied.set_source_expressions(copies)
-    return copied
-
-
-def can_be_filled(query: Query) -> bool:
-    """Return whether `unshared` reaches every parameter. An expression may keep one aside."""
-    return not _holds_a_stand_in(unshared(query, lambda lookup: setattr(lookup, "rhs", None)), set())
-
-
-def _holds_a_stand_in(value: Any, seen: set[int]) -> bool:
-    """Search every attribute of every expression for a parameter, or an instance that has only its key."""
     kind = type(value)
-    if issubclass(kind, Parameter | Model):
-        return True
-    if kind in COLLECTIONS or kind is dict:
-        return any(_holds_a_stand_in(each, seen) for each in (value.values() if kind is dict else value))
-    if id(value) in seen or not (hasattr(kind, "resolve_expression") or hasattr(kind, "as_sql")):
-        return False
-    seen.add(id(value))
-    return _holds_a_stand_in((state_of if issubclass(kind, Query) else vars)(value).copy(), seen)
+    if kind is dict:
+        return {name: unshared(each, fill, copies) for name, each in value.items()}
+    if kind in COLLECTIONS:
+        return kind([unshared(each, fill, copies) for each in value])
+    if id(value) in copies:
+        return copies[id(value)]
+    # Django itself shares a field's own column between all queries.
+    is_node = hasattr(kind, "resolve_expression") or hasattr(kind, "as_sql")
+    if (
+        not (is_node and is_known_class(kind))
+        or issubclass(kind, QuerySet)
+        or (kind is Col and value is value.target.cached_col)
+    ):
+        return value
+    copied = copies[id(value)] = object.__new__(kind)
+    state = {name: each for name, each in vars(value).copy().items() if name not in _CACHES}
+    vars(copied).update(unshared(state, fill, copies))
+    if has_parameters(copied):
+        fill(copied)
+    return copied
 
 
 def _with_key_alone(instance: Model, key: object) -> Model:

@@ -71,7 +71,7 @@ class _RecipeSelect(Select):
     ) -> None:
         super().__init__(recipe.query, alias, elide_empty, limit, values)
         self._recipe = recipe
-        key = (recipe, alias, elide_empty, limit)
+        key = (recipe, alias, elide_empty, limit, id(self.model._meta.ordering))
         self.shape = _shapes.get(key) or _shapes.put(
             key, _Shape(can_be_shared(self.model._meta.ordering)), 8 * _PLAN_BYTES
         )
@@ -126,7 +126,7 @@ def plan_by_recipe(cached: CachedModel, query: Query, elide_empty: bool, limit: 
     if RECIPE not in state:  # another thread has just built it
         return plan_for(cached, Select(query, cached.alias, elide_empty, limit))
     recipe, values = state[RECIPE], state[VALUES]
-    key = (recipe, values, cached, limit)
+    key = (recipe, values, cached, limit, id(cached.model._meta.ordering))
     choice = _choices.get(key)
     if (
         choice is None

@@ -15,16 +15,15 @@ from functools import partial
 from typing import Any
 
 from django.db.models import Lookup
-from django.db.models.expressions import ResolvedOuterRef
 from django.db.models.sql import Query
 
-from cacheguard.adapters.select import copy_to_compile
-from cacheguard.adapters.where import Parameter, Values, has_parameters, walk
+from cacheguard import shortcuts
+from cacheguard.adapters.where import Parameter, Values, walk
 from cacheguard.core.local.sizes import size_of
 from cacheguard.memo import Memo
 from cacheguard.reads.reporting import count
 from cacheguard.recipes.contents import can_be_shared, is_same
-from cacheguard.recipes.copying import Copier, can_be_filled, unshared
+from cacheguard.recipes.copying import Copier, unshared
 from cacheguard.recipes.parameters import Conversion, Markers, with_placeholders, with_values
 from cacheguard.recipes.state import RECIPE, VALUES, State
 from cacheguard.schema.types import ModelClass
@@ -46,8 +45,6 @@ MUTABLE = frozenset(
     _annotation_select_cache _extra_select_cache _filtered_relations _lookup_joins""".split()
 )
 _IMMUTABLE = (type(None), bool, int, str, tuple, frozenset, type)
-# Django changes a subquery when it compiles it, and a lookup when it resolves the OuterRef in it.
-_CHANGED_IN_PLACE = (Query, ResolvedOuterRef)
 
 # Makes a call on a query, with arguments from the copier. Returns the resulting query and the call's result.
 Call = Callable[[Query, Copier], tuple[Query, object]]
@@ -71,7 +68,7 @@ def report_difference(model: ModelClass) -> None:
 class Recipe:
     """What one sequence of calls builds. Its query is never changed, and never compiled."""
 
-    __slots__ = ("__weakref__", "conversions", "is_shallow", "query", "result", "state", "uses")
+    __slots__ = ("__weakref__", "conversions", "query", "result", "state", "uses")
 
     def __init__(self, query: Query, result: object = None) -> None:
         self.query = query
@@ -79,11 +76,6 @@ class Recipe:
         # What the last call returned, and how the values of its parameters are made of its arguments.
         self.result = result
         self.conversions: dict[int, Conversion] = {}
-        # Whether a clone of the query shares nothing that has to be changed.
-        nodes = list(walk(query))[1:]
-        self.is_shallow = not any(
-            isinstance(each, _CHANGED_IN_PLACE) or has_parameters(each) for each in nodes
-        )
         self.uses = 0
 
     @classmethod
@@ -105,7 +97,7 @@ class Recipe:
         return self.copy(with_placeholders)
 
     def copy(self, fill: Callable[[Any], None] = lambda lookup: None) -> Query:
-        query: Query = copy_to_compile(self.query) if self.is_shallow else unshared(self.query, fill)
+        query: Query = unshared(self.query, fill, {})
         return query
 
     def state_after(self, values: Values, new: list[object]) -> State | None:
@@ -181,7 +173,8 @@ class Lesson:
 
     def _new_recipe(self) -> Recipe | _NoRecipe:
         """Make the call again, on copies. No code but Django's took part in it, so none runs twice."""
-        if not (_can_be_kept(self.query) and can_be_shared(self.result)):
+        shortcuts.review()  # or a patch that is there only for a moment might be learned, and outlast itself
+        if shortcuts.RECIPES.cause or not (_can_be_kept(self.query) and can_be_shared(self.result)):
             return _NoRecipe.NEVER
         failure = _NoRecipe.BY_VALUE if self.new else _NoRecipe.NEVER
         markers = Markers(len(self.values), self.new) if self.new else None
@@ -195,7 +188,7 @@ class Lesson:
             vars(lookup).pop("_constructor_args", None)  # they are this caller's values, or their markers
         recipe = Recipe(query, result)
         recipe.conversions = markers.conversions if markers else {}
-        return recipe if can_be_filled(query) and self._agrees_with(recipe) else failure
+        return recipe if self._agrees_with(recipe) else failure
 
     def _agrees_with(self, recipe: Recipe) -> bool:
         state = recipe.state_after(self.values, self.new)

@@ -14,3 +14,9 @@ RECIPE, VALUES = "_cacheguard_recipe", "_cacheguard_values"
 state_of: Callable[[Query], State] = vars(BaseExpression)["__dict__"].__get__
 set_state: Callable[[Query, State], None] = vars(BaseExpression)["__dict__"].__set__
 set_class: Callable[[Query, type], None] = vars(object)["__class__"].__set__
+
+
+def own_attributes(query: Query) -> State:
+    """Return the attributes of the caller's own query, which Django may have put inside an aggregate's."""
+    state = state_of(query)
+    return state_of(state["inner_query"]) if "inner_query" in state else state

@@ -60,5 +60,8 @@ def why_not_cacheable(model: ModelClass) -> str:
 
 def has_stock_lookups(field: Field) -> bool:
     """Return whether `exact` and `in` on this field are SQL's plain comparisons."""
-    found = [field.get_lookup(name) for name in ("exact", "in")]
-    return all(each and each.__module__.endswith("lookups") and is_stock(each) for each in found)
+    found = {name: field.get_lookup(name) for name in ("exact", "in")}
+    return all(
+        each and each.lookup_name == name and each.__module__.endswith("lookups") and is_stock(each)
+        for name, each in found.items()
+    )

@@ -1,42 +1,70 @@
 """Tells Django's own code from what a project or another package has put in its place."""
 
-from functools import partial, partialmethod
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial, partialmethod
 from operator import is_
-from types import FunctionType
+from typing import Any
 
 from django.utils.functional import cached_property
 
 # A process that has asked about more classes forgets them, and looks at each again.
 MAX_CLASSES = 10_000
 
-# The code that Django decorates its own methods with, and our wrappers. What they wrap is looked at too.
-_TRUSTED = frozenset({"django", "cacheguard", "builtins", "contextlib", "functools"})
+# Django, the code that it decorates its own methods with, and our wrappers. What they hold is looked at too.
+_TRUSTED = frozenset({"django", "cacheguard", "contextlib", "functools"})
 # These can't change what a query means.
 _HARMLESS = frozenset({"__annotate_func__", "__class_getitem__", "__repr__", "__str__"})
-_HOLDERS = {classmethod: "__func__", staticmethod: "__func__", property: "fget"}
-_HOLDERS |= {partial: "func", partialmethod: "func", cached_property: "real_func"}
+# Python's own kinds of callable, each with the attributes that hold its code. Any other kind is foreign.
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((classmethod, staticmethod, types.MethodType), ("__func__",)),
+    **dict.fromkeys((partial, partialmethod), ("func",)),
+    property: ("fget", "fset"),
+    cached_property: ("real_func",),
+    functools.cached_property: ("func",),
+    type(cache(len)): ("__wrapped__",),
+    **dict.fromkeys((types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType), ()),
+    **dict.fromkeys(
+        (types.ClassMethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType), ()
+    ),
+}
 
 # For each class that has been looked at: its attributes then, and the names of the foreign ones among them.
 _seen: dict[type, tuple[list[object], frozenset[str]]] = {}
 _inherited: dict[type, frozenset[str]] = {}
 
 
-def foreign_module(attribute: object) -> str:
+def foreign_module(attribute: Any, within: tuple[int, ...] = ()) -> str:
     """Return the module that a method's code comes from, or "" if that is Django's, or if it is no code.
 
     `__module__` would not tell, since `functools.wraps` copies it.
     """
     kind: type = type(attribute)
-    if kind in _HOLDERS:
-        return foreign_module(getattr(attribute, _HOLDERS[kind]))
-    if issubclass(kind, type) or not (callable(attribute) or hasattr(kind, "__get__")):
+    if id(attribute) in within or not (callable(attribute) or hasattr(kind, "__get__")):
         return ""
-    module = (
-        attribute.__globals__.get("__name__", "?") if type(attribute) is FunctionType else kind.__module__
-    )
-    if module.partition(".")[0] not in _TRUSTED:
-        return str(module)
-    return foreign_module(getattr(attribute, "__dict__", {}).get("__wrapped__"))
+    if issubclass(kind, type):  # such as `Query.join_class`. In a closure, it is the method's own class.
+        module = attribute.__module__
+        return "" if within or module.partition(".")[0] in sys.stdlib_module_names | _TRUSTED else str(module)
+    if kind is types.FunctionType:
+        module = attribute.__globals__.get("__name__", "?")
+        if module.partition(".")[0] not in _TRUSTED:
+            return str(module)
+        held = list(_closure_of(attribute))
+    elif kind in _HOLDERS:
+        held = [getattr(attribute, name) for name in _HOLDERS[kind]]
+    else:
+        return "" if kind.__module__.startswith(("django.", "cacheguard.")) else kind.__module__
+    return next(filter(None, (foreign_module(each, (*within, id(attribute))) for each in held)), "")
+
+
+def _closure_of(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            value = cell.cell_contents
+            yield from value if type(value) in (list, tuple) else [value]
 
 
 def _foreign_in(owner: type) -> frozenset[str]:
@@ -73,8 +101,14 @@ def has_changed() -> bool:
     """Look again at every class that was asked about. Return whether an answer may now be another."""
     is_changed = False
     for owner, (attributes, names) in _seen.copy().items():
-        now = list(vars(owner).values())
-        if len(now) != len(attributes) or not all(map(is_, now, attributes)):
+        now = vars(owner).copy()
+        if len(now) == len(attributes) and all(map(is_, now.values(), attributes)):
+            continue
+        # `Field` counts its instances in an attribute.
+        if len(now) != len(attributes) or any(
+            new is not old and not type(new) is type(old) is int
+            for new, old in zip(now.values(), attributes, strict=True)
+        ):
             is_changed |= _foreign_in(owner) != names
     if is_changed:
         _inherited.clear()

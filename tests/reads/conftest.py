@@ -7,7 +7,7 @@ from django.contrib.postgres.signals import get_hstore_oids, register_type_handl
 from django.db import connection, transaction
 from django.test import modify_settings
 
-from cacheguard import testing
+from cacheguard import shortcuts, testing
 
 HAS_RECIPES = os.environ.get("TEST_RECIPES") != "off"
 
@@ -84,4 +84,5 @@ def serving(transactional_db, redis_server, configure, long_trust, instant_reads
     configure()
     redis_server.client().flushall()
     with testing.serving():
+        shortcuts.review()  # an earlier test's patches have gone
         yield

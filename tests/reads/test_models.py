@@ -337,7 +337,7 @@ def test_a_view_is_not_cached(create_report, caplog):
         Note.objects.update(owner=owner)
         assert_not_served(lambda: Report.objects.get(pk=1))
         assert_not_served(lambda: Report.objects.filter(owner=2).count())
-    assert caplog.text.count("zoo_report is a view") == 1
+    assert caplog.text.count("Its table is a view") == 1
 
 
 def test_an_unmanaged_table_is_not_trusted_to_be_unique(create_report):

@@ -225,7 +225,7 @@ def test_a_recipe_that_differs_from_django_is_found_and_turned_off(monkeypatch, 
         kept.query.where.negate()
         plans.forget_plans()
     else:
-        shape = plans._shapes.get((kept, "default", True, None))
+        shape = plans._shapes.get((kept, "default", True, None, id(Book._meta.ordering)))
         shape.compilation = shape.compilation._replace(sql=shape.compilation.sql + " LIMIT 1")
         monkeypatch.setattr("cacheguard.adapters.analysis.Bypass", lambda *_: pytest.fail("It was refused."))
         monkeypatch.setattr(plans._RecipeSelect, "analyse", lambda select, sql, from_slots: analysis)
