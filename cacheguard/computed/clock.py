@@ -6,8 +6,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, time, timedelta, tzinfo
+from datetime import UTC, datetime, time, timedelta
 
+from django.db import connections
 from django.utils import timezone
 
 # The claims of a JSON Web Token.
@@ -18,18 +19,18 @@ def now() -> float:
     return timezone.now().timestamp()
 
 
-def next_change(rows: Iterable[tuple[Sequence[Sequence[object]], tzinfo | None]], after: float) -> float:
+def next_change(rows: Iterable[tuple[Sequence[Sequence[object]], str]], after: float) -> float:
     """Return the next midnight, or an earlier moment that is in a row: code may compare it with the clock.
 
-    Each list of rows comes with the time zone of its naive datetimes.
+    Each list of rows comes with its database's alias, whose time zone is that of its naive datetimes.
     """
     moments, times = [], {time()}
-    for each, zone in rows:
+    for each, alias in rows:
         for value in _temporal(each):
             if isinstance(value, time):
                 times.add(value)
             elif 1970 < value.year < 9999:
-                moments.append((value if value.tzinfo else value.replace(tzinfo=zone)).timestamp())
+                moments.append(value.replace(tzinfo=value.tzinfo or connections[alias].timezone).timestamp())
     for zone in {UTC, timezone.get_default_timezone(), timezone.get_current_timezone()}:
         today = datetime.fromtimestamp(after, zone).date()
         days = (today, today + timedelta(days=1))

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime, tzinfo
+from datetime import datetime
 from typing import Any, TypeVar
 
 from django.core.cache.backends.base import BaseCache
@@ -53,7 +53,8 @@ class Trace:
         # When the output ends: by the monotonic clock, and by the time of day.
         self.expires, self.ends = self.started + timeout, math.inf
         self.reads: list[Read] = []
-        self.rows: list[tuple[Rows, tzinfo | None]] = []
+        # What the reads gave, each with its database's alias.
+        self.rows: list[tuple[Rows, str]] = []
         self.why_not: Why | None = None
         # Whether the caller has said what stands for some of the block's inputs.
         self.has_stand_ins = has_stand_ins
@@ -145,7 +146,7 @@ class Trace:
             self.refuse(Cause.UNKEYABLE, "a value from the database")
             return None
         if rows:
-            self.rows.append((rows, _zone_of(alias)))
+            self.rows.append((rows, alias))
         return digest
 
     def selected(self, connection: Connection, sql: str, params: Any, rows: Rows) -> None:
@@ -198,7 +199,3 @@ class Trace:
         tenant = str(cache.make_key(""))
         question = (alias, tenant, version, key)
         return self._add(CacheRead(question, digest, f"the cache {alias!r}", alias, version, key, tenant))
-
-
-def _zone_of(alias: str) -> tzinfo | None:
-    return connections[alias].timezone
