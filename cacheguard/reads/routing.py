@@ -50,6 +50,8 @@ def _policy(model: ModelClass, known: Registry) -> conf.Policy:
 
 def _primary_of(model: ModelClass, alias: str, hints: Hints | None) -> str:
     """Return the alias on which to fill what Django would read from `alias`."""
+    if alias in current().project.databases:  # asking a router may pin the caller to the primary
+        return alias
     primary, usual = alias, DEFAULT_DB_ALIAS
     if router.routers:
         try:

@@ -51,6 +51,11 @@ def insert_item(pk, stock=1, table="app_item", shelf="NULL"):
     )
 
 
+def is_mysql():
+    """MySQL, unlike MariaDB, needs a second statement for a fill's check and for its count of TRUNCATEs."""
+    return connection.vendor == "mysql" and not connection.mysql_is_mariadb
+
+
 def database():
     return process.current().database(connection)
 

@@ -64,7 +64,9 @@ def test_a_table_that_is_restored_with_its_triggers_is_noticed(site):
 
 def restore_lamps(name):
     """As mariadb-dump's script does: the rows come first, and the triggers after them."""
-    definitions = [sql(f"SHOW CREATE TRIGGER {row[0]}")[0][2] for row in sql("SHOW TRIGGERS")]
+    definitions = [
+        sql(f"SHOW CREATE TRIGGER {row[0]}")[0][2] for row in sql("SHOW TRIGGERS LIKE 'store_lamp'")
+    ]
     table = sql("SHOW CREATE TABLE store_lamp")[0][1]
     for statement in [
         "DROP TABLE store_lamp",

@@ -12,7 +12,17 @@ from cacheguard.databases import ledger, process
 from cacheguard.databases.base.metadata import layout_of
 from cacheguard.schema.tables import registry
 from tests.app.models import Item
-from tests.schema.support import audit, database, drop_a_trigger, outcome, outside, outsider, stock, warm
+from tests.schema.support import (
+    audit,
+    database,
+    drop_a_trigger,
+    is_mysql,
+    outcome,
+    outside,
+    outsider,
+    stock,
+    warm,
+)
 from tests.writes.support import elsewhere
 from tools.servers import wait_until
 
@@ -200,6 +210,8 @@ def test_the_models_need_no_further_migration():
 
 @pytest.mark.databases("mariadb")
 def test_the_catalogue_is_left_alone_until_the_server_counts_some_ddl(ddl, statements, monkeypatch):
+    if is_mysql():
+        pytest.skip("MySQL's catalogue is cheap to read.")
     monkeypatch.setattr(ledger, "CATALOGUE_INTERVAL", 0)
     auditor = database().audit.ledger
     audit()

@@ -6,7 +6,7 @@ from django.db import connection, transaction
 
 from tests.app.models import Item
 from tests.helpers import cached, runtime
-from tests.schema.support import audit, database, outside, stock, warm
+from tests.schema.support import audit, database, is_mysql, outside, stock, warm
 
 pytestmark = [
     pytest.mark.django_db(transaction=True),
@@ -100,4 +100,4 @@ def test_an_audit_with_nothing_to_do_is_one_statement(statements):
     audit()
     with statements() as sent:
         audit()
-    assert len(sent) == 1
+    assert len(sent) == 1 + is_mysql()

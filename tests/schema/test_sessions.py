@@ -18,7 +18,17 @@ from cacheguard.reads.routing import locate
 from cacheguard.schema.tables import registry
 from tests.app.models import Item
 from tests.helpers import cached
-from tests.schema.support import SERVING, audit, database, insert_item, outcome, outside, stock, warm
+from tests.schema.support import (
+    SERVING,
+    audit,
+    database,
+    insert_item,
+    is_mysql,
+    outcome,
+    outside,
+    stock,
+    warm,
+)
 from tests.writes.support import elsewhere, run
 
 pytestmark = SERVING
@@ -298,7 +308,7 @@ def test_a_fill_returns_the_rows_of_any_select_in_one_statement(queryset, statem
             connection, sql, params, [registry().tables["app_item"]], {}, admission.viewpoint
         )
     assert [tuple(row) for row in rows] == expected
-    assert len(sent) == 1 or connection.vendor == "sqlite"  # which has no round trips
+    assert len(sent) == 1 + is_mysql() or connection.vendor == "sqlite"  # which has no round trips
 
 
 @pytest.mark.databases("mariadb")

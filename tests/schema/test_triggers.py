@@ -20,6 +20,7 @@ from tests.schema.support import (
     backlog,
     database,
     insert_item,
+    is_mysql,
     outside,
     outsider,
     stock,
@@ -276,7 +277,7 @@ def test_a_renamed_key_or_scope_column_fails_no_write(ddl):
 def test_a_dropped_column_fails_no_write(ddl):
     ddl(
         "ALTER TABLE app_item DROP COLUMN notes",
-        undo="ALTER TABLE app_item ADD COLUMN notes text NOT NULL DEFAULT ''",
+        undo="ALTER TABLE app_item ADD COLUMN notes text NOT NULL" + " DEFAULT ''" * (not is_mysql()),
     )
     outside("UPDATE app_item SET stock = 3 WHERE id = 1")
     assert backlog() == 1
