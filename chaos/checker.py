@@ -54,6 +54,7 @@ UNTESTED = "the run shows nothing"
 @dataclass
 class Findings:
     tiers: Counter[str] = field(default_factory=Counter)
+    pages: Counter[str] = field(default_factory=Counter)
     commits: int = 0
     near_fault: int = 0
     # Reads that the cache answered and that were held to no staleness at all.
@@ -157,6 +158,7 @@ class Checker:
     def _check_read(self, read: Read) -> None:
         findings, timeline = self.findings, self._timeline
         findings.tiers[read.tier] += 1
+        findings.pages[read.page] += 1
         findings.slowest_read = max(findings.slowest_read, read.ended - read.began)
         causes = self._causes(read.began, read.ended)
         near_fault = bool(causes)
@@ -172,7 +174,8 @@ class Checker:
         """The database did not give this answer at any moment of the read."""
         findings, query = self.findings, self._queries[read.query]
         age = self._oldest_part(read)
-        example = f"{age:.4f} s, from {read.tier} at {read.began:.4f}: {query} gave {read.answer}"
+        source = f"a page in {read.tier}" if read.page else read.tier
+        example = f"{age:.4f} s, from {source} at {read.began:.4f}: {query} gave {read.answer}"
         if isinstance(read.answer, tuple) and not _fits(query, read.answer):
             findings.violate(MISFIT, example)
         if age == math.inf:
@@ -283,6 +286,7 @@ class Checker:
             "nothing was committed": findings.commits,
             "no read came from memory": findings.tiers["memory"],
             "no read came from Redis": findings.tiers["redis"],
+            "no page was reused": findings.pages["reused"] or not findings.pages["run"],
             "the cache served nothing away from a fault": findings.served_strictly,
         }
         for lack, count in needed.items():

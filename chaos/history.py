@@ -37,6 +37,8 @@ class Read(Struct, array_like=True, gc=False):
     answer: Answer
     # Whether it was made in a POST, or by a task after a pause. It then began when that did.
     may_write: bool = False
+    # For a read through a page: whether its view ran.
+    page: Literal["", "run", "reused"] = ""
 
 
 class Began(Struct, tag=True):

@@ -8,12 +8,16 @@ from django.conf import settings
 
 
 def configure(database: dict[str, Any], cache: dict[str, Any] | None = None, **policy: object) -> None:
-    """Every option but `queries` and those in `policy` has its default."""
+    """Other options than these have their defaults. Pages ignore the variable of `tiers`."""
     pymysql.install_as_MySQLdb()
     settings.configure(
         DATABASES={"default": database | {"CONN_MAX_AGE": None}},
         CACHES={"default": {"BACKEND": "cacheguard.backend.GuardedCache", **cache}} if cache else {},
-        CACHEGUARD={"QUERIES": True, **{name.upper(): value for name, value in policy.items()}},
+        CACHEGUARD={
+            "QUERIES": True,
+            "COMPUTED_IGNORE": ["chaos.tiers"],
+            **{name.upper(): value for name, value in policy.items()},
+        },
         SECRET_KEY="chaos",
         INSTALLED_APPS=["cacheguard", "chaos"],
         DEFAULT_AUTO_FIELD="django.db.models.BigAutoField",

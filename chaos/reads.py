@@ -1,15 +1,21 @@
 """Asks the catalogue's queries through the ORM, as an application would."""
 
 import random
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO
 from time import monotonic, sleep
 from typing import Any
 
 from asgiref.sync import async_to_sync
+from django.core.handlers.wsgi import WSGIRequest
 from django.db import transaction
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum
+from django.http import HttpRequest, HttpResponse
+from msgspec import msgpack
 
+from cacheguard.middleware import PageCacheMiddleware
 from cacheguard.reads import admission
 from chaos import tiers
 from chaos.catalogue import BY_KEY, LISTINGS, LOOKUPS, OFTEN, QUERIES, Query
@@ -19,6 +25,10 @@ from chaos.models import Item, Shelf
 # Of 100 reads, as many are of each kind. A read by key is some twenty times cheaper than the others.
 _MIX = [(OFTEN, 89), (BY_KEY, 5), (LOOKUPS, 2), (LISTINGS, 4)]
 _WEIGHTS = [sum(share / len(kind) for kind, share in _MIX if query in kind) for query in QUERIES]
+
+# The threads whose view has run. A thread-local would count as part of the page.
+_ran: set[int] = set()
+_decode_answer = msgpack.Decoder(Answer).decode
 
 
 def choose(count: int) -> list[int]:
@@ -107,6 +117,24 @@ def in_a_coroutine(numbers: Iterable[int]) -> Iterator[Read]:
         ]
 
     yield from async_to_sync(read_all)()
+
+
+def _view(request: HttpRequest) -> HttpResponse:
+    _ran.add(threading.get_ident())
+    return HttpResponse(msgpack.encode(ask(QUERIES[int(request.path[1:])])))
+
+
+_site = PageCacheMiddleware(_view)
+
+
+def in_a_page(numbers: Iterable[int]) -> Iterator[Read]:
+    for number in numbers:
+        request = WSGIRequest({"REQUEST_METHOD": "GET", "PATH_INFO": f"/{number}", "wsgi.input": BytesIO()})
+        _ran.discard(thread := threading.get_ident())
+        tier, began = tiers.begin(), monotonic()
+        response: Any = _site(request)
+        ended, answer = monotonic(), _decode_answer(response.content)
+        yield Read(number, began, ended, tier[0], answer, page="run" if thread in _ran else "reused")
 
 
 def in_a_transaction(numbers: Iterable[int]) -> Iterator[Read]:

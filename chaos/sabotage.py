@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from django.db import connection
@@ -30,6 +30,15 @@ def _let_every_lock_run_out() -> None:
 
 def _save_unchecked() -> None:
     patch("cacheguard.patches.writes.protect", lambda *_: None).start()
+
+
+def _keep_every_page() -> None:
+    from cacheguard.core.local.tier import LocalEntry
+
+    def without_slots(value: object, size: int, _: object, *rest: Any) -> LocalEntry:
+        return LocalEntry(value, size, frozenset(), *rest)
+
+    patch("cacheguard.computed.reads.LocalEntry", without_slots).start()
 
 
 def _tell_no_holder_of_a_value() -> None:
@@ -73,6 +82,7 @@ SABOTAGES = {
     "connection": Sabotage(_let_every_lock_run_out, "frozen"),
     "recheck": Sabotage(_save_unchecked, "relay"),
     "revocation": Sabotage(_tell_no_holder_of_a_value, "plain-values"),
+    "pages": Sabotage(_keep_every_page, "calm"),
     "audit": Sabotage(_replay_no_record, "cut-off"),
     "triggers": Sabotage(_do_without_triggers, "outside-writer"),
 }

@@ -199,6 +199,8 @@ class Worker:
         if self._watched is not None and threading.current_thread() is self._threads[0]:
             return self._log(reads.in_a_post([self._watched]))
         done = self._log(reads.timed(reads.choose(count)))
+        if count == BATCH:
+            done += self._log(reads.in_a_page(reads.choose(A_FEW)))
         if count == BATCH and not random.randrange(BATCHES_TO_A_FEW):
             manner = random.choice(
                 [reads.in_a_post, reads.in_a_task, reads.in_a_transaction, reads.in_a_coroutine]

@@ -27,6 +27,7 @@ from chaos.history import (
 )
 from chaos.journal import splice
 from tests.processes import ROOT
+from tools.servers import MariaDB, PostgreSQL
 
 pytestmark = pytest.mark.once
 
@@ -250,6 +251,10 @@ def test_a_run_in_which_a_tier_served_nothing_fails(tiers):
     assert checker.UNTESTED in check(sound=[read(1, (GIVER,), tier=tier) for tier in tiers]).violations
 
 
+def test_a_run_in_which_no_page_was_reused_fails():
+    assert check(replace(SOUND[0], page="run")).violations == {checker.UNTESTED: 1}
+
+
 def test_a_run_that_was_all_fault_fails():
     assert check(faults=[Fault(0, 20)]).violations == {checker.UNTESTED: 1}
 
@@ -263,12 +268,22 @@ def test_a_history_that_a_kill_cut_short_keeps_its_whole_batches(tmp_path):
     assert list(reads_in(tmp_path)) == SOUND
 
 
+def chaos(*arguments):
+    command = [sys.executable, "-m", "chaos", "--reads=0", *arguments]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
 @pytest.mark.timeout(600)
 def test_a_short_run_keeps_the_promises_and_shows_staleness_without_each_mechanism():
-    sabotages = ["token", "leases", "log", "audit", "triggers", "recheck"]
-    arguments = ["--reads=0", "--db=postgresql", "--scenario", "mixed", "--sabotage", *sabotages]
-    run = subprocess.run(
-        [sys.executable, "-m", "chaos", *arguments], cwd=ROOT, capture_output=True, text=True, check=False
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert (run.stdout.count(" ok\n"), run.stdout.count(" caught\n")) == (2, 6)
+    PostgreSQL.programs()
+    sabotages = ["token", "leases", "log", "audit", "triggers", "recheck", "pages"]
+    output = chaos("--db=postgresql", "--scenario", "mixed", "--sabotage", *sabotages)
+    assert (output.count(" ok\n"), output.count(" caught\n")) == (2, 7)
+
+
+@pytest.mark.timeout(300)
+def test_a_short_run_on_mariadb_keeps_the_promises():
+    MariaDB.programs()
+    assert chaos("--db=mariadb", "--scenario", "calm").count(" ok\n") == 2

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from django.db.backends.utils import CursorWrapper
 
+from cacheguard.core.trace import tracing
 from cacheguard.databases.base.cursors import Call
 from cacheguard.patches.patching import wrap
 from cacheguard.schema.types import Connection
@@ -45,6 +46,8 @@ def _watch_class(owner: type[CursorWrapper]) -> None:
 def _find_driver_method(name: str, own: Method | None, cursor: CursorWrapper) -> Method:
     """Raises AttributeError, as Django's cursor does, if the driver has no such method."""
     method = partial(own, cursor) if own else getattr(cursor.cursor, name)
+    if (trace := tracing.get()) is not None:
+        trace.refuse("SQL that can't be repeated", f"{name}()")
     return partial(_DRIVER_METHODS[name], cursor, method) if _observer(cursor) else method
 
 

@@ -1,18 +1,34 @@
 """Lock, COMMIT, then unlock and store the saved rows; or record what Redis could not be told."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 
 from django.db import Error
 
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.slots.source import CodecError, Source
+from cacheguard.core.slots.source import Source
 from cacheguard.databases.database import Database
 from cacheguard.profiling.profiler import note_commit
 from cacheguard.schema.types import Connection
 from cacheguard.writes.write_set import WriteSet
+
+logger = logging.getLogger("cacheguard")
+
+
+def _succeeds(call: Callable[[], object]) -> bool:
+    """Whatever keeps a write from Redis, it goes on as it does in an outage."""
+    try:
+        call()
+    except RedisAway:
+        return False
+    except Exception:
+        logger.exception("A write could not be announced in Redis, and is recorded in the database instead.")
+        return False
+    return True
 
 
 class Commit:
@@ -37,18 +53,20 @@ class Commit:
     def prepare(self, in_transaction: bool) -> None:
         """If this raises, the transaction must not commit."""
         began = perf_counter()
-        self._runtime.start()
         try:
-            self._lock.acquire()
-            self._locked = True
-        except RedisAway:
-            records = self._database.records
-            record = records.add_within if in_transaction else records.add_alone
-            record(self._connection, self._write_set.changes())
+            self._locked = _succeeds(self._acquire)
         except BaseException:
             self._lock.abandon()
             raise
+        if not self._locked:
+            records = self._database.records
+            record = records.add_within if in_transaction else records.add_alone
+            record(self._connection, self._write_set.changes())
         self._seconds = perf_counter() - began
+
+    def _acquire(self) -> None:
+        self._runtime.start()
+        self._lock.acquire()
 
     def run(self, commit: Callable[[], object], is_over: Callable[[], bool], is_atomic: bool) -> None:
         """With `is_atomic`, `commit` does nothing but commit, so a record made by `prepare` lands with it."""
@@ -71,7 +89,7 @@ class Commit:
     def _rows_to_store(self) -> Iterator[tuple[str, tuple[Source, bytes]]]:
         for slot, row in self._write_set.returned.items():
             if slot in self._lock.had_rows:
-                with suppress(CodecError):
+                with suppress(Exception):  # its next reader then loads the row
                     if len(payload := row.source.pack(row.key, row.value)) <= row.source.policy.max_bytes:
                         yield slot, (row.source, payload)
 
@@ -80,10 +98,8 @@ class Commit:
         return connection.connection is not None and self._database.vendor.is_answering(connection)
 
     def _finish(self, rows: dict[str, tuple[Source, bytes]], may_record: bool, is_atomic: bool) -> None:
-        with suppress(RedisAway):
-            self._lock.release(rows)
-            if self._locked:
-                return
+        if _succeeds(partial(self._lock.release, rows)) and self._locked:
+            return
         if may_record:
             if self._locked or not is_atomic:
                 self._database.records.add_alone(self._connection, self._write_set.changes())

@@ -242,7 +242,7 @@ def test_one_tenants_write_to_a_shared_table_reaches_the_others(tenants):
 
 
 @pytest.mark.databases("postgresql")
-def test_a_save_is_not_read_back_from_the_schema_that_is_current_after_the_commit(tenants):
+def test_a_save_is_not_stored_for_the_schema_that_is_current_after_the_commit(tenants):
     for_each_tenant(stock)
     with as_tenant("south"), transaction.atomic(), as_tenant("north"):
         Item(pk=1, stock=3).save()
@@ -251,12 +251,16 @@ def test_a_save_is_not_read_back_from_the_schema_that_is_current_after_the_commi
 
 @pytest.mark.databases("postgresql")
 @pytest.mark.parametrize(
-    ("sql", "params"), [("SET search_path = %s", []), ("SELECT set_config(%s, %s, false)", ["search_path"])]
+    ("sql", "params"),
+    [
+        ("SET search_path = %s, public", []),
+        ("SELECT set_config(%s, %s || ', public', false)", ["search_path"]),
+    ],
 )
 def test_schemas_without_a_key_function_stop_the_cache(schemas, sql, params, caplog):
     with explain() as reads:
         for name, count in [("north", 1), ("south", 2)]:
             run(sql, [*params, name])
             assert stock() == count
-    assert {read.reason for read in reads} == {"schemas without KEY_FUNCTION: app.Item"}
-    assert caplog.text.count("no KEY_FUNCTION") == 1
+    assert {read.reason.partition(":")[0] for read in reads} == {"schemas without KEY_FUNCTION"}
+    assert caplog.text.count("app.Item is not cached") == caplog.text.count("no KEY_FUNCTION") == 1

@@ -226,7 +226,7 @@ def test_a_saved_row_is_cached_as_its_trigger_left_it(items, define):
         define_trigger(define, "BEFORE UPDATE", "app_item", assignment)
     warm_stock()
     Item(pk=1, stock=3).save()
-    assert cached(lambda: Item.objects.get(pk=1)).notes == "seen"
+    assert Item.objects.get(pk=1).notes == cached(lambda: Item.objects.get(pk=1)).notes == "seen"
 
 
 @postgresql

@@ -8,9 +8,11 @@ from django.db import connection, transaction
 from cacheguard import explain
 from cacheguard.core import audit
 from cacheguard.core.local import lease
+from cacheguard.core.write_lock import WriteLock
+from cacheguard.models import Record
 from tests.app.models import Item, Shelf
 from tests.helpers import cached, keep_in_memory
-from tests.writes.support import SERVING, elsewhere, run, stock
+from tests.writes.support import SERVING, elsewhere, run, set_stock, stock
 
 pytestmark = [*SERVING, pytest.mark.databases("postgresql", "mariadb")]
 
@@ -111,3 +113,16 @@ def test_no_deposit_is_lost_while_redis_is_frozen(items, spawn, redis_server, lo
         redis_server.thaw()
         redis_server.client().flushall()  # or a later write would wait for those leases
     assert Item.objects.uncached().get(pk=1).stock == 13
+
+
+@pytest.mark.parametrize("step", ["acquire", "release"])
+def test_a_write_goes_on_whatever_keeps_it_from_its_lock(items, monkeypatch, caplog, step):
+    def broken(*_):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(WriteLock, step, broken)
+        assert set_stock(3) == 1
+    assert "can't start new thread" in caplog.text
+    assert Record.objects.exists()
+    assert stock() == 3
