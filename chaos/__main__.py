@@ -20,7 +20,7 @@ from chaos.journal import Database
 from chaos.run import run
 from chaos.sabotage import SABOTAGES
 from chaos.scenarios import SCENARIOS
-from tools.servers import PostgreSQL, ServerError
+from tools.servers import PostgreSQL, Redis, ServerError
 
 # A sabotage shows only if a race is lost, which one round on a busy machine may not bring about.
 SABOTAGE_ATTEMPTS = 4
@@ -80,8 +80,10 @@ def _start(db: str, servers: ExitStack) -> Callable[[str], Database]:
     """Start a server with the template, and return what makes a copy of that."""
     kind, statements, copy = DATABASES[db]
     server = servers.enter_context(kind())
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        process.submit(journal.migrate_and_seed, server.create(journal.TEMPLATE), statements).result()
+    with Redis() as redis, ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        process.submit(
+            journal.migrate_and_seed, server.create(journal.TEMPLATE), redis.url, statements
+        ).result()
     return partial(copy, server)
 
 

@@ -30,9 +30,9 @@ class Entry(NamedTuple):
     is_deleted: bool
 
 
-def migrate_and_seed(settings: dict[str, Any], statements: Sequence[str]) -> None:
+def migrate_and_seed(settings: dict[str, Any], redis_url: str, statements: Sequence[str]) -> None:
     """Make the template, with these statements run on its tables. A process can do this only once."""
-    project.configure(settings)
+    project.configure(settings, {"LOCATION": redis_url})  # without a cache, it would get no triggers
     from chaos.models import Click, Item, Shelf, Visit
 
     call_command("migrate", run_syncdb=True, verbosity=0)

@@ -7,12 +7,12 @@ import pymysql  # type: ignore[import-untyped]
 from django.conf import settings
 
 
-def configure(database: dict[str, Any], cache: dict[str, Any] | None = None, **policy: object) -> None:
+def configure(database: dict[str, Any], cache: dict[str, Any], **policy: object) -> None:
     """Other options than these have their defaults. Pages ignore the variable of `tiers`."""
     pymysql.install_as_MySQLdb()
     settings.configure(
         DATABASES={"default": database | {"CONN_MAX_AGE": None}},
-        CACHES={"default": {"BACKEND": "cacheguard.backend.GuardedCache", **cache}} if cache else {},
+        CACHES={"default": {"BACKEND": "cacheguard.backend.GuardedCache", **cache}},
         CACHEGUARD={
             "QUERIES": True,
             "COMPUTED_IGNORE": ["chaos.tiers"],
