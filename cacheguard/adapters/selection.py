@@ -127,6 +127,25 @@ class Selection:
         """Those of the queried model's columns."""
         return [each.attname for each in self.parts[0].fields.values()]
 
+    def instances(self, rows: Sequence[Row], alias: str, fetch_mode: object) -> list[Model]:
+        """Do as Django's loop over rows does, for a query that selects no relation."""
+        if not rows:
+            return []
+        (part,), (maker,), attnames = self.parts, self.makers, self.attnames
+        from_db: Any = maker.from_db if maker.can_stand_in() else part.model.from_db
+        options = {} if fetch_mode is None else {"fetch_mode": fetch_mode}  # since Django 6.1
+        rows = self.converted(rows, alias)
+        if len(attnames) == self.width:
+            return [from_db(alias, attnames, row, **options) for row in rows]
+        start, instances = min(part.fields), []
+        for row in rows:
+            instances.append(
+                instance := from_db(alias, attnames, row[start : start + len(attnames)], **options)
+            )
+            for name, position in self._state["annotation_col_map"].items():
+                setattr(instance, name, row[position])
+        return instances
+
     def parts_of(self, instance: Model) -> Iterator[tuple[int, Model]]:
         """Yield the instance and those that `select_related` gave it, each with the number of its part."""
         found: dict[int, Model] = {0: instance}

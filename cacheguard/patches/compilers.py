@@ -53,6 +53,8 @@ class Evaluation:
     makes_instances: bool = False
     # What the cache has answered, if it has.
     served: Served | None = None
+    # The reason and the culprit, if the cache has been asked already and has refused.
+    refusal: tuple[str, str] | None = None
 
 
 evaluating: ContextVar[Evaluation | None] = ContextVar("cacheguard_evaluating", default=None)
@@ -93,14 +95,22 @@ def _execute_in_cache(
     if "as_sql" in vars(compiler):
         raise Bypass(Reason.UNSUPPORTED_QUERY, "a compiler whose as_sql() was replaced")
     elide_empty = vars(compiler)["elide_empty"]
-    served = _serve(query, compiler.connection.alias, elide_empty, chunk_size if chunked_fetch else None)
+    served = serve(
+        query, compiler.connection.alias, evaluating.get(), elide_empty, chunk_size if chunked_fetch else None
+    )
     served.selection.restore(compiler, _selects_instances(query) and not QUICK_HITS.cause)
     return [[*served.rows]] if result_type == MULTI else next(iter(served.rows), None)
 
 
-def _serve(query: Query, alias: str, elide_empty: bool, chunk_size: int | None = None) -> Served:
+def serve(
+    query: Query,
+    alias: str,
+    evaluation: Evaluation | None,
+    elide_empty: bool = True,
+    chunk_size: int | None = None,
+) -> Served:
     """Return the query's rows, or raise `Bypass`. `chunk_size` is given for an iterator."""
-    model, evaluation = query.get_meta().model, evaluating.get()
+    model: Any = query.model
     if evaluation is not None and evaluation.queryset.model is not model:
         evaluation = None
     queryset: Any = evaluation and evaluation.queryset
@@ -109,7 +119,9 @@ def _serve(query: Query, alias: str, elide_empty: bool, chunk_size: int | None =
     if is_for_write and getting_or_creating.get() is not model:
         raise Bypass(Reason.FOR_A_WRITE)
     is_marked = evaluation is not None and evaluation.makes_instances and queryset.query is query
-    if _selects_instances(query) and not is_marked:
+    if evaluation is not None and is_marked and evaluation.refusal:
+        raise Bypass(*evaluation.refusal)
+    if not is_marked and _selects_instances(query):
         raise Bypass(Reason.UNSUPPORTED_QUERY, "rows that Django doesn't make instances of")
     try:
         cached, admission = admitted(model, alias, None if queryset is None else hints_of(queryset))
@@ -235,7 +247,7 @@ def get_aggregation(
         return by_django()
     try:
         require_stock(connections[alias].ops.compiler(final.compiler))
-        served = _serve(final, alias, getattr(final, aggregates.ELIDE_EMPTY))
+        served = serve(final, alias, evaluating.get(), getattr(final, aggregates.ELIDE_EMPTY))
         if not served.selection.has_composite_values:
             return served.selection.aggregates(served.rows, alias)
     except Bypass as bypass:

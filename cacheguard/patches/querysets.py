@@ -56,16 +56,8 @@ def _blank_of(model: ModelClass | None) -> Recipe | None:
     return blanks.setdefault(model, blank)
 
 
-def iterate(
-    method: Callable[..., Iterator[Model]], iterable: Any, /, *args: object, **kwargs: object
-) -> Iterator[Model]:
-    instances, queryset = method(iterable, *args, **kwargs), iterable.queryset
-    return _marked(instances, queryset) if queryset.model in registry().served else instances
-
-
-def _marked(instances: Iterator[Model], queryset: Any) -> Iterator[Model]:
+def marked(instances: Iterator[Model], evaluation: Evaluation) -> Iterator[Model]:
     """Yield the instances that Django makes, marking those whose rows came from the cache."""
-    evaluation = Evaluation(queryset, makes_instances=True)
     token = evaluating.set(evaluation)
     try:
         instances = chain(list(islice(instances, 1)), instances)  # this executes the query

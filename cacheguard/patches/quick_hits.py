@@ -1,4 +1,4 @@
-"""Answers `get()` of one key, as in `get(pk=7)` or when a foreign key is followed, without making its query.
+"""Answers `get()` of one key without making its query, and makes a hit's instances without a compiler.
 
 This and `adapters/instances.py` are the only shortcuts that imitate Django's methods. So they run only on
 Djangos whose source of those is known, and only where no class overrides them.
@@ -6,7 +6,7 @@ Djangos whose source of those is known, and only where no class overrides them.
 
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any
@@ -17,8 +17,8 @@ from django.db.models.manager import BaseManager
 from django.db.models.query import ModelIterable
 
 from cacheguard.core.errors import Bypass
-from cacheguard.patches.compilers import answer_for, bypass_for
-from cacheguard.patches.querysets import blanks
+from cacheguard.patches.compilers import Evaluation, answer_for, bypass_for, serve
+from cacheguard.patches.querysets import blanks, marked
 from cacheguard.reads import fallbacks
 from cacheguard.reads.admission import bypassing
 from cacheguard.reads.by_key import RowLookup
@@ -26,9 +26,11 @@ from cacheguard.reads.instances import mark
 from cacheguard.reads.routing import admitted
 from cacheguard.reads.rows import CachedModel, Index
 from cacheguard.recipes.contents import prepares_plainly
+from cacheguard.recipes.deferred import DeferredQuery
 from cacheguard.recipes.state import state_of
 from cacheguard.schema.policies import has_stock_lookups
 from cacheguard.schema.stock import is_djangos, is_stock
+from cacheguard.schema.tables import registry
 from cacheguard.shortcuts import QUICK_HITS
 
 SKIPPED = (
@@ -55,6 +57,7 @@ class _Stock:
 
     def __init__(self) -> None:
         self.methods = _skipped_of(QuerySet), ModelIterable.__iter__
+        self.from_db = inspect.unwrap(vars(Model)["from_db"])
         self.get_queryset = inspect.unwrap(BaseManager.get_queryset)
         blank = object.__new__(QuerySet)
         inspect.unwrap(QuerySet.__init__)(blank)
@@ -119,6 +122,7 @@ def _get(
     if (
         len(lookups) == 1
         and (_skipped_of(kind), ModelIterable.__iter__) == _stock().methods
+        and getattr(source.model.from_db, "__func__", None) is _stock().from_db
         and not bypassing.get()
     ):
         try:
@@ -153,18 +157,13 @@ def _find(source: Any, name: str, value: object) -> Sequence[Model] | None:
         cached, admission = admitted(model, alias, hints)
     except fallbacks.DATABASE_DOWN as error:
         fallbacks.without_database(model, error, value if name in ("pk", model._meta.pk.name) else None)
-    index, selection = index_named(cached, name), cached.selection
-    maker = selection.makers[0]
-    if index is None or not maker.can_stand_in() or (key := index.key_for(value)) is None:
+    if (index := index_named(cached, name)) is None or (key := index.key_for(value)) is None:
         return None
     served = answer_for(alias, RowLookup(index, [key]), admission)
-    if not served.rows:
-        return ()
-    instance = maker.from_db(
-        alias, selection.attnames, selection.converted(served.rows, alias)[0], _stock().fetch_mode
-    )
-    mark(instance, served.rows[0], served)
-    return (instance,)
+    found = served.selection.instances(served.rows, alias, _stock().fetch_mode)
+    if found:
+        mark(found[0], served.rows[0], served)
+    return found
 
 
 @lru_cache(maxsize=20_000)
@@ -176,6 +175,52 @@ def index_named(cached: CachedModel, name: str) -> Index | None:
         has_stock_lookups(each) and prepares_plainly(each) and is_djangos(each, "get_lookup")
         for each in fields
     )
-    operations = connections[cached.alias].ops
-    is_compiled_plainly = is_djangos(operations, "compiler") and is_stock(operations.compiler("SQLCompiler"))
-    return index if is_plain and is_compiled_plainly else None
+    return index if is_plain and compiles_plainly(cached.alias) else None
+
+
+@cache
+def compiles_plainly(alias: str) -> bool:
+    operations = connections[alias].ops
+    return is_djangos(operations, "compiler") and is_stock(operations.compiler("SQLCompiler"))
+
+
+def iterate(
+    method: Callable[..., Iterator[Model]], iterable: Any, /, *args: object, **kwargs: object
+) -> Iterator[Model]:
+    """Stands around `ModelIterable.__iter__`. Django's own loop makes the instances of any other query."""
+    queryset = iterable.queryset
+    if queryset.model not in registry().served:
+        return method(iterable, *args, **kwargs)
+    by_django = method(iterable, *args, **kwargs)  # a generator, which has not begun
+    if (
+        QUICK_HITS.cause
+        or type(query := queryset.query) is not DeferredQuery
+        or type(iterable) is not ModelIterable
+        or iterable.chunked_fetch
+        or queryset._known_related_objects
+        or getattr(queryset, "_fetch_mode", None) is not _stock().fetch_mode
+        or state_of(query).get("select_related")
+        or not query.default_cols
+        or getattr(queryset.model.from_db, "__func__", None) is not _stock().from_db
+    ):
+        return marked(by_django, Evaluation(queryset, makes_instances=True))
+    return _instances(by_django, Evaluation(queryset, makes_instances=True))
+
+
+def _instances(by_django: Iterator[Model], evaluation: Evaluation) -> Iterator[Model]:
+    queryset, served = evaluation.queryset, None
+    try:
+        if QUICK_HITS.is_on() and compiles_plainly(alias := queryset.db):
+            served = serve(queryset.query, alias, evaluation)
+    except fallbacks.StandIns as stand_ins:
+        yield from stand_ins.instances
+        return
+    except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
+        evaluation.refusal = bypass.reason, bypass.culprit
+    if served is None or served.selection.has_composite_values:
+        yield from marked(by_django, evaluation)
+        return
+    made = served.selection.instances(served.rows, alias, _stock().fetch_mode)
+    for instance, row in zip(made, served.rows, strict=True):
+        mark(instance, row, served)
+        yield instance

@@ -60,7 +60,7 @@ def patches() -> Iterator[Patch]:
         SERVING,
         True,
     )
-    yield Patch(ModelIterable, "__iter__", "self", querysets.iterate, SERVING, True)
+    yield Patch(ModelIterable, "__iter__", "self", quick_hits.iterate, SERVING, True)
     for name in ("_fetch_all", "aggregate", "count", "exists"):
         yield Patch(QuerySet, name, "self", querysets.evaluate, SERVING)
     yield Patch(QuerySet, "get_or_create", "self", querysets.get_or_create, SERVING)
@@ -113,6 +113,7 @@ def forget() -> None:
     """Drop all that was learned of queries, when Django's code, the settings or the models have changed."""
     querysets.blanks.clear()
     quick_hits.index_named.cache_clear()
+    quick_hits.compiles_plainly.cache_clear()
     forget_classes()
     forget_recipes()
     forget_plans()

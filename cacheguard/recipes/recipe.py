@@ -131,7 +131,9 @@ def follow(key: Hashable, values: Values, new: list[object]) -> State | None:
     if type(found) is not Recipe:
         return None
     found.uses += 1
-    return None if is_check_due(found.uses) else found.state_after(values, new)
+    if is_check_due(found.uses):
+        return None
+    return found.state_after(values, new) if values or new else found.state
 
 
 @dataclass
