@@ -21,11 +21,12 @@ from django.test import TransactionTestCase
 from django.test.utils import CaptureQueriesContext
 
 import cacheguard
+from cacheguard.core.errors import Bypass
+from cacheguard.reasons import Reason
 from cacheguard.testing import serving
 from conformance.plugin import job, results
 from conformance.sabotage import SABOTAGES
 
-# The only internals that a run depends on.
 ANSWER = "cacheguard.reads.executor:answer"
 PROCESS = "cacheguard.databases.process:current"
 FOLLOW = "cacheguard.recipes.recipe:follow"
@@ -57,11 +58,7 @@ def served(seeded_database: None) -> Iterator[None]:
     logging.getLogger("cacheguard").addHandler(WarningCounter(logging.WARNING))
     wrap(ANSWER, _rereading)
     wrap(FOLLOW, _counting_recipes)
-    with (
-        patch.object(TransactionTestCase, "assertNumQueries", _assert_num_queries),
-        patch.object(CaptureQueriesContext, "__enter__", _starting_cold(CaptureQueriesContext.__enter__)),
-        serving(),
-    ):
+    with patch.object(TransactionTestCase, "assertNumQueries", _assert_num_queries), serving():
         yield
 
 
@@ -98,6 +95,8 @@ def wrap(name: str, wrapper: Callable[[Function], Function]) -> None:
 
 def _rereading(answer: Function) -> Function:
     def reread(*args: Any, **kwargs: Any) -> Any:
+        if Pass.looks_at_sql and any(each.force_debug_cursor for each in connections.all()):
+            raise Bypass(Reason.UNCACHED)  # a hit sends no SQL, and a miss sends more than Django's
         reads = Pass.reads
         known = len(reads)
         answered = answer(*args, **kwargs)
@@ -131,18 +130,6 @@ def _counting_recipes(follow: Function) -> Function:
         return followed
 
     return count
-
-
-def _starting_cold(enter: Function) -> Function:
-    """A test that reads the captured SQL needs its reads to send some."""
-
-    def begin(captured: CaptureQueriesContext) -> Any:
-        if Pass.looks_at_sql:
-            with serving():
-                pass
-        return enter(captured)
-
-    return begin
 
 
 @contextmanager

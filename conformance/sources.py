@@ -11,7 +11,7 @@ from typing import NamedTuple
 from conformance.suites import Suite
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-STORE = CHECKOUT / ".conformance"
+STORE = (CHECKOUT / ".conformance").resolve()
 # A stable release, so that the suites don't change.
 DEBIAN = "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main"  # noqa: E501
 

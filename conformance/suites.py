@@ -120,7 +120,7 @@ _SUITES = [
         "treebeard",
         "django-treebeard==7.0.3",
         root=".",
-        paths=("tests",),
+        paths=("tests/test_treebeard.py",),
         settings="tests.settings",
         min_hits=0.3,
     ),
