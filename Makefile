@@ -7,18 +7,20 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 BENCH := $(VENV)-bench
+NAUTOBOT := $(VENV)-nautobot
 
-.PHONY: bench bench-check help chaos conformance demo flash-sale test lint redis
+.PHONY: bench bench-check bench-nautobot help chaos conformance demo flash-sale test lint redis
 
 help:
-	@echo "make demo        serve the shop on 127.0.0.1 (PORT=$(PORT))"
-	@echo "make flash-sale  send a crowd at the running demo, with and without the cache"
-	@echo "make test        run the tests on every installed database (DB=postgresql ARGS='-k shop')"
-	@echo "make chaos       check every read while processes and Redis fail (ARGS=--help)"
-	@echo "make conformance run Django's and other packages' tests with and without the cache (ARGS=--help)"
-	@echo "make bench       measure it beside the plain ORM and other caches, on PostgreSQL (ARGS=--help)"
-	@echo "make bench-check compare a django-oscar shop's pages with plain Django's, and count their SELECTs"
-	@echo "make lint        run ruff and mypy"
+	@echo "make demo           serve the shop on 127.0.0.1 (PORT=$(PORT))"
+	@echo "make flash-sale     send a crowd at the running demo, with and without the cache"
+	@echo "make test           run the tests on every installed database (DB=postgresql ARGS='-k shop')"
+	@echo "make chaos          check every read while processes and Redis fail (ARGS=--help)"
+	@echo "make conformance    run Django's and other packages' tests with and without the cache (ARGS=--help)"
+	@echo "make bench          measure it beside the plain ORM and other caches, on PostgreSQL (ARGS=--help)"
+	@echo "make bench-nautobot measure it on Nautobot, a large REST API (ARGS=--help)"
+	@echo "make bench-check    compare a django-oscar shop's pages with plain Django's, and count their SELECTs"
+	@echo "make lint           run ruff and mypy"
 
 demo: redis $(VENV)/requirements.installed
 	@exec $(BIN)/python -m tools.demo --port $(PORT)
@@ -45,11 +47,17 @@ bench: redis $(BENCH)/installed
 	@$(BENCH)/bin/python -m bench $(ARGS)
 
 bench-check: redis $(BENCH)/installed
-	@$(BENCH)/bin/python -m bench.oscar --check --requests 100
+	@$(BENCH)/bin/python -m bench.oscar --check --requests 100 plain cacheguard fragments
 
-$(BENCH)/installed: bench/requirements.txt requirements.txt
-	$(PYTHON) -m venv --clear $(BENCH)
-	$(BENCH)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+# Nautobot pins most of its dependencies, so it gets another.
+bench-nautobot: redis $(NAUTOBOT)/installed
+	@$(NAUTOBOT)/bin/python -m bench.nautobot $(ARGS)
+
+$(BENCH)/installed: bench/requirements.txt
+$(NAUTOBOT)/installed: bench/nautobot/requirements.txt
+$(BENCH)/installed $(NAUTOBOT)/installed: requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $(filter bench/%,$^)
 	@touch $@
 
 redis:

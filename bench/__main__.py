@@ -11,7 +11,7 @@ from pathlib import Path
 from time import monotonic
 
 from bench.contenders import peers
-from bench.parts import calls, harm, oscar, trips, writes
+from bench.parts import calls, harm, oscar, pages, trips, writes
 from bench.run import Run
 from tools.servers import Redis
 
@@ -20,6 +20,7 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "oscar-network": oscar.over_a_network,
     "oscar-gunicorn": oscar.under_gunicorn,
     "oscar-misses": oscar.misses,
+    "pages": pages.on_loopback,
     "calls": calls.each_call,
     "async": calls.async_reads,
     "zipf": calls.zipf,
@@ -27,6 +28,7 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "quiet-page": trips.quiet_page,
     "holders": writes.holders,
     "flash-sale": writes.flash_sale,
+    "unread-inserts": writes.unread_inserts,
     "cache-api": calls.cache_api,
     "slow-redis": harm.slow_redis,
     "large-rows": harm.large_rows,

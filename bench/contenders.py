@@ -4,8 +4,11 @@ from importlib.util import find_spec
 
 PLAIN, GUARD, CACHEOPS, CACHALOT = "plain", "cacheguard", "cacheops", "cachalot"
 CACHEX, CACHEX_LOCAL = "cachex", "cachex, local tier"
-# These two are backends of the cache API, and leave the ORM alone.
-DJANGO_REDIS, BUILT_IN = "django-redis", "Django's RedisCache"
+# These are backends of the cache API, and leave the ORM alone.
+GUARD_LOCAL, DJANGO_REDIS, BUILT_IN = "cacheguard, LOCAL", "django-redis", "Django's RedisCache"
+# These reuse output: whole pages, and with FRAGMENTS some parts of templates too.
+PAGES, FRAGMENTS, CACHE_PAGE, CACHED_VIEW_AS = "pages", "fragments", "cache_page", "cached_view_as"
+GUARDED = GUARD, PAGES, FRAGMENTS
 
 DAY = 86400
 
@@ -35,6 +38,8 @@ def settings_for(name: str, redis_url: str) -> dict[str, object]:
     if name in (CACHEX, CACHEX_LOCAL):
         backend = cache("django_cachex.cache.RedisCache", tracking=name == CACHEX_LOCAL)
         return {"INSTALLED_APPS": ["django_cachex.orm", "bench"], "CACHES": backend}
+    if name == GUARD_LOCAL:
+        return {"CACHES": cache("cacheguard.backend.GuardedCache", LOCAL=True)}
     if name == DJANGO_REDIS:
         return {"CACHES": cache("django_redis.cache.RedisCache")}
     if name == BUILT_IN:

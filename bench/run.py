@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from bench.arena import Arena
-from bench.oscar.shop import Shop, open_shop
+from bench.oscar.shop import Shop
 from bench.report import Verdicts
 from tools.servers import PostgreSQL
 
@@ -26,4 +26,4 @@ class Run:
 
     @cached_property
     def shop(self) -> Shop:
-        return self.cleanup.enter_context(open_shop(self.kept))
+        return self.cleanup.enter_context(Shop.open(self.kept))

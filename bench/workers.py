@@ -8,8 +8,6 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from pkgutil import resolve_name
 from typing import Any, Self
 
-import django
-
 
 def environment(settings: str, given: object) -> dict[str, str]:
     """Return the variables that name a settings module, and hand it `given`."""
@@ -19,7 +17,7 @@ def environment(settings: str, given: object) -> dict[str, str]:
 def _set_up(variables: dict[str, str]) -> None:
     os.environ.update(variables)
     logging.getLogger("cacheguard").setLevel(os.environ.get("BENCH_LOG", "ERROR"))
-    django.setup()
+    resolve_name(variables.get("BENCH_SETUP", "django:setup"))()
 
 
 def _run(name: str, *args: object) -> object:

@@ -8,15 +8,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench.contenders import GUARD, PLAIN
+from bench.contenders import GUARD, GUARDED, PLAIN
 from bench.counting import SELECTS
+from bench.journeys import tables
+from bench.journeys.results import Result
+from bench.journeys.site import take_turns
 from bench.network import Network
-from bench.oscar import tables
-from bench.oscar.results import Result
-from bench.oscar.shop import SYSTEMS, open_shop, travel
+from bench.oscar.misses import show_outcomes
+from bench.oscar.shop import KINDS_OF_PAGE, ORM_SYSTEMS, PAGE_SYSTEMS, Shop, Tour
 from bench.report import table
 from bench.workers import Worker
 
+SYSTEMS = *ORM_SYSTEMS, *PAGE_SYSTEMS
 # What cachalot runs for a member's warm page.
 MEMBER_SELECTS = 3
 
@@ -53,11 +56,12 @@ def list_misses(worker: Worker) -> None:
     reads, selects = worker.call("visits:misses.reads"), worker.call("visits:misses.selects")
     table(["reads", "reason", "model", "SQL"], ([count, *read] for read, count in reads.most_common()))
     table(["SELECTs", "outcome", "SQL"], ([count, *select] for select, count in selects.most_common()))
-    print(f"{tables.show_outcomes(selects):.0f}% of the reloads found an unchanged answer.\n")
+    print(f"{show_outcomes(selects):.0f}% of the reloads found an unchanged answer.\n")
 
 
 def problems(results: Mapping[str, Result]) -> Iterator[str]:
-    yield from results[GUARD].differences(results[PLAIN])
+    for system in results.keys() & GUARDED:
+        yield from (f"{system}: {each}" for each in results[system].differences(results[PLAIN]))
     for page in results[GUARD].warm_pages:
         selects = results[GUARD].per_page(SELECTS, page)
         if selects > (MEMBER_SELECTS if page.startswith("member") else 0):
@@ -67,15 +71,10 @@ def problems(results: Mapping[str, Result]) -> Iterator[str]:
 def main() -> None:
     options = parse()
     network = Network(options.round_trip / 2000, options.round_trip / 2000)
-    with open_shop(options.keep, options.options) as shop, ExitStack() as cleanup:
+    with Shop.open(options.keep, options.options) as shop, ExitStack() as cleanup:
         workers = shop.workers(options.systems, network, cleanup)
-        results = travel(
-            workers,
-            options.requests,
-            together=options.together or options.check,
-            profile=options.profile,
-            list_misses=options.misses,
-        )
+        tour = Tour(options.requests, KINDS_OF_PAGE, profile=options.profile, list_misses=options.misses)
+        results = take_turns(workers, tour, together=options.together or options.check)
         if options.misses:
             list_misses(workers[GUARD])
     if options.profile:

@@ -11,12 +11,18 @@ from typing import Any
 from django.http import HttpResponse
 from django.test import Client
 
-from bench.oscar.journey import Journey, Step
+from bench.journeys.measuring import Step
+from bench.oscar.journey import VOLATILE, Journey
+from bench.oscar.shop import LISTINGS
 
 AT_ONCE = 4
 # Requests that are not measured, in which each of the server's workers loads its templates.
 SETTLING = 100
 CSRF_TOKEN = "b" * 32
+LISTING_SECONDS = 3
+
+# Pages a second, and the different pages that came, each with its name.
+Listed = tuple[float, set[tuple[str, str]]]
 
 
 class Browser(Client):
@@ -40,15 +46,33 @@ class Browser(Client):
             return HttpResponse(reply.read(), status=reply.status)
 
 
-def shop(port: int, requests: int) -> tuple[float, list[float]]:
-    """Return the seconds that the mixed traffic took, and those of each request."""
+def shop(port: int, requests: int) -> tuple[Listed, tuple[float, list[float]]]:
+    """Return how warm listings went, and the seconds of the mixed traffic with those of each request."""
     journey = Journey(partial(Browser, port))
     journey.warm_up()
+    listings = list(journey.pages(LISTINGS))
+    _repeat(listings)
+    listed = _repeat(listings)
     steps = journey.mixed(SETTLING + requests)
     _take(steps[:SETTLING])
     began = monotonic()
     latencies = _take(steps[SETTLING:])
-    return monotonic() - began, latencies
+    return listed, (monotonic() - began, latencies)
+
+
+def _repeat(steps: Sequence[Step]) -> Listed:
+    """Ask for each page over and over, all at once."""
+
+    def repeat(step: Step) -> list[tuple[str, str]]:
+        (name, call), pages = step, []
+        while monotonic() < began + LISTING_SECONDS:
+            pages.append((name, VOLATILE.sub("", call())))
+        return pages
+
+    began = monotonic()
+    with ThreadPoolExecutor(len(steps)) as pool:
+        pages = [page for each in pool.map(repeat, steps) for page in each]
+    return len(pages) / (monotonic() - began), set(pages)
 
 
 def _take(steps: Sequence[Step]) -> list[float]:

@@ -16,6 +16,9 @@ class Load(NamedTuple):
     rate: float
     median_ms: float
     slow_ms: float
+    listing_rate: float
+    # The different answers that each visitor got for a warm listing.
+    listings: set[tuple[str, str]]
 
 
 def load(variables: dict[str, str], requests: int) -> Load:
@@ -25,8 +28,10 @@ def load(variables: dict[str, str], requests: int) -> Load:
         command = [sys.executable, "-m", "gunicorn", *options, "django.core.wsgi:get_wsgi_application()"]
         with subprocess.Popen(command, env=os.environ | variables, pass_fds=[descriptor]) as server:
             try:
-                seconds, latencies = shoppers.call("browsers:shop", listener.getsockname()[1], requests)
+                listed, (seconds, latencies) = shoppers.call(
+                    "browsers:shop", listener.getsockname()[1], requests
+                )
             finally:
                 server.terminate()
     marks = quantiles(latencies, n=20)
-    return Load(len(latencies) / seconds, 1000 * marks[9], 1000 * marks[18])
+    return Load(len(latencies) / seconds, 1000 * marks[9], 1000 * marks[18], *listed)

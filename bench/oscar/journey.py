@@ -1,12 +1,15 @@
 """What the shoppers do."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
 from django.contrib.auth.models import User
 from django.test import Client
 from oscar.core.loading import get_model
+
+from bench.journeys.measuring import Step
 
 Product, Category = get_model("catalogue", "Product"), get_model("catalogue", "Category")
 ADDRESS = {
@@ -18,8 +21,8 @@ ADDRESS = {
     "country": "GB",
 }
 
-# A name, and a callable that makes one request and returns the page.
-Step = tuple[str, partial[str]]
+# What differs between two renderings of one page.
+VOLATILE = re.compile(r'csrfmiddlewaretoken" value="\w+|<meta name="created"[^>]*')
 
 
 def request(client: Client, path: str, data: Mapping[str, object] | None = None, status: int = 200) -> str:
@@ -61,7 +64,7 @@ class Journey:
         yield "order", partial(request, client, "/checkout/preview/", {"action": "place_order"}, 302)
         yield "checkout", partial(request, client, "/checkout/thank-you/")
 
-    def pages(self) -> Iterator[Step]:
+    def pages(self, kinds: Collection[str]) -> Iterator[Step]:
         """The warm phase's pages, for a guest with no basket and for a member with one."""
         paths = {
             "catalogue": "/catalogue/",
@@ -72,8 +75,12 @@ class Journey:
         }
         for who, client in (("guest", self.guests[0]), ("member", self.members[0])):
             for name, path in paths.items():
-                if (who, name) != ("guest", "basket"):
+                if name in kinds and (who, name) != ("guest", "basket"):
                     yield f"{who} {name}", partial(request, client, path)
+
+    def new_url(self, number: int) -> Step:
+        """A page that can never be reused, as from a link in an advertisement."""
+        return "category", partial(request, self.guests[0], f"{self.categories[1]}?click={number}")
 
     def warm_up(self) -> None:
         for path in ("/catalogue/", *self.categories, *(path for _, path in self.products)):

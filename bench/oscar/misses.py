@@ -14,6 +14,7 @@ from unittest import mock
 import psycopg
 
 from bench.counting import is_select
+from bench.report import table
 from cacheguard import explain
 
 FIRST, CHANGED, UNCHANGED, NOT_A_MISS = "first load", "changed", "unchanged", "not a miss"
@@ -76,6 +77,19 @@ class MissLog:
             outcome = FIRST if before is None else UNCHANGED if before == answer else CHANGED
         if self._is_counting and threading.current_thread() is threading.main_thread():
             self._selects[outcome, _shorten(sql)] += 1
+
+
+def show_outcomes(selects: Counter[tuple[str, str]]) -> float:
+    """Return the percentage of the reloads that found the same answer as before."""
+    outcomes = Counter(outcome for outcome, _ in selects.elements())
+    names = {
+        NOT_A_MISS: "not cacheable, or cacheguard's own",
+        FIRST: "a miss that was never loaded before",
+        CHANGED: "a miss that reloaded a changed answer",
+        UNCHANGED: "a miss that reloaded an unchanged answer",
+    }
+    table(["why a SELECT ran", "SELECTs"], ([name, outcomes[outcome]] for outcome, name in names.items()))
+    return 100 * outcomes[UNCHANGED] / max(1, outcomes[UNCHANGED] + outcomes[CHANGED])
 
 
 def _is_filling() -> bool:

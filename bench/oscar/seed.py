@@ -18,8 +18,13 @@ def migrate() -> None:
     call_command("migrate", verbosity=0)
 
 
-@transaction.atomic
 def seed() -> None:
+    migrate()
+    _fill()
+
+
+@transaction.atomic
+def _fill() -> None:
     rng, categories = random.Random(1), get_model("catalogue", "Category").objects
     make("address.Country", iso_3166_1_a2="GB", printable_name="UK", name="UK", is_shipping_country=True)
     users = [

@@ -2,9 +2,12 @@
 
 import json
 import os
+from pathlib import Path
 
 import oscar
 from oscar.defaults import *  # noqa: F403
+
+from bench import contenders
 
 _given = json.loads(os.environ["BENCH_GIVEN"])
 
@@ -42,12 +45,19 @@ TEMPLATES = [
     }
 ]
 
-if _given["system"] != "plain":
-    INSTALLED_APPS.append(_given["system"])
-if _given["system"] == "cacheops":
+SYSTEM = _given["system"]
+if SYSTEM == contenders.CACHALOT:
+    INSTALLED_APPS.append("cachalot")
+if SYSTEM in (contenders.CACHEOPS, contenders.CACHED_VIEW_AS):
+    INSTALLED_APPS.append("cacheops")
     CACHEOPS_REDIS = _given["redis"]
     # It can't pickle basket lines, which lead to the request.
     CACHEOPS = {"basket.*": None, "*.*": {"ops": "all", "timeout": 3600}}
-if _given["system"] == "cacheguard":
+if SYSTEM in contenders.GUARDED:
+    INSTALLED_APPS.append("cacheguard")
     CACHES["default"]["BACKEND"] = "cacheguard.backend.GuardedCache"
     CACHEGUARD = {"MODELS": {"*": {"queries": True}}} | _given["options"]
+if SYSTEM in (contenders.PAGES, contenders.FRAGMENTS):
+    MIDDLEWARE.insert(0, "cacheguard.middleware.PageCacheMiddleware")
+if SYSTEM == contenders.FRAGMENTS:
+    TEMPLATES[0]["DIRS"] = [Path(__file__).with_name("fragments")]

@@ -1,95 +1,35 @@
-"""Seeds the shop once, and gives each system a copy of it with a Redis of its own."""
+"""The shop, as the benchmark's main process sees it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import count
+from collections.abc import Collection
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from PIL import Image
 
-from bench.contenders import CACHALOT, CACHEOPS, GUARD, PLAIN
-from bench.network import LOOPBACK, Network
-from bench.oscar.results import Result
-from bench.workers import Worker, environment
-from tools.servers import PostgreSQL, Redis
+from bench.contenders import CACHALOT, CACHE_PAGE, CACHED_VIEW_AS, CACHEOPS, FRAGMENTS, GUARD, PAGES, PLAIN
+from bench.journeys.site import Site
 
-SYSTEMS = PLAIN, GUARD, CACHEOPS, CACHALOT
-
-
-class Shop:
-    def __init__(self, postgres: PostgreSQL, options: Mapping[str, object]) -> None:
-        self._postgres = postgres
-        self._options = options
-        self._copies = count()
-
-    def seed(self, kept: Path | None) -> None:
-        self._postgres.create("seed")
-        if kept and kept.exists():
-            self._postgres.execute("seed", kept.read_text())
-        else:
-            with ExitStack() as cleanup:
-                self._migrated(self._variables(PLAIN, "seed", LOOPBACK, cleanup), cleanup).call("seed:seed")
-            if kept:
-                kept.write_text(self._postgres.dump("seed"))
-        self._postgres.execute("seed", "ANALYZE")
-
-    def copy(self, system: str, network: Network, cleanup: ExitStack) -> dict[str, str]:
-        """Return the environment of a process that runs `system` on a new copy of the shop."""
-        name = f"copy{next(self._copies)}"
-        self._postgres.execute("postgres", f"CREATE DATABASE {name} TEMPLATE seed")
-        if system == GUARD:
-            with ExitStack() as migrating:
-                self._migrated(self._variables(system, name, LOOPBACK, migrating), migrating)
-        return self._variables(system, name, network, cleanup)
-
-    def workers(self, systems: Sequence[str], network: Network, cleanup: ExitStack) -> dict[str, Worker]:
-        return {
-            system: cleanup.enter_context(Worker("bench.oscar", self.copy(system, network, cleanup)))
-            for system in systems
-        }
-
-    def _variables(self, system: str, name: str, network: Network, cleanup: ExitStack) -> dict[str, str]:
-        media = cleanup.enter_context(TemporaryDirectory())
-        Image.new("RGB", (300, 300), "teal").save(Path(media, "photo.jpg"))
-        given = network.addresses(self._postgres, name, cleanup.enter_context(Redis()), cleanup)
-        given |= {"system": system, "media": media, "options": self._options}
-        return environment("bench.oscar.settings", given)
-
-    def _migrated(self, variables: dict[str, str], cleanup: ExitStack) -> Worker:
-        worker = cleanup.enter_context(Worker("bench.oscar", variables))
-        worker.call("seed:migrate")
-        return worker
+ORM_SYSTEMS = PLAIN, GUARD, CACHEOPS, CACHALOT
+PAGE_SYSTEMS = PAGES, FRAGMENTS, CACHE_PAGE, CACHED_VIEW_AS
+LISTINGS = "catalogue", "category"
+KINDS_OF_PAGE = *LISTINGS, "product", "variants", "basket"
 
 
-@contextmanager
-def open_shop(kept: Path | None = None, options: Mapping[str, object] | None = None) -> Iterator[Shop]:
-    """`kept` is a file for the seeded database's dump, and `options` are added to the CACHEGUARD setting."""
-    # Without autovacuum, every copy keeps the same query plans, and so the same order of unordered rows.
-    with PostgreSQL("--autovacuum=off") as postgres:
-        shop = Shop(postgres, options or {})
-        shop.seed(kept)
-        yield shop
+class Shop(Site):
+    package = "bench.oscar"
+
+    def prepare(self, folder: Path) -> dict[str, str]:
+        Image.new("RGB", (300, 300), "teal").save(folder / "photo.jpg")
+        return {}
 
 
-def travel(
-    workers: Mapping[str, Worker],
-    requests: int,
-    *,
-    warm_pages: bool = True,
-    together: bool = False,
-    profile: Path | None = None,
-    list_misses: bool = False,
-) -> dict[str, Result]:
-    """Run the journey on each system. They take turns, so that noise falls on all alike."""
-    results = {system: Result() for system in workers}
-    options = requests, warm_pages, profile, list_misses
-    for warmed_up in [worker.start("visits:visits.begin", *options) for worker in workers.values()]:
-        warmed_up.result()
-    while True:
-        turns = (worker.start("visits:visits.next_block") for worker in workers.values())
-        blocks = [turn.result() for turn in (list(turns) if together else turns)]
-        if None in blocks:
-            return results
-        for result, block in zip(results.values(), blocks, strict=True):
-            result.blocks.append(block)
+class Tour(NamedTuple):
+    """What to measure: the kinds of page in `warm_pages`, a listing under new URLs, and mixed traffic."""
+
+    requests: int
+    warm_pages: Collection[str] = ()
+    new_urls: int = 0
+    # How much of the mixed traffic a system gets in one turn.
+    turn: int = 50
+    profile: Path | None = None
+    list_misses: bool = False

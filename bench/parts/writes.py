@@ -18,6 +18,8 @@ from bench.workers import Worker
 
 SAVES, HOLDERS, MISHAPS = 100, 8, 3
 SELLERS, READERS, SALE_SECONDS = 8, 2, 5
+# For cacheguard to notice that a table is not read.
+SETTLING_SECONDS = 10
 
 
 def _kill(holder: Worker, pid: int) -> None:
@@ -92,4 +94,26 @@ def flash_sale(run: Run) -> None:
     sales, reads = ({name: median(each[name][at] for each in rounds) for name in crowds} for at in (0, 1))
     rows = [["sales a second", *sales.values()], ["reads a second", *reads.values()]]
     table(["one product, with 2 ms each way", *sales], rows)
-    run.verdicts.at_least("flash sale: % of plain's sales", 100 * sales[GUARD] / sales[PLAIN], 50)
+    run.verdicts.at_least("flash sale: % of plain's sales", 100 * sales[GUARD] / sales[PLAIN], 80)
+
+
+def unread_inserts(run: Run) -> None:
+    with run.arena.sites([PLAIN, GUARD]) as sites:
+        workers = {name: site.worker() for name, site in sites.items()}
+        for settled in [each.start("unread:insert_for", SETTLING_SECONDS) for each in workers.values()]:
+            settled.result()
+        rounds = [
+            {name: each.call("unread:insert_for", 0.5) for name, each in workers.items()}
+            for _ in range(ROUNDS)
+        ]
+    figures = {
+        figure: {name: median(each[name][figure] for each in rounds) for name in workers}
+        for figure in rounds[0][GUARD]
+    }
+    table(
+        ["an insert into a table that nobody reads", *workers],
+        ([name, *row.values()] for name, row in figures.items()),
+    )
+    cpu, waited_for, *_ = figures.values()
+    run.verdicts.at_most("an unread insert: times plain's CPU", cpu[GUARD] / cpu[PLAIN], 1.2)
+    run.verdicts.at_most("an unread insert: Redis calls that it waits for", waited_for[GUARD], 0)

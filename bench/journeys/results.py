@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from bench.counting import BACKGROUND
 
-MIXED = "mixed"
+MIXED, NEW_URL = "mixed", "a listing under a new URL"
 REQUESTS, CPU, WALL = "requests", "CPU, ms", "time, ms"
 
 
 class Block(NamedTuple):
-    """Some requests in a row. The phase is MIXED, or the name of a warm page."""
+    """Some requests in a row. The phase is MIXED, NEW_URL or the name of a warm page."""
 
     phase: str
     totals: dict[str, float]
@@ -24,7 +24,9 @@ class Result:
 
     @property
     def warm_pages(self) -> list[str]:
-        return list(dict.fromkeys(block.phase for block in self.blocks if block.phase != MIXED))
+        return list(
+            dict.fromkeys(block.phase for block in self.blocks if block.phase not in (MIXED, NEW_URL))
+        )
 
     def per_page(self, figure: str, phase: str = MIXED) -> float:
         blocks = [block.totals for block in self.blocks if block.phase == phase]

@@ -1,12 +1,10 @@
 """Prints the journey's figures."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 from bench.contenders import PLAIN
 from bench.counting import OTHER_SQL, REDIS, SELECTS
-from bench.oscar.misses import CHANGED, FIRST, NOT_A_MISS, UNCHANGED
-from bench.oscar.results import CPU, WALL, Result
+from bench.journeys.results import CPU, WALL, Result
 from bench.report import figure, table
 
 
@@ -35,16 +33,3 @@ def show_warm(results: Mapping[str, Result]) -> None:
 
 def speed_up(result: Result, other: Result) -> float:
     return other.per_page(WALL) / result.per_page(WALL)
-
-
-def show_outcomes(selects: Counter[tuple[str, str]]) -> float:
-    """Return the percentage of the reloads that found the same answer as before."""
-    outcomes = Counter(outcome for outcome, _ in selects.elements())
-    names = {
-        NOT_A_MISS: "not cacheable, or cacheguard's own",
-        FIRST: "a miss that was never loaded before",
-        CHANGED: "a miss that reloaded a changed answer",
-        UNCHANGED: "a miss that reloaded an unchanged answer",
-    }
-    table(["why a SELECT ran", "SELECTs"], ([name, outcomes[outcome]] for outcome, name in names.items()))
-    return 100 * outcomes[UNCHANGED] / max(1, outcomes[UNCHANGED] + outcomes[CHANGED])

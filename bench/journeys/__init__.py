@@ -1,0 +1,1 @@
+"""What the benchmarks of real sites share: each system gets the same requests, and pages are compared."""

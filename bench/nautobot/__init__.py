@@ -1,0 +1,1 @@
+"""A stock Nautobot: a large site that is mostly a REST API."""
