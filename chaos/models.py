@@ -66,3 +66,7 @@ class Click(Counter):
 
 class Visit(Counter):
     pass
+
+
+class Download(Counter):
+    """Only another service writes it."""

@@ -75,10 +75,10 @@ class Outsider:
 
     @contextmanager
     def in_mid_transaction(self) -> Iterator[None]:
-        """Hold an uncommitted row, which nobody else asks for, in one of the unrelated tables."""
+        """Hold uncommitted rows in a table that nobody else writes."""
         with self._database.cursor() as cursor:
             cursor.execute("BEGIN")
-            cursor.execute("INSERT INTO chaos_click (page, hits) VALUES (1000, 0), (1000, 0)")
+            cursor.execute("INSERT INTO chaos_download (page, hits) VALUES (0, 0), (1, 0)")
             yield
             cursor.execute("COMMIT")
 
