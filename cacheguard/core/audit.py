@@ -1,4 +1,4 @@
-"""A database's slots are trusted only for a second after an audit of it began."""
+"""A database's slots are trusted only for a second or two after an audit of it began."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,11 @@ from cacheguard.core.clock import monotonic
 logger = logging.getLogger("cacheguard")
 
 TRUST = 1.0
+# An audit that is this old when it is first heard of comes from a slow database. It is trusted for this much
+# longer, so that the next one can end in time. Together with TRUST, that stays below the promised 2 s.
+LATE, GRACE = 0.65, 0.8
+# One audit's time comes back from Redis a little different each time.
+SAME = 0.1
 
 
 class LedgerError(Exception):
@@ -47,6 +52,10 @@ class Audit(Trust):
         self.is_stalled = False
         # When this process's latest complete audit began.
         self.began = 0.0
+        # When its last audit began, complete or not, and how long the last complete one took.
+        self.tried = self.took = 0.0
+        # When the fleet's latest audit began, and whether it was heard of late.
+        self._latest, self.is_late = 0.0, False
         self.doubted = 0.0
         self.failed = 0.0
         self.failure = ""
@@ -56,7 +65,8 @@ class Audit(Trust):
     @property
     def is_able(self) -> bool:
         """Whether this process can be counted on to audit for the whole fleet."""
-        return self.failed <= self.began and not (self.is_stalled or self.ledger.inline)
+        is_stuck = self.is_stalled and monotonic() - self.tried > TRUST + GRACE
+        return self.failed <= self.began and not (is_stuck or self.ledger.inline)
 
     def doubt(self) -> None:
         """Trust nothing until an audit of our own that begins after now."""
@@ -66,18 +76,21 @@ class Audit(Trust):
     def trust_from(self, began: float) -> None:
         if (now := monotonic()) >= self.trusted_until:
             self.pause = (self.trusted_until or self.doubted, now)
-        self.trusted_until = max(began, self.began) + TRUST
+        began = max(began, self.began)
+        if began > self._latest + SAME:
+            self._latest, self.is_late = began, now - began > LATE
+        self.trusted_until = began + TRUST + GRACE * self.is_late
         if self.began <= self.doubted:  # checked last, so that a doubt from another thread is never lost
             self.trusted_until = 0.0
 
     def run(self, replay: Callable[[set[str]], object]) -> None:
-        began = monotonic()
+        self.tried = began = monotonic()
         try:
             self.ledger.replay(replay)
         except LedgerError as error:
             self.fail(str(error))
         else:
-            self.began, self.failure = began, ""
+            self.began, self.took, self.failure = began, monotonic() - began, ""
 
     def fail(self, cause: str) -> None:
         if cause != self.failure:

@@ -7,8 +7,10 @@ from cacheguard.core.threads import Loop
 
 
 class Auditor:
-    def __init__(self, audit: Callable[[], object]) -> None:
+    def __init__(self, audit: Callable[[], object], on_late_end: Callable[[], object]) -> None:
         self._audit = audit
+        self._on_late_end = on_late_end
+        self._is_awaited = False
         self._idle = threading.Event()
         self._idle.set()
         self._loop = Loop("audit", self._step, pause=None)
@@ -19,11 +21,12 @@ class Auditor:
 
     def run(self, timeout: float) -> None:
         """Begin an audit, and wait for its end, but no longer than `timeout`."""
+        self._is_awaited = True
         self._idle.clear()
         self._loop.wake()
         if self._loop.stopped:  # the interpreter is exiting
             self._idle.set()
-        self._idle.wait(timeout)
+        self._is_awaited = self._idle.wait(timeout)
 
     def stop(self) -> None:
         self._loop.stop()
@@ -34,3 +37,5 @@ class Auditor:
                 self._audit()
             finally:
                 self._idle.set()
+            if not self._is_awaited:
+                self._on_late_end()

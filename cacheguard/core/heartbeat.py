@@ -140,7 +140,9 @@ class Heartbeat:
             return
         # The next pulse tells the fleet of these, so that a caller who waits for one is not kept longer.
         for audit in ours:
-            if audit not in first and (audit.is_auditor or audit.trusted_until < monotonic()):
+            # While another process has the role and its audits come late, ours would only add to the load.
+            is_needed = audit.trusted_until < monotonic() and not audit.is_late
+            if audit not in first and (audit.is_auditor or is_needed):
                 self._run(audit)
                 if not audit.is_stalled:
                     audit.trust_from(audit.began)
@@ -150,8 +152,11 @@ class Heartbeat:
             self._audit(audit)
             return
         if audit not in self._auditors:
-            self._auditors[audit] = Auditor(partial(self._audit, audit))
-        self._auditors[audit].run(PATIENCE * STALLED_SHARE)
+            self._auditors[audit] = Auditor(partial(self._audit, audit), self.loop.wake)
+        # A slow database's audits follow each other at once, and the fleet hears of each as it ends.
+        self._auditors[audit].run(
+            0 if audit.took > INTERVAL and audit.is_auditor else PATIENCE * STALLED_SHARE
+        )
         audit.is_stalled = self._auditors[audit].is_busy
 
     def _audit(self, audit: Audit) -> None:

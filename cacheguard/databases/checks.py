@@ -11,7 +11,7 @@ from cacheguard.databases import process
 from cacheguard.databases.database import Database
 from cacheguard.databases.installation import Installation, failing_writes, is_migrated
 from cacheguard.databases.ledger import unusable_tables
-from cacheguard.databases.migrating import by_cause, some_of
+from cacheguard.databases.migrating import by_cause, grouped, some_of
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Connection
 
@@ -61,9 +61,6 @@ def _check_serving(connection: Connection) -> Iterator[checks.CheckMessage]:
         yield checks.Error(f"The database {alias!r}: {unusable_tables(error)}", id="cacheguard.E008")
     if is_ready and (cause := why_writes_fail(database, connection)):
         yield checks.Error(f"The database {alias!r}: {cause}", id="cacheguard.E008")
-    labels: dict[str, list[str]] = {}
-    for label, advice in problems.items():
-        labels.setdefault(advice, []).append(label)
-    for advice, found in labels.items():
+    for advice, found in grouped(problems).items():
         text = f"Not cached in the database {alias!r}: {some_of(found)}."
         yield checks.Warning(text, hint=advice, id="cacheguard.W002")

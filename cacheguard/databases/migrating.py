@@ -35,16 +35,22 @@ MAX_NAMED = 5
 _set_aside: dict[str, Mapping[Trigger, str]] = {}
 
 
-def some_of(names: Iterable[str]) -> str:
+def some_of(names: Iterable[str], limit: int = MAX_NAMED) -> str:
     listed = sorted(names)
-    more = f" and {len(listed) - MAX_NAMED:,} more" if len(listed) > MAX_NAMED else ""
-    return ", ".join(listed[:MAX_NAMED]) + more
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit:,} more" if len(listed) > limit else "")
+
+
+def grouped(causes: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the names that have each cause."""
+    names: dict[str, list[str]] = {}
+    for name, cause in causes.items():
+        names.setdefault(cause, []).append(name)
+    return names
 
 
 def by_cause(errors: Mapping[str, str]) -> str:
-    causes = dict.fromkeys(errors.values())
     return "; ".join(
-        f"{some_of(t for t in errors if errors[t] == cause)}: {cause}" for cause in list(causes)[:MAX_NAMED]
+        f"{some_of(names)}: {cause}" for cause, names in list(grouped(errors).items())[:MAX_NAMED]
     )
 
 

@@ -11,6 +11,7 @@ from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.databases.base.metadata import RECORDS
 from cacheguard.databases.checks import why_writes_fail
 from cacheguard.databases.ledger import unusable_tables
+from cacheguard.databases.migrating import grouped, some_of
 from cacheguard.databases.process import current
 from cacheguard.operations import server
 from cacheguard.operations.fleet import Fleet, Row
@@ -20,7 +21,6 @@ from cacheguard.schema.types import ModelClass
 
 # A failure that goes on is renewed sooner. An older one is never cleared if another process took over.
 FAILURE_SHOWN = 5.0
-MAX_TABLES_SHOWN = 3
 MAX_BACKLOG = 500_000
 
 
@@ -50,11 +50,8 @@ class Health:
     def problems(self) -> list[str]:
         away = [f"Redis is away, and reads go to the database. {self.breaker_cause}"] * self.breaker_open
         databases = [f"Database {each.alias}: {each.problem}" for each in self.databases if each.problem]
-        tables = [
-            f"{label} is not served: {why}" for each in self.databases for label, why in each.tables.items()
-        ]
-        if more := len(tables[MAX_TABLES_SHOWN:]):
-            tables[MAX_TABLES_SHOWN:] = [f"Nor are {more:,} more tables. `cacheguard status` lists them all."]
+        causes = grouped({label: why for each in self.databases for label, why in each.tables.items()})
+        tables = [f"Not served: {some_of(labels)}. {why}" for why, labels in causes.items()]
         return away + self.redis_problems + databases + tables
 
 

@@ -57,4 +57,49 @@ def test_a_process_whose_audit_stalls_goes_by_the_audits_of_others(stalled, clie
         return is_trusted(stalled)
 
     wait_until(another_audits, "news of the other audit")
-    assert not stalled.is_auditor
+    wait_until(lambda: another_audits() and not stalled.is_auditor, "the role to be given up")
+
+
+def test_an_audit_that_is_heard_of_late_is_trusted_longer_but_not_for_two_seconds():
+    audit, now = Audit("slow", mock.Mock(inline=False)), monotonic()
+    audit.began = now - 10
+    audit.trust_from(now - 0.9)
+    assert now + 0.5 < audit.trusted_until < now - 0.9 + 2
+    audit.trust_from(now)
+    assert audit.trusted_until == now + 1
+
+
+def test_a_slow_databases_auditor_keeps_its_role_and_does_not_wait_to_report(configure):
+    audit = audit_of("slow", lambda invalidate: threading.Event().wait(0.7))
+    roles, audits = set(), set()
+
+    def has_run_three():
+        is_trusted(audit)
+        if audit.began:
+            roles.add(audit.is_auditor), audits.add(audit.began)
+        return len(audits) > 2
+
+    wait_until(has_run_three, "three audits")
+    assert (roles, audit.is_late) == ({True}, True)
+
+
+def test_no_process_adds_its_own_audits_to_a_slow_auditors(configure, client):
+    runs = []
+    audit, fleet = (
+        audit_of("slow", lambda _: (runs.append(1), threading.Event().wait(0.7))),
+        runtime().link.key(runtime().fleet),
+    )
+
+    def another_audits_slowly():
+        seconds, microseconds = client.time()
+        now = seconds * 1000 + microseconds // 1000
+        client.hset(fleet, mapping={"auditor:slow": f"{now + 700} another", "audit:slow": now - 1900})
+        audit.began = audit.began and min(audit.began, monotonic() - 10)
+        return is_trusted(audit)
+
+    another_audits_slowly()
+    wait_until(
+        lambda: not another_audits_slowly() and audit.is_late and not audit.is_stalled, "news of a late audit"
+    )
+    before = len(runs)
+    assert ([another_audits_slowly() for _ in range(5)], len(runs)) == ([False] * 5, before)

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from django.core.management import CommandError, call_command
 
 from cacheguard import shortcuts
 from cacheguard.core import audit as audit_module
 from cacheguard.operations import fleet, health
+from cacheguard.operations.command import console
 from cacheguard.reads.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, runtime
@@ -251,7 +254,7 @@ def test_status_names_large_values_and_slow_commands_but_shows_no_value(cachegua
     assert status.json["largest"]["values"][0]["size"] >= 30_000
     assert status.json["servers"][0]["eviction_policy"] == "noeviction"
     assert status.json["slow_log"]
-    assert "s3cret" not in (status + cacheguard("status")).lower()
+    assert "s3cret" not in (status + cacheguard("status", "--all")).lower()
 
 
 @once
@@ -311,6 +314,24 @@ def test_status_names_the_shortcuts_that_are_off(cacheguard, monkeypatch, shortc
     shortcuts.review()
     assert (status.status, f"Off: {shortcut.name}: a package has patched it" in status) == (code, True)
     assert data["switched_off"] == {shortcut.name: "a package has patched it"}
+
+
+@once
+def test_status_fits_on_a_screen_for_300_models_with_the_busiest_first():
+    idle = fleet.figures(fleet.total([]))
+    models = {f"app.M{n}": replace(idle, reads=n, bypasses_by_reason={"admin": n}) for n in range(300)}
+    given = (
+        health.Health(False, "", [], [], [], []),
+        {},
+        models,
+        dict.fromkeys(models, "no triggers"),
+        None,
+        None,
+    )
+    short, everything = console.status(*given, False), console.status(*given, True)
+    assert len(short.splitlines()) <= 24
+    assert short.index("and 298 more") < short.index("app.M299") < short.index("app.M298")
+    assert everything.count("app.M150 ") == 3
 
 
 def test_status_counts_outside_writes(cacheguard):

@@ -128,5 +128,8 @@ def test_tables_without_their_triggers_are_named_with_what_to_run(project):
     child = project('CACHEGUARD["MODELS"] = {"auth.*": {}}\nROOT_URLCONF = "shop.urls"')  # never migrated so
     status, printed, page = child.call(look_at_health)
     assert status == 1
-    assert re.search(r"auth\.User +Its table lacks working triggers\. Run `manage.py cacheguard", printed)
+    assert re.search(
+        r"auth\.Group, auth\.\w+ and \d more +Its table lacks working triggers\. Run `manage.py cacheguard",
+        printed,
+    )
     assert "lacks working triggers. Run `manage.py cacheguard triggers` with" in page

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from cacheguard.databases.migrating import grouped, some_of
 from cacheguard.operations.command.verification import Report
 from cacheguard.operations.fleet import Figures, Row
 from cacheguard.operations.health import Health
 from cacheguard.operations.inspection import Inspection
 from cacheguard.operations.server import Largest, SlowCommand
 from cacheguard.operations.units import duration, percent, size
+
+MAX_LINES = 6
 
 _COLUMNS = {
     "Reads": "reads",
@@ -53,29 +56,33 @@ def status(
     unserved: Mapping[str, str],
     slow_log: Sequence[SlowCommand] | None,
     largest: Largest | None,
+    everything: bool,
 ) -> str:
+    """The most important comes first. Without `everything`, it fits on a screen."""
+
+    def top(head: Sequence[str], lines: Sequence[Sequence[object]], text_columns: int = 1) -> list[str]:
+        shown = lines if everything else lines[:MAX_LINES]
+        more = f"\n... and {len(lines) - len(shown):,} more. --all lists them." * (len(lines) > len(shown))
+        return [table([head, *shown], text_columns) + more] if lines else []
+
     parts = [table(_health(health), 2)]
     if switched_off:
         parts.append("\n".join(f"Off: {name}: {why}" for name, why in switched_off.items()))
-    if models:
-        lines = (
-            [
-                label,
-                percent(each.hit_rate),
-                percent(each.memory_share),
-                *(getattr(each, name) for name in _COLUMNS.values()),
-            ]
-            for label, each in models.items()
-        )
-        parts.append(table([["Last hour", "Hits", "From memory", *_COLUMNS], *lines]))
-    if reasons := [(label, *pair) for label, m in models.items() for pair in m.bypasses_by_reason.items()]:
-        parts.append(table([("Bypasses", "Reason", "Reads"), *reasons], 2))
-    if unserved:
-        parts.append(table([("Not served", "Reason"), *unserved.items()], 2))
-    if slow_log:
+    by_reason = sorted(grouped(unserved).items(), key=lambda pair: -len(pair[1]))
+    causes = [(some_of(labels, 2), why) for why, labels in by_reason]
+    parts += top(("Not served", "Reason"), list(unserved.items()) if everything else causes, 2)
+    lines = [
+        [label, percent(each.hit_rate), percent(each.memory_share), *counts]
+        for label, each in sorted(models.items(), key=lambda pair: -pair[1].reads)
+        if any(counts := [getattr(each, name) for name in _COLUMNS.values()]) or everything
+    ]
+    parts += top(["Last hour", "Hits", "From memory", *_COLUMNS], lines)
+    reasons = [(label, *pair) for label, m in models.items() for pair in m.bypasses_by_reason.items()]
+    parts += top(("Bypasses", "Reason", "Reads"), sorted(reasons, key=lambda line: -line[2]), 2)
+    if slow_log and everything:
         slow = ((f"{e.at:%F %T} UTC", e.command, f"{e.milliseconds:.1f} ms") for e in slow_log)
         parts.append(table([("Slow log", "", ""), *slow], 2))
-    if largest and largest.values:
+    if largest and largest.values and everything:
         title = "Largest values" + ("" if largest.complete else f" among {largest.examined:,} keys")
         parts.append(table([(title, ""), *((each.name, size(each.size)) for each in largest.values)]))
     return "\n\n".join(parts)

@@ -62,7 +62,14 @@ class Command(BaseCommand):
             _accept_djangos_options(command)
             return command
 
-        add("status", "Show the fleet's figures for the last hour, and its health.").add_argument(
+        status = add("status", "Show the fleet's health, and its figures for the last hour.")
+        status.add_argument(
+            "--all",
+            action="store_true",
+            dest="everything",
+            help="list every model, slow commands and large values",
+        )
+        status.add_argument(
             "--sample", type=positive, default=server.SAMPLE, help="keys to search for the largest values"
         )
         advising = add("advise", "Say which changes would save most, and how much.")
@@ -117,7 +124,7 @@ class Command(BaseCommand):
         hidden = True if self._options["verbosity"] == 0 else None
         return tqdm(total=total, unit=unit, unit_scale=True, delay=0.5, leave=False, disable=hidden)
 
-    def _status(self, sample: int, **_: object) -> None:
+    def _status(self, sample: int, everything: bool, **_: object) -> None:
         link = runtime().link
         history: fleet.History = {}
         slow_log = largest = None
@@ -132,7 +139,7 @@ class Command(BaseCommand):
         data = {name: value for name, value in asdict(now).items() if name != "rows"}
         data |= {"models": models, "not_served": unserved, "slow_log": slow_log, "largest": largest}
         data["switched_off"] = off = shortcuts.switched_off()
-        self._print(data, console.status(now, off, models, unserved, slow_log, largest))
+        self._print(data, console.status(now, off, models, unserved, slow_log, largest, everything))
         serving = shortcuts.SERVING.name
         if problems := now.problems + ([f"No read is served: {off[serving]}."] if serving in off else []):
             raise CommandError(" ".join(problems), returncode=FOUND)
