@@ -18,6 +18,15 @@ EXCUSES = {
     "It counts the calls of the function that reads a cursor, and a hit has no cursor.": [
         Excuse("QuerySetIteratorTests::test_default_iterator_chunk_size", "cursor_iter_mock.call_count"),
     ],
+    "It reads the SQL of a write, which on PostgreSQL is extended to return what it changed.": [
+        Excuse("CompositePKUpdateTests::test_save_user", "sql.count("),
+        Excuse("CompositePKUpdateTests::test_update_fields_deferred", "sql.count("),
+        Excuse("DeleteTests::test_self_reference_with_through_m2m_at_second_level", "sql.count("),
+        Excuse("::test_update_only_defaults_and_pre_save_fields_when_local_fields", "len(update_sqls)"),
+    ],
+    "It takes a feature away from the database in mid-run, after the same query has been compiled.": [
+        Excuse("FallbackTests::test_outer_ref_pk_filter_on_pk_comparison_unsupported", "NotSupportedError"),
+    ],
     "It expects that no app listens to post_save.": [
         Excuse("SignalTests::test_disconnect_in_dispatch", "signals.post_save.receivers"),
     ],

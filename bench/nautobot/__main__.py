@@ -20,7 +20,12 @@ class Nautobot(Site):
 
     def prepare(self, folder: Path) -> dict[str, str]:
         config = Path(__file__).with_name("settings.py")
-        return {"BENCH_SETUP": "nautobot:setup", "NAUTOBOT_CONFIG": str(config), "NAUTOBOT_ROOT": str(folder)}
+        return {
+            "BENCH_SETUP": "nautobot:setup",
+            "NAUTOBOT_CONFIG": str(config),
+            "NAUTOBOT_LOG_LEVEL": "CRITICAL",
+            "NAUTOBOT_ROOT": str(folder),
+        }
 
 
 def warm_time(result: Result) -> float:
