@@ -30,6 +30,7 @@ class Reason(StrEnum):
     EMPTY = "empty query"
     INVALID = "invalid query"
     # The size of the answer.
+    NEVER_REPEATS = "never repeats"
     TOO_MANY_VALUES = "too many values"
     TOO_LARGE = "too large"
     # The caller, its connection or a table.

@@ -29,8 +29,12 @@ from cacheguard.schema.parameters import spell_parameters
 from cacheguard.schema.tables import Table
 from cacheguard.schema.uses import TableUse
 
-MAX_TEMPLATES = 4000
-MAX_SOURCES = 40_000
+# The memory of all templates together, and that of all sources. Each is estimated by its text.
+MAX_BYTES = 16 * 2**20
+_TEMPLATE_BYTES, _SOURCE_BYTES = 6000, 600
+# After this many misses in a row, a text's results are stored only from their second read in a process.
+MAX_MISSES = 500
+MAX_SEEN = 20_000
 # A longer text, as from a long list of values, is not worth keeping.
 MAX_SQL = 50_000
 # All of a result's rows together may be this many times `max_bytes`.
@@ -45,6 +49,7 @@ class _Template:
         from_slots = select.gives_instances and not self.selection.has_composite_values
         analysis = select.analyse(self.sql, from_slots)
         self.instants = analysis.instants
+        self.misses_in_a_row = 0
         read = guarded_tables([use.db_table for use in analysis.uses])
         self.reads = list(zip(read, analysis.uses, strict=True))
         self.assembly = assembly = Assembly(root, self.selection) if from_slots else None
@@ -85,8 +90,9 @@ def _scope_of(table: Table, use: TableUse, params: Sequence[object]) -> Scope | 
 
 
 # Holds a refusal's reason and culprit for a text that is not served.
-_templates: Memo[_Template | tuple[str, str]] = Memo(MAX_TEMPLATES)
-_sources: Memo[Source] = Memo(MAX_SOURCES)
+_templates: Memo[_Template | tuple[str, str]] = Memo(MAX_BYTES)
+_sources: Memo[Source] = Memo(MAX_BYTES)
+_seen: Memo[bool] = Memo(MAX_SEEN)
 
 
 def forget_analyses() -> None:
@@ -97,12 +103,12 @@ def _template_of(root: CachedModel, select: Select, compiled: Compiled) -> _Temp
     if len(compiled.sql) > MAX_SQL:
         raise Bypass(Reason.TOO_MANY_VALUES)
     key = (root, compiled.sql, select.gives_instances)
-    template = _templates.get(key)
+    template, size = _templates.get(key), _TEMPLATE_BYTES + 4 * len(compiled.sql)
     if template is None:
         try:
-            template = _templates.put(key, _Template(root, select, compiled))
+            template = _templates.put(key, _Template(root, select, compiled), size)
         except Bypass as bypass:
-            _templates.put(key, (bypass.reason, bypass.culprit))
+            _templates.put(key, (bypass.reason, bypass.culprit), size)
             raise
     if isinstance(template, tuple):
         raise Bypass(*template)
@@ -112,7 +118,8 @@ def _template_of(root: CachedModel, select: Select, compiled: Compiled) -> _Temp
 def _source_of(root: CachedModel, generations: tuple[str, ...]) -> Source:
     """There is one for each set of generations, so that a slot keeps its place in the local tier."""
     key = (root, generations)
-    return _sources.get(key) or _sources.put(key, replace(root.results, generations=generations))
+    size = _SOURCE_BYTES + 2 * sum(map(len, generations))
+    return _sources.get(key) or _sources.put(key, replace(root.results, generations=generations), size)
 
 
 class Result(Plan):
@@ -148,6 +155,10 @@ class Result(Plan):
         return _source_of(self.cached, tuple(dict.fromkeys(generations)))
 
     def assemble(self, reading: ReadThrough) -> Answer:
+        misses = self._template.misses_in_a_row
+        if misses >= MAX_MISSES and not _seen.get(self._name):
+            _seen.put(self._name, True)
+            raise Bypass(Reason.NEVER_REPEATS)
         source, reading.may_lag = self._source, False  # a replica's rows could be older than the result
         stored = self._read(reading, source)
         if not instants.are_within(self.instants, stored.intervals):
@@ -156,6 +167,8 @@ class Result(Plan):
             if not instants.are_within(self.instants, stored.intervals):
                 raise Contended(Reason.CONCURRENT_WRITE)
         template = self._template
+        if template.misses_in_a_row == misses:
+            template.misses_in_a_row = 0
         if template.assembly is None or not stored.rows:
             return Answer(stored.rows, stored.intervals)
         rows = self._with_models(reading, template.assembly, stored.rows)
@@ -203,6 +216,7 @@ class Result(Plan):
         read: Mapping[str, str],
     ) -> dict[str, Value | Verdict]:
         template, generations = self._template, {name: read[name] for name in source.generations}
+        template.misses_in_a_row += 1
         rows = self._select(generations, "miss")
         if not self._can_keep(rows):
             refused.append(rows)

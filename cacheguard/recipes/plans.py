@@ -25,7 +25,7 @@ from cacheguard.recipes.recipe import Recipe, is_check_due, report_difference
 from cacheguard.recipes.state import RECIPE, VALUES, state_of
 
 # The memory of all plans together, and that of all compiled recipes. Each is estimated by its values or SQL.
-MAX_BYTES = 24 * 2**20
+MAX_BYTES = 16 * 2**20
 _PLAN_BYTES = 1200
 
 
@@ -158,5 +158,5 @@ def _choose(key: Hashable, cached: CachedModel, select: _RecipeSelect) -> _Choic
     else:
         choice, is_lasting = _Choice(select.shape, select.context, plan), not plan.instants
     if is_lasting and select.shape.is_repeatable:
-        _choices.put(key, choice, _PLAN_BYTES + 2 * size_of(key))
+        _choices.put(key, choice, _PLAN_BYTES + 4 * size_of(key))
     return choice

@@ -8,6 +8,7 @@ from django.db import connection
 from django.db.models import F, Q
 from django.views.generic import ListView
 
+from cacheguard.memo import Memo
 from tests.app.models import Book, Item, Shelf, Tag
 from tests.helpers import queries, slot_key
 from tests.reads.oracle import (
@@ -185,3 +186,28 @@ def test_reading_a_queryset_leaves_its_query_as_it_was():
     before = str(rows.all().query)
     assert len(rows) == 3
     assert str(rows.query) == before
+
+
+@pytest.mark.once
+def test_a_query_that_never_repeats_stops_being_stored_until_it_does(monkeypatch, redis_server):
+    monkeypatch.setattr("cacheguard.reads.by_query.MAX_MISSES", 5)
+    read = lambda number: list(Book.objects.filter(title=f"request {number}"))
+    for number in range(30):
+        read(number)
+    assert len(redis_server.client().keys("*:result:*")) == 5
+    assert_served(lambda: read(99))
+    read(100)
+    assert len(redis_server.client().keys("*:result:*")) == 7
+
+
+@pytest.mark.once
+def test_the_memory_for_distinct_lists_of_values_is_bounded_in_bytes(monkeypatch):
+    from cacheguard.reads import by_query
+
+    limit = 2**19
+    monkeypatch.setattr(by_query, "_templates", Memo(limit))
+    for length in range(300, 400):
+        Book.objects.filter(stock__in=range(length)).exists()
+    kept = {**by_query._templates._old, **by_query._templates._young}
+    assert 0 < len(kept) < 60
+    assert sum(len(sql) for _, sql, _ in kept) < limit
