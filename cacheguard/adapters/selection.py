@@ -57,16 +57,15 @@ class Selection:
     def parts(self) -> list[Part]:
         """For a query that gives instances. The first is the queried model's."""
         parts: list[Part] = []
-
-        def add(info: dict[str, Any], parent: int) -> None:
-            fields = {position: self._expressions[position].target for position in info["select_fields"]}
-            parts.append(Part(info["model"], fields, parent, partial(_related_instance, info)))
-            number = len(parts) - 1
-            for related in info.get("related_klass_infos", ()):
-                add(related, number)
-
-        add(self._state["klass_info"], 0)
+        self._add_parts(parts, self._state["klass_info"], 0)
         return parts
+
+    def _add_parts(self, parts: list[Part], info: dict[str, Any], parent: int) -> None:
+        fields = {position: self._expressions[position].target for position in info["select_fields"]}
+        number = len(parts)
+        parts.append(Part(info["model"], fields, parent, partial(_related_instance, info)))
+        for related in info.get("related_klass_infos", ()):
+            self._add_parts(parts, related, number)
 
     def restore(self, compiler: SQLCompiler, with_makers: bool = False) -> None:
         """Leave the compiler as executing its query would have, perhaps with a `Maker` for each model."""
@@ -84,14 +83,7 @@ class Selection:
 
     @cached_property
     def _klass_info_with_makers(self) -> dict[str, Any]:
-        makers = iter(self.makers)
-
-        def replaced(info: dict[str, Any]) -> dict[str, Any]:
-            maker = next(makers)
-            related = [replaced(each) for each in info.get("related_klass_infos", ())]
-            return {**info, "model": maker, "related_klass_infos": related}
-
-        return replaced(self._state["klass_info"])
+        return _with_makers(self._state["klass_info"], iter(self.makers))
 
     def _get_converters(self, _expressions: object = None) -> dict[int, tuple[Any, Any]]:
         """Django would ask every column for them again, which takes longer than a hit does."""
@@ -153,6 +145,12 @@ class Selection:
             if part.parent in found and (related := part.find(found[part.parent])) is not None:
                 found[number] = related
         return iter(found.items())
+
+
+def _with_makers(info: dict[str, Any], makers: Iterator[Maker]) -> dict[str, Any]:
+    maker = next(makers)
+    related = [_with_makers(each, makers) for each in info.get("related_klass_infos", ())]
+    return {**info, "model": maker, "related_klass_infos": related}
 
 
 def _late_bound(converter: Any) -> Any:

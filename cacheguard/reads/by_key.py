@@ -73,6 +73,8 @@ def named_keys(cached: CachedModel, query: SimpleQuery) -> NamedKeys | None:
             keys, used = named
             if not keys or query.start == query.stop:  # only compiling it tells whether it is valid
                 return None
+            if index.key.plain_integer and len(keys) == 1 and index.key_for(int(keys[0])) is None:
+                return None  # it doesn't fit the column, so Django needs no database
             is_cut = query.start > 0 or (query.stop is not None and query.stop < len(keys))
             return NamedKeys(index, keys, len(used) == len(query.conditions) and not is_cut)
     return None

@@ -13,7 +13,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from django.db.models import DateTimeField, Field, ForeignObjectRel, Lookup, Model, QuerySet, Value
+from django.db.models import DateTimeField, Field, ForeignObjectRel, JSONField, Lookup, Model, QuerySet, Value
 from django.db.models.expressions import Col
 from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
 from django.db.models.sql import Query
@@ -67,6 +67,8 @@ def can_be_shared(value: Any, seen: set[int] | None = None) -> bool:
 def is_resolved_alike_again(node: object) -> bool:
     """Return whether no code of the project's took part in making this one of Django's nodes."""
     if isinstance(node, Query):
+        if any("%" in name for name in (*node.annotations, *node.extra, *(node.selected or ()))):
+            return False  # Django 6 warns of such an alias
         # A subquery in an ordering is resolved only when it is compiled.
         orders = (each for term in node.order_by for each in walk(term))
         has_subquery = any(isinstance(each, Query) for each in orders)
@@ -96,6 +98,8 @@ def _compares_plainly(lookup: Lookup[object]) -> bool:
     given = [part for each in arguments for part in (each if type(each) in COLLECTIONS else [each])]
     if isinstance(field, DateTimeField) and any(type(each) in (date, str) for each in given):
         return False  # Django warns of each that has no time zone
+    if isinstance(field, JSONField) and any(each is None for each in given):
+        return False  # Django 6.1 warns of it
     if any(not isinstance(each, Query) and isinstance(each, Model) for each in given):
         return isinstance(lookup, RelatedLookupMixin | RelatedIn)  # any other would take its text
     return not any(isinstance(each, Query) for each in children_of(lookup)[2:])  # as in a list of subqueries
