@@ -1,68 +1,84 @@
-"""Turns the last hour's measurements into advice: what costs the database most, and what to do about it."""
+"""Turns the last hour's measurements into advice: the changes that would save most, and how much."""
 
-import heapq
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from time import time
+from typing import Any
 
+from cacheguard.computed.causes import Cause
 from cacheguard.core.runtime import Runtime
 from cacheguard.operations import fleet
-from cacheguard.operations.fixes import MISS, fix_for
-from cacheguard.operations.units import duration, percent
+from cacheguard.operations.fixes import fix_for, is_open
+from cacheguard.operations.units import duration
 from cacheguard.profiling import samples
 from cacheguard.profiling.samples import (
     CALLER,
     CALLS,
     DROPPED,
-    FOLLOWED,
     MICROSECONDS,
+    MISS,
+    OUTAGE,
     REFUSED,
-    UNCHANGED,
-    Select,
-    Write,
+    SAMPLED,
+    SAVED,
+    Commits,
+    Need,
+    PageViews,
+    QueryShape,
+    Remedy,
 )
-from cacheguard.reasons import Reason
+from cacheguard.reasons import Reason, in_words
+from cacheguard.schema.tables import registry
 
-LIMIT = 10
-CALLERS_SHOWN = 3
+# How many changes are shown at first, and how long any other list gets.
+LIMIT, MAX_LISTED = 4, 50
+PLACES_SHOWN = 3
+# Fewer in an hour say nothing of what guarding a model is worth.
+FEWEST_COMMITS = 10
+# A block that ran for one of these reasons has nothing wrong with it.
+_PASSING = (Cause.FIRST_RUN, Cause.SECOND_RUN, Cause.CHANGED, Cause.EXPIRED, Cause.SAMPLE, Cause.UNCACHED)
 
-Selects = dict[Select, Counter[str]]
-Writes = dict[str, Counter[str]]
+Needs = frozenset[Need]
+Shapes = Mapping[QueryShape, Counter[str]]
+
+
+@dataclass
+class _Saving:
+    queries: float = 0
+    seconds: float = 0
+    # Lines of code or views, each with its part of the seconds.
+    places: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "_Saving") -> None:
+        self.queries += other.queries
+        self.seconds += other.seconds
+        self.places.update(other.places)
 
 
 @dataclass(frozen=True)
-class CostlyQuery:
-    model: str
-    sql: str
+class Suggestion:
+    """Changes that have to be made together, with what they would have saved in the last hour."""
+
+    action: str
+    settings: dict[str, Any]
+    paste: str
+    queries: int
+    seconds: float
+    places: list[str]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Time that went into a shape of query, a page that can't be reused, or the reloads after a write."""
+
+    name: str
     calls: int
-    seconds: float
+    # None for a computed block, whose runs are not timed.
+    seconds: float | None
     reason: str
-    culprit: str
     callers: list[str]
-    fix: str
-    # Where serving is switched off: the share of the calls that would have been hits.
-    forecast: float | None
-
-
-@dataclass(frozen=True)
-class ModelWorth:
-    model: str
-    saved_queries: int
-    # None if no query has been timed to estimate it by.
-    saved_seconds: float | None
-    commits: int
-    added_seconds: float
-    is_forecast: bool
-    costs_more: bool
-
-
-@dataclass(frozen=True)
-class CostlyWrite:
-    write: str
-    # How many results had to be loaded again, and how long that took the database.
-    results: int
-    seconds: float
-    callers: list[str]
+    sql: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,132 +86,175 @@ class Advice:
     summary: str
     database_queries: int
     database_seconds: float
-    # How much of those the cache would have saved, had serving been switched on.
-    forecast_queries: int
-    forecast_seconds: float
-    queries: list[CostlyQuery]
-    models: list[ModelWorth]
-    writes: list[CostlyWrite]
+    changes: list[Suggestion]
+    blocks: list[Cost]
+    queries: list[Cost]
+    writes: list[Cost]
+
+    def costs(self) -> dict[str, list[Cost]]:
+        """Return the lists that go with the changes, by their titles."""
+        return {
+            "Output that can't be reused": self.blocks,
+            "Queries that cost the database most": self.queries,
+            "Writes that made results load again": self.writes,
+        }
 
 
-def advise(runtime: Runtime, limit: int = LIMIT) -> Advice:
+def advise(runtime: Runtime) -> Advice:
     step = samples.BUCKET_SECONDS
     history = fleet.history(runtime, minutes=60, step=step)
+    hits = Counter({label: fleet.figures(fleet.total(each)).queries_saved for label, each in history.items()})
     measured = samples.load(runtime, since=int(time()) - 3600 + step)
-    selects = {each: n for each, n in measured.items() if isinstance(each, Select) and n[CALLS]}
-    writes = {each.model: n for each, n in measured.items() if isinstance(each, Write)}
-    hits = {label: fleet.figures(fleet.total(buckets)).queries_saved for label, buckets in history.items()}
-    labels = {
-        *writes,
-        *filter(hits.get, hits),
-        *(s.model for s in selects if s.reason in (MISS, Reason.NOT_SERVING)),
-    }
-    models = [_worth(label, hits.get(label, 0), selects, writes.get(label, Counter())) for label in labels]
-    models.sort(key=lambda each: ((each.saved_seconds or 0) - each.added_seconds, each.model))
-    costliest = heapq.nlargest(limit, selects, key=lambda select: selects[select][MICROSECONDS])
-    spent, forecast = _sum(selects), _sum_of_forecasts(selects)
+    shapes = {each: n for each, n in measured.items() if isinstance(each, QueryShape) and n[CALLS]}
+    commits = {each: n for each, n in measured.items() if isinstance(each, Commits)}
+    pages = {each: n for each, n in measured.items() if isinstance(each, PageViews) and n[SAMPLED]}
+    spent = fleet.total(list(shapes.values()))
+    summary = f"In the last hour the database answered {spent[CALLS]:,} queries in {duration(_time(spent))}"
+    summary += f", and the cache {hits.total():,}."
+    if outage := shapes.pop(OUTAGE, None):
+        summary += f" {outage[CALLS]:,} went to the database while the cache was away."
+    savings = [*_forecasts({**shapes, **pages}), *_unguardings(commits, shapes, hits)]
     return Advice(
-        _summary(spent, forecast, models),
-        *spent,
-        *forecast,
-        queries=[_costly_query(select, selects[select]) for select in costliest],
-        models=models,
-        writes=_costly_writes(selects, writes)[:limit],
+        summary,
+        spent[CALLS],
+        _time(spent),
+        changes=_suggestions(savings),
+        blocks=_costliest([*_unreusable_pages(pages), *_unreused_blocks(runtime)]),
+        queries=_costliest([_cost_of(shape, counts) for shape, counts in shapes.items()]),
+        writes=_costliest(list(_reloads(shapes, fleet.total(list(commits.values()))))),
     )
 
 
-def _summary(spent: tuple[int, float], forecast: tuple[int, float], models: list[ModelWorth]) -> str:
-    sentences = [f"In the last hour the database answered {spent[0]:,} queries in {duration(spent[1])}."]
-    if served := [each for each in models if each.saved_queries and not each.is_forecast]:
-        count, seconds = sum(m.saved_queries for m in served), sum(m.saved_seconds or 0 for m in served)
-        estimate = f", which would have taken about {duration(seconds)}" if seconds else ""
-        sentences.append(f"The cache answered another {count:,}{estimate}.")
-    if any(each.is_forecast for each in models):
-        share = f"{forecast[0]:,} of them ({percent(forecast[0] / spent[0])})"
-        sentences.append(
-            f"With serving on, the cache would have saved about {share}, or {duration(forecast[1])}."
-        )
-    if added := sum(each.added_seconds for each in models):
-        sentences.append(f"Guarding added {duration(added)} to writes.")
-    return " ".join(sentences)
-
-
-def _sum(selects: Selects) -> tuple[int, float]:
-    return sum(n[CALLS] for n in selects.values()), sum(n[MICROSECONDS] for n in selects.values()) / 1e6
-
-
-def _sum_of_forecasts(selects: Selects) -> tuple[int, float]:
-    shares = [(_forecast(select, counts) or 0, counts) for select, counts in selects.items()]
-    calls = sum(share * counts[CALLS] for share, counts in shares)
-    return round(calls), sum(share * counts[MICROSECONDS] for share, counts in shares) / 1e6
+def _time(counts: Counter[str]) -> float:
+    return counts[MICROSECONDS] / 1e6
 
 
 def _named(counts: Counter[str], prefix: str) -> Counter[str]:
     return Counter({name.removeprefix(prefix): n for name, n in counts.items() if name.startswith(prefix)})
 
 
-def _lines(callers: Counter[str]) -> list[str]:
-    return [line for line, _ in callers.most_common(CALLERS_SHOWN) if line]
+def _shares(counts: Counter[str], prefix: str) -> Iterator[tuple[str, float]]:
+    """Yield the sampled counts with this prefix, each as a share of the subject's calls."""
+    for name, count in _named(counts, prefix).most_common():
+        yield name, count / max(counts[SAMPLED], count, 1)
 
 
-def _forecast(select: Select, counts: Counter[str]) -> float | None:
-    sampled = counts[FOLLOWED] + _named(counts, REFUSED).total()
-    return counts[UNCHANGED] / sampled if select.reason == Reason.NOT_SERVING and sampled else None
+def _most(places: Counter[str]) -> list[str]:
+    return [place for place, _ in places.most_common() if place][:PLACES_SHOWN]
 
 
-def _costly_query(select: Select, counts: Counter[str]) -> CostlyQuery:
-    reason, culprit, forecast = select.reason, select.culprit, _forecast(select, counts)
-    refusals, drops = _named(counts, REFUSED), _named(counts, DROPPED)
-    if refusals.total() > counts[FOLLOWED]:  # switching serving on would not be enough
-        reason, _, culprit = refusals.most_common(1)[0][0].partition("\n")
-    fix = fix_for(reason, select.model, culprit)
-    if reason == Reason.NOT_SERVING and forecast is not None:
-        fix += f" About {forecast:.0%} of these would be hits."
-    if reason in (MISS, Reason.NOT_SERVING) and drops:
-        part, count = drops.most_common(1)[0]
-        fix += f" {_describe_write(part)} cause a miss in {count / counts[FOLLOWED]:.0%} of these calls."
-    callers, seconds = _lines(_named(counts, CALLER)), counts[MICROSECONDS] / 1e6
-    return CostlyQuery(
-        select.model, select.sql, counts[CALLS], seconds, reason, culprit, callers, fix, forecast
-    )
+def _costliest(costs: list[Cost]) -> list[Cost]:
+    return sorted(costs, key=lambda each: (each.seconds or 0, each.calls), reverse=True)[:MAX_LISTED]
 
 
-def _worth(label: str, hits: int, selects: Selects, writes: Counter[str]) -> ModelWorth:
-    """A hit is taken to save what the model's misses took on average, or else what any query did."""
-    own = {select: counts for select, counts in selects.items() if select.model == label}
-    is_forecast = not hits and any(select.reason == Reason.NOT_SERVING for select in own)
-    saved: float | None
-    if is_forecast:
-        hits, saved = _sum_of_forecasts(own)
-    else:
-        calls, seconds = _sum({s: counts for s, counts in own.items() if s.reason == MISS} or own or selects)
-        saved = hits * seconds / calls if calls else None if hits else 0
-    added = writes[MICROSECONDS] / 1e6
-    return ModelWorth(
-        label, hits, saved, writes[CALLS], added, is_forecast, saved is not None and added > saved
-    )
+def _forecasts(measured: Mapping[Any, Counter[str]]) -> Iterator[tuple[Needs, _Saving]]:
+    for subject, counts in measured.items():
+        is_page = isinstance(subject, PageViews)
+        places = Counter([subject.view]) if is_page else _named(counts, CALLER)
+        for name, share in _shares(counts, SAVED):
+            if needs := samples.needs_in(name):
+                parts = {
+                    place: share * counts[MICROSECONDS] * n // places.total() for place, n in places.items()
+                }
+                yield (
+                    needs,
+                    _Saving(0 if is_page else share * counts[CALLS], share * _time(counts), Counter(parts)),
+                )
 
 
-def _costly_writes(selects: Selects, writes: Writes) -> list[CostlyWrite]:
-    results: dict[str, float] = defaultdict(float)
-    seconds: dict[str, float] = defaultdict(float)
-    for counts in selects.values():
-        sampled = counts[FOLLOWED] + _named(counts, REFUSED).total()
-        for part, count in _named(counts, DROPPED).items():
-            results[part] += count / sampled * counts[CALLS]
-            seconds[part] += count / sampled * counts[MICROSECONDS] / 1e6
-    committed = fleet.total(list(writes.values()))
-    return [
-        CostlyWrite(
-            _describe_write(part), round(count), seconds[part], _lines(_named(committed, f"{CALLER}{part}\n"))
+def _unguardings(
+    commits: Mapping[Commits, Counter[str]], shapes: Shapes, hits: Counter[str]
+) -> Iterator[tuple[Needs, _Saving]]:
+    """A commit gets cheaper only once none of the models that it writes is guarded."""
+    added: dict[str, float] = defaultdict(float)
+    for each, counts in commits.items():
+        for label in each.models:
+            added[label] += _time(counts) / len(each.models)
+    tables = {model._meta.label: model._meta.db_table for model in registry().guarded}
+    saved = {
+        label: _saved_by_guarding(label, tables[label], shapes, hits) for label in added if label in tables
+    }
+    for each, counts in commits.items():
+        is_wasted = all(label in saved and saved[label] < added[label] for label in each.models)
+        if is_wasted and counts[CALLS] >= FEWEST_COMMITS:
+            lost = sum(saved[label] / added[label] for label in each.models) / len(each.models)
+            needs = frozenset(Need(Remedy.UNGUARD, label) for label in each.models)
+            yield needs, _Saving(seconds=_time(counts) * (1 - lost))
+
+
+def _saved_by_guarding(label: str, table: str, shapes: Shapes, hits: Counter[str]) -> float:
+    """Count the hits of every model that joins its table too. A hit saves what an average query takes."""
+    cached = {
+        shape: counts
+        for shape, counts in shapes.items()
+        if shape.reason in (MISS, Reason.NOT_SERVING)
+        and (f'"{table}"' in shape.sql or f"`{table}`" in shape.sql)
+    }
+    count = sum(hits[each] for each in {label, *(shape.model for shape in cached)})
+    timed = fleet.total(list((cached or shapes).values()))
+    if count and not timed[CALLS]:
+        return float("inf")
+    foreseen = sum(saving.seconds for _, saving in _forecasts(cached))
+    return foreseen + count * _time(timed) / max(timed[CALLS], 1)
+
+
+def _suggestions(savings: list[tuple[Needs, _Saving]]) -> list[Suggestion]:
+    """Each saving is counted once: under the most valuable changes that include all that it needs."""
+    by_needs: dict[Needs, _Saving] = defaultdict(_Saving)
+    for needs, saving in savings:
+        if still_open := frozenset(filter(is_open, needs)):
+            by_needs[still_open].add(saving)
+    found = []
+    for needs in sorted(by_needs, key=lambda each: -by_needs[each].seconds):
+        if needs in by_needs:
+            total = _Saving()
+            for part in [each for each in by_needs if each <= needs]:
+                total.add(by_needs.pop(part))
+            if total.seconds > 0:
+                found.append(
+                    Suggestion(*fix_for(needs), round(total.queries), total.seconds, _most(total.places))
+                )
+    return sorted(found, key=lambda each: -each.seconds)
+
+
+def _cost_of(shape: QueryShape, counts: Counter[str]) -> Cost:
+    """An obstacle that no change would remove says more than the first reason does."""
+    lasting = (why for why, share in _shares(counts, REFUSED) if 2 * share > 1)
+    reason = next(lasting, in_words(shape.reason, shape.culprit))
+    return Cost(shape.model, counts[CALLS], _time(counts), reason, _most(_named(counts, CALLER)), shape.sql)
+
+
+def _unreusable_pages(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]:
+    for page, counts in pages.items():
+        for name, share in _shares(counts, REFUSED):
+            reason, _, line = name.partition("\n")
+            if not reason.startswith((Cause.STATUS, *_PASSING)):
+                calls = max(round(share * counts[CALLS]), 1)
+                yield Cost(f"page {page.view}", calls, share * _time(counts), reason, [line] if line else [])
+
+
+def _unreused_blocks(runtime: Runtime) -> Iterator[Cost]:
+    for label, buckets in fleet.history(
+        runtime, minutes=60, step=samples.BUCKET_SECONDS, blocks=True
+    ).items():
+        for name, calls in _named(fleet.total(buckets), "run:").items():
+            cause, culprit, *_, line = name.split("|")
+            if cause not in (Cause.STATUS, *_PASSING):
+                yield Cost(
+                    label.replace(":", " ", 1), calls, None, in_words(cause, culprit), [line] if line else []
+                )
+
+
+def _reloads(shapes: Shapes, committed: Counter[str]) -> Iterator[Cost]:
+    by_part: dict[str, _Saving] = defaultdict(_Saving)
+    for counts in shapes.values():
+        for part, share in _shares(counts, DROPPED):
+            by_part[part].add(_Saving(share * counts[CALLS], share * _time(counts)))
+    for name, lost in by_part.items():
+        table, _, part = name.partition("\n")
+        kinds = {"rows": "inserts and deletes", "columns": "deletes, and updates of unknown columns"}
+        kind = kinds.get(part, "writes whose rows are not known")
+        reason = part.replace("column:", "updates of ") if part.startswith("column:") else kind
+        yield Cost(
+            table, round(lost.queries), lost.seconds, reason, _most(_named(committed, f"{CALLER}{name}\n"))
         )
-        for part, count in sorted(results.items(), key=lambda item: -item[1])
-    ]
-
-
-def _describe_write(name: str) -> str:
-    table, _, part = name.partition("\n")
-    if part.startswith("column:"):
-        return f"Updates of {table}.{part.removeprefix('column:')}"
-    kinds = {"rows": "Inserts and deletes in", "columns": "Deletes, and updates of unknown columns, in"}
-    return f"{kinds.get(part, 'Writes whose rows are not known in')} {table}"

@@ -1,58 +1,105 @@
-"""What to do about each reason for which a query went to the database."""
+"""Puts the changes that a site can make into words, and into settings to paste."""
 
-from cacheguard.reasons import Reason
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-MISS = "miss"
+from django.conf import settings
 
-_SEE_STATUS = "The cache could not be used. `manage.py cacheguard status` says why, if that is still so."
-_MEANT = "Nothing to do: this read has to see the database."
+from cacheguard import conf
+from cacheguard.computed.checks import PAGES
+from cacheguard.profiling.samples import Need, Remedy
+from cacheguard.schema.tables import registry
 
-_FIXES: dict[str, str] = {
-    MISS: "It is cached, and these calls were its misses.",
-    Reason.NOT_SERVING: "Turn serving on for {culprit}.",
-    Reason.UNGUARDED_TABLE: 'Guard {culprit} in CACHEGUARD["MODELS"].',
-    Reason.NOT_A_KEY_LOOKUP: "Turn on `queries` for {model}.",
-    Reason.NOT_LISTED: 'If {culprit} is no replica, list it in CACHEGUARD["DATABASES"].',
-    Reason.NOT_DETERMINISTIC: "{culprit} is not deterministic. Pass its value from Python instead.",
-    Reason.UNKNOWN: "{culprit} is not known to be deterministic. Use Django's own expressions instead.",
-    Reason.RAW_SQL: "Write the raw SQL with Django's expressions.",
-    Reason.UNSUPPORTED_QUERY: "The cache can't tell what this query depends on ({culprit}).",
-    Reason.UNCACHED: "Take out uncached(), unless this read needs it.",
-    Reason.TOO_MANY_VALUES: "Ask for fewer values at once.",
-    Reason.TOO_LARGE: "Ask for fewer rows at once, or raise `max_rows` for {model}.",
-    Reason.TOO_MANY_BYTES: "Ask for fewer rows at once, or leave large columns out with defer().",
-    Reason.UNCACHEABLE_MODEL: "{culprit} can't be cached. `manage.py check` or the log says why.",
-    Reason.NO_WRITE_DATABASE: "Let the router's db_for_write() answer, so that the primary is known.",
-    Reason.NO_TRIGGERS: "Run `manage.py migrate`, which gives {culprit} its triggers.",
-    Reason.SNAPSHOT: "Read outside the transaction, or use READ COMMITTED where the database has it.",
-    Reason.UNCOMMITTED_READS: "Use READ COMMITTED for this connection.",
-    Reason.SESSION_CHANGED: "The connection's role, schema or time zone had just been changed.",
-    Reason.REWRITTEN: "An execute wrapper rewrites this SQL, so its rows can't be shared.",
-    Reason.REDIS_FULL: "Give Redis more memory, or an eviction policy.",
-    Reason.REBUILD_LIMIT: 'Warm the cache, or raise CACHEGUARD["MAX_REBUILDS"].',
-    Reason.REBUILD_RATE: 'Warm the cache, or raise CACHEGUARD["REBUILD_RATE"].',
-    Reason.SLOW_REBUILD: "Make the query faster, or raise `wait` for {model}.",
-    Reason.UNSUPPORTED_VALUE: "A parameter or a column has a type that the cache can't store.",
-    Reason.UNCACHEABLE_VALUE: (
-        "The answer is over `max_rows` or `max_bytes` for {model}, or has a type that the cache can't store. "
-        "Ask for less at once, or raise those limits."
-    ),
-    **dict.fromkeys(
-        (Reason.WRITE_LOCK, Reason.CONCURRENT_WRITE),
-        "Its rows were being written just then. If that is usual, {model} may not be worth guarding.",
-    ),
-    **dict.fromkeys(
-        (
-            *(Reason.REDIS_AWAY, Reason.NOT_AUDITED, Reason.PENDING_RECORDS),
-            *(Reason.DATABASE, Reason.DATABASE_CHANGED, Reason.TABLE, Reason.SCHEMAS),
-        ),
-        _SEE_STATUS,
-    ),
+_CACHED_SESSIONS = "django.contrib.sessions.backends.cached_db"
+_SENTENCES = {
+    Remedy.SERVE: "Turn serving on{for_names}.",
+    Remedy.GUARD: "Guard {names}, and run `manage.py migrate`.",
+    Remedy.UNGUARD: "Stop guarding {names}, whose hits don't pay for the writes.",
+    Remedy.QUERIES: "Turn on `queries` for {names}.",
+    Remedy.MAX_ROWS: "Raise `max_rows` for {names} to {amount:,}.",
+    Remedy.SESSIONS: "Read sessions from the cache.",
+    Remedy.DETERMINISTIC: "Vouch for {names}, if the same rows always give it the same answer.",
+    Remedy.DATABASES: "List the database {names}, if it is no replica.",
+    Remedy.TRIGGERS: "Install the missing triggers: `manage.py cacheguard triggers --database {names}`.",
+    Remedy.SHORTCUT: "No read is served, since {names}. docs/patches.md says which Django and packages work.",
+    Remedy.UNCACHED: "Take uncached() out of the query at {names}, unless it needs that.",
+    Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
+    Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",
+    Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE.',
+    Remedy.FRAGMENT: "Reuse the template {names}. If it is a package's, override it among your own.",
+}
+_FRAGMENT = "{% load cacheguard %}{% computed %}{% with reused=True %} ... {% endwith %}{% endcomputed %}"
+# What each sets among a model's options. Raising a limit sets its amount.
+_MODEL_OPTIONS = {
+    Remedy.SERVE: "serve",
+    Remedy.GUARD: "queries",
+    Remedy.QUERIES: "queries",
+    Remedy.MAX_ROWS: "max_rows",
 }
 
 
-def fix_for(reason: str, model: str, culprit: str) -> str:
-    """A reason that has no fix is the caller's own: the admin, a lock, or a transaction that has written."""
-    if (reason, culprit) == (Reason.UNGUARDED_TABLE, "sessions.Session"):  # which "*" passes over
-        return 'Set SESSION_ENGINE to "django.contrib.sessions.backends.cached_db".'
-    return _FIXES.get(reason, _MEANT).format(model=model, culprit=culprit or model)
+class Fix(NamedTuple):
+    action: str
+    # To merge into the settings. A model's options and a list replace those that are there.
+    settings: dict[str, Any]
+    paste: str
+
+
+def is_open(need: Need) -> bool:
+    """Return whether the settings still lack this change. They may have got it since it was measured."""
+    remedy, name, project = need.remedy, need.name, conf.project()
+    if remedy == Remedy.UNGUARD or (remedy in _MODEL_OPTIONS and name):
+        options = _options_of(name)
+        if remedy == Remedy.UNGUARD or options is None:
+            return (options is None) == (remedy != Remedy.UNGUARD)
+        return remedy != Remedy.GUARD and getattr(conf.policy(options), _MODEL_OPTIONS[remedy]) < (
+            need.amount or 1
+        )
+    return not {
+        Remedy.SERVE: conf.policy().serve,
+        Remedy.SESSIONS: settings.SESSION_ENGINE == _CACHED_SESSIONS,
+        Remedy.DETERMINISTIC: name in project.deterministic,
+        Remedy.DATABASES: name in project.databases,
+        Remedy.PAGES: PAGES in (settings.MIDDLEWARE or ()),
+    }.get(remedy)
+
+
+def _options_of(label: str) -> dict[str, object] | None:
+    """Return None for a model that is not guarded."""
+    found = (options for model, options in registry().guarded.items() if model._meta.label == label)
+    return next(({name.lower(): value for name, value in options.items()} for options in found), None)
+
+
+def fix_for(needs: Collection[Need]) -> Fix:
+    sentences = []
+    for remedy, sentence in _SENTENCES.items():
+        if own := sorted(need for need in needs if need.remedy == remedy):
+            names, amount = ", ".join(dict.fromkeys(need.name for need in own)), max(n.amount for n in own)
+            sentences.append(sentence.format(names=names, for_names=names and f" for {names}", amount=amount))
+    changed = _settings_for(needs)
+    pastes = [f"{name} = {value!r}".replace("'", '"') for name, value in changed.items()]
+    pastes += [_FRAGMENT for need in needs if need.remedy == Remedy.FRAGMENT]
+    return Fix(" ".join(sentences), changed, "; ".join(pastes))
+
+
+def _settings_for(needs: Collection[Need]) -> dict[str, Any]:
+    ours: dict[str, Any] = {}
+    models: dict[str, Any] = {}
+    for remedy, name, amount in sorted(needs):
+        if remedy == Remedy.SESSIONS:
+            return {"SESSION_ENGINE": _CACHED_SESSIONS}
+        if remedy == Remedy.UNGUARD:
+            models[name] = None
+        elif remedy in _MODEL_OPTIONS and name:
+            # A label in MODELS replaces the options of a manager and of a pattern, so it repeats them.
+            models.setdefault(name, _options_of(name) or {})[_MODEL_OPTIONS[remedy]] = amount or True
+        elif remedy == Remedy.SERVE:
+            ours["SERVE"] = True
+        elif remedy in (Remedy.DETERMINISTIC, Remedy.DATABASES):
+            ours.setdefault(remedy.upper(), list(getattr(conf.project(), remedy))).append(name)
+    # Options such as a callable can't be written out. The sentence then has to do.
+    if models and all(
+        type(v) in (bool, int, float, str) for each in models.values() for v in (each or {}).values()
+    ):
+        ours["MODELS"] = models
+    return {"CACHEGUARD": ours} if ours else {}

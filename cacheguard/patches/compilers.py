@@ -15,15 +15,18 @@ from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGLE
 
 from cacheguard.adapters.determinism import require_stock
+from cacheguard.adapters.obstacles import obstacles_in
 from cacheguard.adapters.querysets import UNCACHED
 from cacheguard.adapters.select import Select
 from cacheguard.core.errors import Bypass
 from cacheguard.profiling.profiler import note_select
+from cacheguard.profiling.shadow import Forecast
 from cacheguard.reads import fallbacks
 from cacheguard.reads.admission import Admission, bypassing
 from cacheguard.reads.executor import Served, answer
 from cacheguard.reads.explain import listeners
-from cacheguard.reads.planner import forecast, plan_for
+from cacheguard.reads.forecast import Bypassed, forecast
+from cacheguard.reads.planner import plan_for
 from cacheguard.reads.plans import Plan
 from cacheguard.reads.reporting import report_bypass
 from cacheguard.reads.routing import admitted, require_serving, through_replica
@@ -199,25 +202,30 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
         return execute(sql, params, *args)
 
     began, wrappers = perf_counter(), compiler.connection.execute_wrappers
+    result: object = NotImplemented
     wrappers.append(watch)
     try:
-        return run()
+        result = run()
+        return result
     finally:
         wrappers.remove(watch)  # not the last one: connecting may have added another
         if sent or refusal.reason == Reason.ASYNC:
-            _report(compiler, *(sent[-1] if sent else ("", ())), perf_counter() - began, refusal)
+            _report(compiler, *(sent[-1] if sent else ("", ())), perf_counter() - began, refusal, result)
 
 
 def _report(
-    compiler: SQLCompiler, sql: str, params: Sequence[object], seconds: float, refusal: Bypass
+    compiler: SQLCompiler, sql: str, params: Sequence[object], seconds: float, refusal: Bypass, result: object
 ) -> None:
     meta, known, alias = compiler.query.get_meta(), registry(), compiler.connection.alias
     if meta.model in known.served or (listeners.get() and known.mentioned_in(sql.lower())):
         report_bypass(meta.label, sql, refusal, is_counted=meta.model in known.served)
-    footprint = None
-    if refusal.reason == Reason.NOT_SERVING:
-        footprint = partial(forecast, Select(compiler.query, alias, vars(compiler)["elide_empty"]), alias)
-    note_select(meta.label, sql, params, seconds, refusal.reason, refusal.culprit, footprint)
+
+    def foresee() -> Forecast:
+        select = Select(compiler.query, alias, vars(compiler)["elide_empty"])
+        read = Bypassed(select, compiler.connection, sql, params, result, refusal)
+        return forecast(read, obstacles_in(compiler.query))
+
+    note_select(meta.label, sql, params, seconds, refusal.reason, refusal.culprit, forecast=foresee)
 
 
 def execute_raw(

@@ -21,7 +21,7 @@ from django.db.utils import ConnectionRouter
 
 from cacheguard import shortcuts
 from cacheguard.adapters.determinism import ALREADY_RUN, forget_classes
-from cacheguard.patches import compilers, models, querysets, quick_hits, requests, tracing, writes
+from cacheguard.patches import compilers, models, querysets, quick_hits, requests, sampling, tracing, writes
 from cacheguard.patches.patching import Patch
 from cacheguard.reads.by_query import forget_analyses
 from cacheguard.recipes.plans import forget_plans
@@ -100,7 +100,7 @@ def install() -> None:
             shortcut.faults.append(f"Django {django.get_version()} has not been tested")
     for shortcut, skips in SKIPS.items():
         shortcut.skips += skips
-    for patch in (*patches(), *writes.patches(), *requests.patches()):
+    for patch in (*patches(), *writes.patches(), *requests.patches(), *sampling.patches()):
         patch.install()
     writes.connect_receivers()
     tracing.install()

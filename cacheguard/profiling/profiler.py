@@ -1,4 +1,4 @@
-"""Counts and times each shape of query that reaches the database, and samples a few reads of each.
+"""Counts and times each shape of query that reaches the database, and samples a few calls of each.
 
 A cache hit never comes here. A query pays for a dictionary lookup and a checksum, and Redis is called only
 from a background thread.
@@ -8,6 +8,8 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
+from datetime import datetime
 from functools import lru_cache
 from time import monotonic
 from zlib import crc32
@@ -19,31 +21,28 @@ from cacheguard.databases.process import current
 from cacheguard.databases.test_runner import tests
 from cacheguard.dependencies import part_of
 from cacheguard.profiling import samples
-from cacheguard.profiling.callers import caller
-from cacheguard.profiling.samples import (
-    CALLER,
-    CALLS,
-    DROPPED,
-    FOLLOWED,
-    MICROSECONDS,
-    REFUSED,
-    UNCHANGED,
-    Select,
-    Subject,
-    Write,
-)
-from cacheguard.profiling.shadow import Footprint, changes_since_last_read
+from cacheguard.profiling.callers import caller, is_migrating
+from cacheguard.profiling.samples import CALLER, CALLS, DROPPED, MICROSECONDS, MISS, REFUSED, SAMPLED, Subject
+from cacheguard.profiling.shadow import Footprint, Forecast, changes_since_last_read
 from cacheguard.profiling.unobserved import is_observed
+from cacheguard.reasons import Reason, in_words
 
 REPORT_EVERY = 5.0
-# Between two reports: how many subjects are counted, and how many reads of each are all sampled.
+# Between two reports: how many subjects are counted, and how many calls of each are all sampled.
 MAX_SUBJECTS = 500
 ALWAYS_SAMPLED = 4
+# The same for all pages together.
+PAGES_ALWAYS_SAMPLED = 32
 # Sampled reads that wait for the background thread, how many it takes at once, and the slots of each.
 MAX_WAITING = 256
 BATCH = 32
 MAX_SLOTS_FOLLOWED = 200
 MAX_SQL_EXAMINED = 20_000
+
+_OUTAGES = frozenset({Reason.REDIS_AWAY, Reason.NEW_PRIMARY, Reason.NOT_AUDITED, Reason.DATABASE_DOWN})
+
+# While a page is sampled: the seconds of each SELECT that a reuse of its output would have to run again.
+unserved_selects: ContextVar[list[float] | None] = ContextVar("cacheguard_unserved", default=None)
 
 _without_values = lru_cache(maxsize=512)(samples.without_values)
 
@@ -54,7 +53,8 @@ class Profiler:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._counts: dict[Subject, Counter[str]] = defaultdict(Counter)
-        self._waiting: deque[tuple[Select, Footprint, int]] = deque(maxlen=MAX_WAITING)
+        self._waiting: deque[tuple[Subject, Forecast, int]] = deque(maxlen=MAX_WAITING)
+        self._pages = 0
         self._following = threading.Lock()
         self._reported = monotonic()
         self._loop = Loop("profiler", self._step, REPORT_EVERY)
@@ -70,16 +70,26 @@ class Profiler:
         counts[MICROSECONDS] += int(seconds * 1e6)
         return counts
 
-    def follow(self, select: Select, footprint: Footprint, weight: int) -> None:
-        if len(footprint.depends_on) <= MAX_SLOTS_FOLLOWED:
-            self._waiting.append((select, footprint, weight))
-            if footprint.stamp is None:  # its slots have to be looked at before they are written again
+    def has_counted(self, subject: Subject) -> bool:
+        return subject in self._counts
+
+    def weight_of_page(self, url: object) -> int:
+        """Count a page that is about to be made. Return how many it stands for, or 0 if it is no sample."""
+        self._pages += 1
+        return _weight_if_chosen(url, self._pages, PAGES_ALWAYS_SAMPLED)
+
+    def follow(self, shape: Subject, forecast: Forecast, weight: int) -> None:
+        if len(forecast.footprint.depends_on) <= MAX_SLOTS_FOLLOWED:
+            self._waiting.append((shape, forecast, weight))
+            # Without a stamp, its slots have to be looked at before they are written again.
+            if forecast.footprint.stamp is None or len(self._waiting) >= MAX_WAITING // 2:
                 self._loop.wake()
 
     def report(self) -> None:
         """Send the measurements to Redis. They are only samples, so an outage loses them."""
         self._follow_waiting()
         counted, self._counts, self._reported = self._counts, defaultdict(Counter), monotonic()
+        self._pages = 0
         if counted:
             with suppress(RedisAway):  # copied, since a query may still be adding to them
                 samples.store(self.runtime, {each: Counter(dict(n)) for each, n in counted.copy().items()})
@@ -98,12 +108,12 @@ class Profiler:
     def _follow_waiting(self) -> None:
         with self._following, suppress(RedisAway):
             while batch := [self._waiting.popleft() for _ in range(min(BATCH, len(self._waiting)))]:
-                changes = changes_since_last_read(self.runtime, [footprint for _, footprint, _ in batch])
-                for (select, _, weight), changed in zip(batch, changes, strict=True):
-                    counts = self._counts[select]
-                    counts[FOLLOWED] += weight
-                    if changed == []:
-                        counts[UNCHANGED] += weight
+                changes = changes_since_last_read(self.runtime, [each.footprint for _, each, _ in batch])
+                for (shape, forecast, weight), changed in zip(batch, changes, strict=True):
+                    counts = self._counts[shape]
+                    counts[SAMPLED] += weight
+                    if changed == [] and forecast.needs:
+                        counts[samples.saved_by(forecast.needs)] += weight
                     for part in _parts(changed or ()):
                         counts[DROPPED + part] += weight
 
@@ -112,9 +122,19 @@ def _parts(slots: Collection[str]) -> set[str]:
     return {"\n".join(part) for part in map(part_of, slots) if part}
 
 
-def _weight(calls: int) -> int:
+def _weight(calls: int, always: int) -> int:
     """Return how many calls a sample stands for: 1 at first, and doubling as the calls do."""
-    return 1 << ((calls - 1) // ALWAYS_SAMPLED).bit_length()
+    return 1 << ((calls - 1) // always).bit_length()
+
+
+def _weight_if_chosen(question: object, calls: int, always: int) -> int:
+    """Return the weight of a call that is sampled, and 0 for any other.
+
+    The more calls there are, the fewer questions are sampled. Choosing by a checksum keeps every call that
+    asks one of those, in every process, which is what a hit rate has to be measured on.
+    """
+    weight = _weight(calls, always)
+    return 0 if weight > 1 and crc32(repr(question).encode(errors="replace")) % weight else weight
 
 
 _profilers: list[Profiler] = []
@@ -138,40 +158,48 @@ def note_select(
     reason: str,
     culprit: str = "",
     footprint: Callable[[], Footprint] | None = None,
+    forecast: Callable[[], Forecast] | None = None,
 ) -> None:
     """Count a SELECT that the database has answered.
 
-    `footprint` is given for a miss, and for a read that only `serve=False` kept from the cache. It is called
-    for sampled reads alone, and raises `Unserved` if the read would not have been served anyway.
+    A miss has a `footprint`, and a bypass a `forecast`, which raises `Unserved` if no change would help.
+    They are called for sampled reads alone.
     """
     if not is_observed.get() or (active := profiler()) is None:
         return
-    select = Select(model, _without_values(sql[:MAX_SQL_EXAMINED]), str(reason), culprit)
-    if (counts := active.count(select, seconds)) is None:
+    if reason != MISS and (selects := unserved_selects.get()) is not None:
+        selects.append(seconds)
+    if reason in _OUTAGES:
+        active.count(samples.OUTAGE, seconds)
         return
-    # The more often a shape runs, the fewer of its parameters are sampled. Choosing by a checksum keeps every
-    # read of those, in every process, which is what a hit rate has to be measured on.
-    weight = _weight(counts[CALLS])
-    if weight > 1 and crc32(repr(params[:8]).encode(errors="replace")) % weight:
+    shape = samples.QueryShape(model, _without_values(sql[:MAX_SQL_EXAMINED]), str(reason), culprit)
+    if (counts := active.count(shape, seconds)) is None:
+        return
+    question = [each for each in params[:8] if type(each) is not datetime]  # which may be the current time
+    if not (weight := _weight_if_chosen(question, counts[CALLS], ALWAYS_SAMPLED)):
         return
     counts[CALLER + caller()] += weight
-    if footprint is not None:
-        try:
-            active.follow(select, footprint(), weight)
-        except Unserved as unserved:
-            counts[f"{REFUSED}{unserved.reason}\n{unserved.culprit}"] += weight
-        except Exception as error:  # with serving switched off, no fault of the read path may fail a query
-            active.runtime.warn(f"A query on {model} is left out of the forecast: {type(error).__name__}.")
+    try:
+        if forecast is not None:
+            active.follow(shape, forecast(), weight)
+        elif footprint is not None:
+            active.follow(shape, Forecast((), footprint()), weight)
+    except Unserved as unserved:
+        counts[SAMPLED] += weight
+        counts[REFUSED + in_words(unserved.reason, unserved.culprit)] += weight
+    except Exception as error:  # the query has had its answer, and no fault of ours may fail it now
+        active.runtime.warn(f"A query on {model} is left out of the forecast: {type(error).__name__}.")
 
 
 def note_commit(models: Collection[str], slots: Collection[str], seconds: float) -> None:
     """Count a commit that wrote these models and locked these slots. `seconds` is what that added to it."""
-    if (active := profiler()) is None:
+    if not models or (active := profiler()) is None:
         return
-    for model in models:
-        counts = active.count(Write(model), seconds / len(models))
-        if counts is not None and counts[CALLS] % (weight := _weight(counts[CALLS])) == 0:
-            line = caller()
-            for part in _parts(slots):
-                counts[f"{CALLER}{part}\n{line}"] += weight
-            slots = ()  # they are those of all the models
+    commits = samples.Commits(tuple(sorted(set(models))))
+    if not active.has_counted(commits) and is_migrating():  # which says nothing of the site's traffic
+        return
+    counts = active.count(commits, seconds)
+    if counts is not None and counts[CALLS] % (weight := _weight(counts[CALLS], ALWAYS_SAMPLED)) == 0:
+        line = caller()
+        for part in _parts(slots):
+            counts[f"{CALLER}{part}\n{line}"] += weight

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from hashlib import blake2b
 from time import time
+from typing import NamedTuple
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Struct, json, msgpack
 
 from cacheguard.core.client.node import Command
 from cacheguard.core.runtime import Runtime
@@ -28,7 +30,7 @@ _LIST = re.compile(r"%s(?:, %s)+|\(%s\)(?:, \(%s\))+")
 _COLUMNS = re.compile(r'(["`]\w+["`])\.["`]\w+["`](?:, \1\.["`]\w+["`]){3,}')
 
 
-class Select(Struct, frozen=True, tag=True, array_like=True):
+class QueryShape(Struct, frozen=True, tag=True, array_like=True):
     """A shape of query that went to the database, and why it did."""
 
     model: str
@@ -37,22 +39,74 @@ class Select(Struct, frozen=True, tag=True, array_like=True):
     culprit: str
 
 
-class Write(Struct, frozen=True, tag=True, array_like=True):
-    """The commits that wrote one model."""
+class Commits(Struct, frozen=True, tag=True, array_like=True):
+    """The commits that wrote just these models."""
 
-    model: str
+    models: tuple[str, ...]
 
 
-Subject = Select | Write
+class PageViews(Struct, frozen=True, tag=True, array_like=True):
+    """The GETs that one view answered."""
+
+    view: str
+
+
+Subject = QueryShape | Commits | PageViews
 Samples = Mapping[Subject, Counter[str]]
+# Stands for all queries that ran because the cache was away. Their shapes would crowd out the others.
+OUTAGE = QueryShape("", "", "outage", "")
+MISS = "miss"
 
 # The names of a subject's counts. These two are exact.
 CALLS, MICROSECONDS = "calls", "microseconds"
-# The others count samples, each of which stands for the calls that were passed over for it: the reads whose
-# answer was followed, and those that found it unchanged since the read before.
-FOLLOWED, UNCHANGED = "followed", "unchanged"
-# These start a name that goes on with a line of code, a reason for a bypass, or the written part of a table.
-CALLER, REFUSED, DROPPED = "at ", "refused ", "dropped "
+# The others add up samples, each weighted by the calls that were passed over for it. A page's is also
+# weighted by its time. This one counts them all, so that any other can be read as a share of it.
+SAMPLED = "sampled"
+# These start a name that goes on with a line of code, what keeps the call from being cached, the written
+# part of a table that caused a miss, or the needs that would have made it a hit.
+CALLER, REFUSED, DROPPED, SAVED = "at ", "refused ", "dropped ", "saved "
+
+
+class Remedy(StrEnum):
+    """A kind of change that a site can make. `operations/fixes.py` puts each into words."""
+
+    SERVE = "serve"
+    GUARD = "guard"
+    UNGUARD = "unguard"
+    QUERIES = "queries"
+    MAX_ROWS = "max_rows"
+    SESSIONS = "sessions"
+    DETERMINISTIC = "deterministic"
+    DATABASES = "databases"
+    TRIGGERS = "triggers"
+    SHORTCUT = "shortcut"
+    UNCACHED = "uncached"
+    NOW = "now"
+    RAW_SQL = "raw SQL"
+    PAGES = "pages"
+    FRAGMENT = "fragment"
+
+
+class Need(NamedTuple):
+    """One change that has to be made before a call can be a hit."""
+
+    remedy: Remedy
+    # What it is made to: a model's label, a class's path, a line of code and so on.
+    name: str = ""
+    amount: int = 0
+
+
+def saved_by(needs: Iterable[Need]) -> str:
+    """Return the name under which the hits that these needs would bring are counted."""
+    return SAVED + json.encode(sorted(needs), enc_hook=str.__str__).decode()  # a name may be a SafeString
+
+
+def needs_in(name: str) -> frozenset[Need] | None:
+    """Read what follows `SAVED` in a name. Return None for needs that only another release knows."""
+    try:
+        return json.decode(name, type=frozenset[Need])
+    except DecodeError:
+        return None
 
 
 def without_values(sql: str) -> str:

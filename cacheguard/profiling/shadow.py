@@ -5,12 +5,13 @@ all the same at the next read, the cache had the answer, or would have had it. I
 differ say which write dropped it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
 from cacheguard.core.client.node import Command
 from cacheguard.core.runtime import Runtime
+from cacheguard.profiling.samples import Need
 
 # Answers that are followed at once. A newcomer takes the place of the one that it collides with.
 PLACES = 2**16
@@ -27,6 +28,13 @@ class Footprint(NamedTuple):
     depends_on: Sequence[str]
     # Their values, if the read has them already, as a miss does.
     stamp: Sequence[str] | None = None
+
+
+class Forecast(NamedTuple):
+    """What would have to change for a read to be cached, and where it would be then."""
+
+    needs: Collection[Need]
+    footprint: Footprint
 
 
 def changes_since_last_read(runtime: Runtime, footprints: Sequence[Footprint]) -> list[list[str] | None]:

@@ -34,6 +34,6 @@ def _choose(cached: CachedModel, select: Select) -> Plan:
     return result
 
 
-def forecast(select: Select, alias: str) -> Footprint:
+def footprint_if_served(select: Select, alias: str) -> Footprint:
     """Return where the answer would be cached but for `serve=False`, or raise why it would not be."""
     return _choose(admitted(select.model, alias, None)[0], select).footprint()

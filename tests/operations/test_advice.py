@@ -1,33 +1,80 @@
-"""Advice from real queries: measured by the profiler, carried through Redis, and printed by the command."""
+"""Advice from real queries. Each kind is followed, and has to save what it said."""
 
 import inspect
 from collections import Counter
+from importlib import import_module
+from uuid import uuid4
 
 import pytest
-from django.contrib.sessions.models import Session
-from django.db.models import Value
+from django.contrib.auth.models import Group, User
+from django.core import checks
+from django.core.management import call_command
+from django.db import connection, transaction
+from django.db.migrations.recorder import MigrationRecorder
+from django.db.models import Func, Value
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
+from django.db.models.signals import post_migrate
+from django.shortcuts import render
 from django.template import Context, Engine
+from django.test import Client
+from django.urls import path
+from django.utils import timezone
+from django.views.generic import ListView
 from pytest_django.asserts import assertContains, assertNotContains
 
+from cacheguard import explain, shortcuts
+from cacheguard.databases import installation
+from cacheguard.patches import sampling
 from cacheguard.profiling import profiler as profiling
 from cacheguard.profiling import samples
-from cacheguard.profiling.samples import Select
+from cacheguard.profiling.samples import Need, QueryShape, Remedy
+from cacheguard.profiling.unobserved import unobserved
 from shop.models import Category, Offer, Order, Product
-from tests.app.models import Item
+from tests.app.models import Item, Sale
+from tests.computed.support import PAGES
 from tests.helpers import PATIENT, keep_in_memory, queries, runtime
+from tests.schema.support import audit, database
 from tools.servers import wait_until
 
 once = pytest.mark.once
 
 ADVICE = "/admin/cacheguard/dashboard/advice/"
+TIMES = 6
+TEMPLATES = {
+    "page.html": "{% for product in products %}{% include 'card.html' %}{% endfor %}",
+    "card.html": "{% firstof product.name as name %}{{ name }} {{ product.category.name }} {% csrf_token %}",
+    "orders.html": "",
+}
+
+
+class Lowered(Func):
+    template = "LOWER(%(expressions)s)"
+
+
+def cards(request):
+    if "count" in request.GET:
+        Item.objects.update(stock=1)
+    return render(request, "page.html", {"products": Product.objects.all()})
+
+
+class Orders(ListView):
+    queryset, paginate_by, template_name = Order.objects.order_by("pk"), 5, "orders.html"
+
+
+urlpatterns = [path("cards/", cards), path("orders/", Orders.as_view())]
+
+
+@pytest.fixture(autouse=True)
+def _every_call_is_sampled(long_trust, monkeypatch):
+    monkeypatch.setattr(profiling, "ALWAYS_SAMPLED", 100)
 
 
 @pytest.fixture
 def advise(cacheguard):
     def run():
-        profiling.profiler().report()
-        return cacheguard("advise", "--json", "--limit=100").json
+        settle()
+        return cacheguard("advise", "--json").json
 
     return run
 
@@ -36,6 +83,70 @@ def advise(cacheguard):
 def lamp(serving):
     category = Category.objects.create(name="Lighting", slug="lighting")
     return Product.objects.create(pk=7, category=category, name="Lamp", slug="lamp", price=1, stock=500)
+
+
+@pytest.fixture
+def follow(advise, settings):
+    """Runs some traffic, follows the only advice, and checks its saving. Returns the advice."""
+
+    def run(traffic, by_hand=None, traffic_after=None):
+        before = selects(traffic)
+        (change,) = (each for each in advise()["changes"] if each["queries"])
+        paste(change, settings)
+        if by_hand:
+            by_hand()
+        assert before - selects(traffic_after or traffic) == change["queries"] > 0
+        return change
+
+    return run
+
+
+@pytest.fixture
+def site(settings, lamp, monkeypatch):
+    """Returns a function that sets the site's templates."""
+
+    def use(**changed):
+        loader = (
+            "django.template.loaders.locmem.Loader",
+            TEMPLATES | {f"{n}.html": t for n, t in changed.items()},
+        )
+        options = {"loaders": [("django.template.loaders.cached.Loader", [loader])]}
+        settings.TEMPLATES = [{"BACKEND": settings.TEMPLATES[0]["BACKEND"], "OPTIONS": options}]
+
+    settings.ROOT_URLCONF = __name__
+    monkeypatch.setattr(sampling, "SHORTEST_TEMPLATE", 0)
+    sampling._kept.clear()
+    use()
+    return use
+
+
+@pytest.fixture
+def without_triggers(serving):
+    """The tables that a test guards need none, so that it leaves the database as it found it."""
+    return PATIENT | {"TRIGGERS": False}
+
+
+def paste(change, settings):
+    pasted = {}
+    exec(change["paste"], {}, pasted)
+    assert pasted == change["settings"]
+    for name, value in pasted.items():
+        setattr(settings, name, settings.CACHEGUARD | value if name == "CACHEGUARD" else value)
+    assert [each for each in checks.run_checks() if each.is_serious()] == []
+
+
+def selects(traffic):
+    """Return how many times the site's own tables are read while the traffic is repeated."""
+    with queries() as seen:
+        for _ in range(TIMES):
+            traffic()
+    tables = ("shop_", "app_", "auth_", "django_session")
+    return sum(
+        sql.startswith("SELECT")
+        and sql.rpartition(" FROM ")[2][1:].startswith(tables)
+        and "(SELECT M" not in sql
+        for sql in seen
+    )
 
 
 def here():
@@ -52,41 +163,294 @@ def settle():
     profiling.profiler().report()
 
 
-def test_each_costly_query_has_its_count_its_caller_and_its_fix(advise):
-    for number in range(1, 21):
-        line = list(Order.objects.filter(pk__in=range(number))[number : number + 5]) or here()
-        list(Item.objects.filter(name="s3cret"))
-    list(Offer.objects.filter(ends_at__gt=Now()))
-    Session.objects.exists()
-    found = advise()["queries"]
-    assert "cached_db" in only(found, model="sessions.Session")["fix"]
-    orders = only(found, model="shop.Order")
-    assert (orders["calls"], orders["callers"], orders["seconds"] > 0) == (20, [line], True)
-    assert "Guard shop.Order" in orders["fix"]
-    assert "Turn on `queries` for app.Item" in only(found, model="app.Item")["fix"]
-    assert "Now() is not deterministic" in only(found, model="shop.Offer")["fix"]
-    assert found == sorted(found, key=lambda each: -each["seconds"])
+def test_guarding_is_advised_with_all_else_that_the_query_needs(follow, advise, settings, without_triggers):
+    settings.CACHEGUARD = without_triggers
+    change = follow(lambda: list(User.objects.filter(groups__name="staff", last_login__lt=timezone.now())))
+    assert change["settings"]["CACHEGUARD"]["MODELS"] == {
+        "auth.Group": {"queries": True},
+        "auth.User": {"queries": True},
+    }
+    assert advise()["changes"] == []
 
 
 @once
-def test_a_listing_that_is_too_long_is_told_of_its_limit_after_the_first_read_too(advise, lamp, settings):
+def test_turning_queries_on_keeps_the_models_other_options(follow, settings):
+    settings.CACHEGUARD = PATIENT | {"MODELS": {"app.Item": {"wait": 7}}}
+    change = follow(lambda: list(Item.objects.filter(name="lamp")))
+    assert change["paste"] == 'CACHEGUARD = {"MODELS": {"app.Item": {"wait": 7, "queries": True}}}'
+
+
+@once
+def test_vouching_for_a_function_saves_what_it_said(follow, lamp):
+    change = follow(lambda: list(Product.objects.annotate(low=Lowered("name"))))
+    assert change["settings"] == {"CACHEGUARD": {"DETERMINISTIC": [f"{__name__}.Lowered"]}}
+
+
+@once
+def test_raising_max_rows_saves_what_it_said(advise, lamp, settings):
     Category.objects.create(name="Chairs", slug="chairs")
-    settings.CACHEGUARD = {**settings.CACHEGUARD, "MAX_ROWS": 1}
-    for _ in range(3):
-        list(Category.objects.all())
-    found = [each for each in advise()["queries"] if each["model"] == "shop.Category"]
-    fixes = {each["reason"]: each["fix"] for each in found}
-    assert "`max_rows`" in fixes["uncacheable value"]
+    settings.CACHEGUARD = PATIENT | {"MAX_ROWS": 1}
+    list(Category.objects.all())  # which finds out that it is too long
+    before = selects(lambda: list(Category.objects.all()))
+    (change,) = advise()["changes"]
+    paste(change, settings)
+    call_command("cacheguard", "invalidate", "shop.Category", verbosity=0)
+    assert before - selects(lambda: list(Category.objects.all())) == change["queries"] == TIMES - 1
+
+
+@once
+def test_cached_sessions_save_what_they_said(follow, client, settings):
+    key = client.session.session_key
+    change = follow(lambda: import_module(settings.SESSION_ENGINE).SessionStore(key).load())
+    assert change["paste"].startswith("SESSION_ENGINE")
+
+
+@once
+@pytest.mark.parametrize(
+    ("word", "before", "after"),
+    [
+        ("uncached()", lambda: list(Offer.objects.uncached()), lambda: list(Offer.objects.all())),
+        (
+            "Now()",
+            lambda: list(Offer.objects.filter(ends_at__gt=Now())),
+            lambda: list(Offer.objects.filter(ends_at__gt=timezone.now())),
+        ),
+        (
+            "raw SQL",
+            lambda: list(Offer.objects.annotate(one=RawSQL("1", ()))),
+            lambda: list(Offer.objects.annotate(one=Value(1))),
+        ),
+    ],
+)
+def test_changing_a_line_of_the_sites_own_saves_what_it_said(follow, word, before, after):
+    action = follow(before, traffic_after=after)["action"]
+    assert word in action
+    assert f"tests/operations/test_advice.py:{before.__code__.co_firstlineno}" in action
+
+
+def test_installing_missing_triggers_saves_what_it_said(follow, cacheguard, monkeypatch):
+    def install():
+        assert cacheguard("triggers", "--database", "default").status == 0
+        database()._refused.clear()  # as it is after a moment
+        audit()
+
+    monkeypatch.setattr("cacheguard.databases.database.REFUSAL_LIFE", 600)
+    installation.uninstall(connection)
+    database().needs_triggers = True
+    audit()
+    try:
+        with unobserved():
+            list(Offer.objects.all())  # which finds that they are missing
+        change = follow(lambda: list(Offer.objects.all()), install)
+    finally:
+        installation.install(connection)
+    assert "`manage.py cacheguard triggers --database default`" in change["action"]
+
+
+@once
+def test_a_patch_that_switches_serving_off_is_named_with_what_it_costs(follow, monkeypatch):
+    monkeypatch.setattr(shortcuts.SERVING, "faults", ["tenancy has patched SQLCompiler.as_sql"])
+    shortcuts.review()
+    try:
+        change = follow(
+            lambda: list(Offer.objects.all()), lambda: shortcuts.SERVING.faults.clear() or shortcuts.review()
+        )
+    finally:
+        shortcuts.SERVING.faults.clear()
+        shortcuts.review()
+    assert "tenancy has patched" in change["action"]
+
+
+def test_turning_serving_on_saves_what_it_said_despite_writes(advise, lamp, settings, redis_server):
+    turns = iter(range(1000))
+
+    def traffic():
+        Product.objects.filter(price__gt=3).count()
+        Category.objects.get(pk=lamp.category_id)
+        settle()
+        if (turn := next(turns)) % 3 == 0:
+            Product.objects.filter(pk=7).update(price=turn + 2)
+
+    settings.CACHEGUARD = PATIENT | {"SERVE": False}
+    redis_server.client().flushall()
+    before = selects(traffic)
+    (change,) = advise()["changes"]
+    paste(change, settings)
+    assert before - selects(traffic) == change["queries"] == 3 + 5
+
+
+@once
+def test_nothing_is_advised_that_would_save_nothing_or_cannot_be_applied(
+    advise, admin_client, settings, lamp
+):
+    settings.CACHEGUARD = PATIENT | {"MODELS": {"auth.Group": None}}
+    settings.SESSION_CACHE_ALIAS = "not shared"
+    package = {"__name__": "package.views", "Offer": Offer, "Now": Now}
+    in_package = compile(
+        "list(Offer.objects.filter(ends_at__gt=Now()))", "/site-packages/package/views.py", "exec"
+    )
+    for number in range(TIMES):
+        admin_client.get("/admin/auth/user/")
+        Order.objects.filter(pk=number).exists()  # never the same question
+        Sale.objects.create(item=Item.objects.create())
+        Sale.objects.count()  # never the same answer
+        list(MigrationRecorder(connection).migration_qs.all())
+        list(Group.objects.all())
+        list(Order.objects.order_by("?"))
+        with transaction.atomic():
+            list(Order.objects.select_for_update())
+        line = exec(in_package, package) or here()
+    found = advise()
+    assert found["changes"] == []
+    assert only(found["queries"], name="shop.Offer")["callers"] == [f"{line} via package/views.py:1"]
+    assert {each["reason"] for each in found["queries"] if each["name"] == "auth.User"} == {"admin"}
+
+
+@once
+def test_a_model_that_is_only_written_is_better_left_unguarded(advise, lamp, settings):
+    def commits():
+        for price in range(2, 14):
+            Item.objects.create()
+            Product.objects.filter(pk=7).update(price=price)
+            with transaction.atomic():  # this one would cost the same
+                Category.objects.create(name=price, slug=uuid4().hex)
+                Product.objects.filter(pk=7).update(price=price + 20)
+        settle()
+        return {
+            each.models
+            for each in samples.load(runtime(), since=int(timezone.now().timestamp()) - 300)
+            if type(each) is samples.Commits
+        }
+
+    Product.objects.get(pk=7)
+    runtime().stats.counts["shop.Product", "memory"] += 10**6
+    assert ("app.Item",) in commits()
+    wait_until(lambda: "1,000,0" in advise()["summary"], "the counts")
+    (change,) = advise()["changes"]
+    assert change["settings"] == {"CACHEGUARD": {"MODELS": {"app.Item": None}}}
+    paste(change, settings)
+    runtime().link.pipeline(runtime().fleet, [("FLUSHALL",)])
+    assert ("app.Item",) not in commits()
+
+
+@once
+def test_what_migrate_writes_is_no_traffic(advise):
+    def fill(sender, **_):
+        for _ in range(3):
+            Item.objects.create()
+
+    post_migrate.connect(fill)
+    try:
+        call_command("migrate", verbosity=0)
+    finally:
+        post_migrate.disconnect(fill)
+    assert Item.objects.count() >= 10
+    assert [each for each in advise()["changes"] if "app.Item" in each["action"]] == []
+
+
+def reuses(url):
+    with explain() as reads:
+        for _ in range(TIMES):
+            Client().get(url)
+    return sum(read.tier == "reused" for read in reads)
+
+
+@once
+def test_the_page_middleware_is_advised_for_the_views_that_it_then_reuses(advise, site, settings):
+    assert reuses("/cards/") == 0
+    change = only(advise()["changes"], paste="")
+    assert (PAGES in change["action"], change["places"]) == (True, [f"{__name__}.cards"])
+    settings.MIDDLEWARE = [PAGES, *settings.MIDDLEWARE]
+    assert reuses("/cards/") == TIMES - 2
+    assert [each for each in advise()["changes"] if PAGES in each["action"]] == []
+
+
+@once
+@pytest.mark.parametrize("middleware", [[], [PAGES]])
+def test_a_page_that_writes_is_told_why_and_which_template_to_reuse(advise, site, settings, middleware):
+    settings.MIDDLEWARE = [*middleware, *settings.MIDDLEWARE]
+    site(page="{% extends 'frame.html' %}", frame=TEMPLATES["page.html"])
+    assert reuses("/cards/?count") == 0
+    wait_until(lambda: advise()["blocks"], "the counts")
+    (block,) = advise()["blocks"]
+    assert (block["name"], block["reason"]) == (f"page {__name__}.cards", "write: app_item")
+    assert block["callers"] == [f"tests/operations/test_advice.py:{cards.__code__.co_firstlineno + 2}"]
+    (change,) = advise()["changes"]
+    assert "card.html" in change["action"]
+    card = change["paste"].replace("...", TEMPLATES["card.html"])
+    site(page="{% extends 'frame.html' %}", frame=TEMPLATES["page.html"], card=card)
+    assert reuses("/cards/?count") == TIMES - 2
+
+
+@once
+def test_a_page_that_differs_each_time_is_not_advised(advise, site):
+    site(card="{% now 'U u' %}")
+    reuses("/cards/")
+    assert advise()["changes"] == []
+
+
+@once
+def test_a_query_of_djangos_own_is_traced_to_its_view_and_not_to_a_wrapper(advise, site, client):
+    client.get("/orders/")
+    (caller,) = only(advise()["queries"], name="shop.Order")["callers"]
+    assert caller.startswith(f"{__name__}.Orders via django/core/paginator.py:")
+
+
+@once
+def test_a_query_that_a_template_runs_is_traced_to_its_line(advise):
+    loader = "django.template.loaders.locmem.Loader", {"page.html": "\n{{ orders.count }}"}
+    Engine(loaders=[loader]).get_template("page.html").render(Context({"orders": Order.objects.all()}))
+    assert only(advise()["queries"], name="shop.Order")["callers"] == ["page.html:2"]
+
+
+def test_the_write_that_drops_results_is_named_with_its_caller(advise, lamp):
+    for price in range(2, 6):
+        Product.objects.filter(price__gt=3).count()
+        settle()
+        line = Product.objects.filter(pk=7).update(price=price) and here()
+        Product.objects.filter(pk=7).update(stock=price)
+    write = only(advise()["writes"], name="shop_product")
+    assert (write["reason"], write["calls"], write["callers"]) == ("updates of price", 3, [line])
+
+
+@once
+def test_an_outage_takes_one_sentence(advise):
+    for number in range(20):
+        profiling.note_select("app.Item", f"SELECT c{number}", (), 0.001, "redis away")
+    found = advise()
+    assert "20 went to the database while the cache was away" in found["summary"]
+    assert found["queries"] == []
+
+
+@once
+def test_three_hundred_models_fit_on_a_screen_with_the_best_first(cacheguard):
+    def counts(number):
+        saved = samples.saved_by([Need(Remedy.GUARD, f"big.Model{number}")])
+        return Counter(
+            {"calls": 9, "microseconds": 1000 * number, "sampled": 1, saved: 1, "at views.py:1": 1}
+        )
+
+    samples.store(
+        runtime(), {QueryShape(f"big.Model{n}", "SELECT", "", ""): counts(n) for n in range(1, 301)}
+    )
+    lines = cacheguard("advise").splitlines()
+    assert len(lines) < 20
+    assert lines[2].startswith("1. Guard big.Model300,")
+    assert "296 more" in lines[-1]
+    assert "300. Guard big.Model1," in cacheguard("advise", "--all")
 
 
 def test_no_value_reaches_redis_the_command_or_the_dashboard(advise, cacheguard, staff, redis_server):
-    list(Order.objects.annotate(note=Value("s3cret")).extra(where=["'s3cret''s' <> 'x' AND id <> 987654"]))
-    assert "<> ?" in only(advise()["queries"], model="shop.Order")["sql"]
+    for _ in range(2):
+        list(
+            Order.objects.annotate(note=Value("s3cret")).extra(where=["'s3cret''s' <> 'x' AND id <> 987654"])
+        )
+    assert "<> ?" in only(advise()["queries"], name="shop.Order")["sql"]
     redis = redis_server.client()
     stored = "".join(str(redis.hgetall(key)) for key in redis.scan_iter("*:profile:*"))
     page = staff("view_dashboard").get(ADVICE)
     assertContains(page, "Guard shop.Order")
-    for text in (stored, page.text, cacheguard("advise")):
+    for text in (stored, page.text, cacheguard("advise", "--all")):
         assert "shop_order" in text
         assert not any(value in text for value in ("s3cret", "987654"))
 
@@ -110,76 +474,20 @@ def test_a_shape_keeps_no_literal(sql, shape):
 
 
 @once
-def test_a_query_that_a_template_runs_is_traced_to_its_line(advise):
-    engine = Engine(
-        loaders=[("django.template.loaders.locmem.Loader", {"page.html": "\n{{ orders.count }}"})]
-    )
-    engine.get_template("page.html").render(Context({"orders": Order.objects.all()}))
-    assert only(advise()["queries"], model="shop.Order")["callers"] == ["page.html:2"]
-
-
-def test_a_model_that_is_only_written_stands_out_beside_one_that_is_read(advise, lamp):
-    for _ in range(50):
-        Category.objects.get(pk=lamp.category_id)
-    for pk in range(1, 6):
-        Item.objects.create(pk=pk)
-    wait_until(lambda: only(advise()["models"], model="shop.Category")["saved_queries"] == 49, "the counts")
-    models = advise()["models"]
-    item = only(models, model="app.Item")
-    assert (item["commits"], item["saved_seconds"], item["costs_more"]) == (5, 0, True)
-    assert only(models, model="shop.Category")["saved_seconds"] > 0
-
-
-def test_the_write_that_drops_results_is_named_with_its_caller(advise, lamp):
-    for price in range(2, 6):
-        Product.objects.filter(price__gt=3).count()
-        settle()
-        line = Product.objects.filter(pk=7).update(price=price) and here()
-        Product.objects.filter(pk=7).update(stock=price)
-    (write,) = advise()["writes"]
-    assert (write["write"], write["results"], write["callers"]) == (
-        "Updates of shop_product.price",
-        3,
-        [line],
-    )
-
-
-def test_the_forecast_counts_the_hits_that_serving_then_gives(advise, lamp, settings, redis_server):
-    def traffic():
-        with queries() as seen:
-            for turn in range(12):
-                Product.objects.filter(price__gt=3).count()
-                Category.objects.get(pk=lamp.category_id)
-                list(Offer.objects.filter(ends_at__gt=Now()))
-                settle()
-                if turn % 4 == 0:
-                    Product.objects.filter(pk=7).update(price=Product.objects.count() + turn + 1)
-        return sum(sql.startswith("SELECT") and "FOR UPDATE" not in sql for sql in seen)
-
-    settings.CACHEGUARD = PATIENT | {"SERVE": False}
-    redis_server.client().flushall()
-    unserved, found = traffic(), advise()
-    assert only(found["queries"], model="shop.Category")["forecast"] == 11 / 12
-    assert "Now() is not deterministic" in only(found["queries"], model="shop.Offer")["fix"]
-    assert only(found["models"], model="shop.Category")["is_forecast"]
-    settings.CACHEGUARD = PATIENT
-    assert found["forecast_queries"] == unserved - traffic() == 8 + 11 + 2
-
-
-@once
 def test_a_fault_in_the_forecast_fails_no_query(serving, caplog):
-    profiling.note_select("app.Item", "SELECT", (), 0, "not serving", footprint=lambda: 1 / 0)
+    profiling.note_select("app.Item", "SELECT", (), 0, "not serving", forecast=lambda: 1 / 0)
     assert "left out of the forecast: ZeroDivisionError" in caplog.text
 
 
 @once
 def test_a_busy_shape_is_counted_exactly_and_sampled_rarely(advise, monkeypatch):
     sampled = []
+    monkeypatch.setattr(profiling, "ALWAYS_SAMPLED", 4)
     monkeypatch.setattr(profiling, "REPORT_EVERY", 600)
     monkeypatch.setattr(profiling, "caller", lambda: sampled.append(1) or "")
     for pk in range(1000):
         Order.objects.filter(pk=pk).exists()
-    assert only(advise()["queries"], model="shop.Order")["calls"] == 1000
+    assert only(advise()["queries"], name="shop.Order")["calls"] == 1000
     assert len(sampled) < 40
 
 
@@ -205,7 +513,7 @@ def test_a_process_and_the_fleet_keep_a_bounded_number_of_shapes(serving, monkey
         settle()
         kept.append(len(samples.load(runtime(), since=3000)))
     assert kept == [5, 8, 8]
-    known = Select("app.Item", "SELECT c0_0", "uncached", "")
+    known = QueryShape("app.Item", "SELECT c0_0", "uncached", "")
     samples.store(runtime(), {known: Counter(calls=2)})
     assert samples.load(runtime(), since=3000)[known]["calls"] == 3
 

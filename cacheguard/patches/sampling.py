@@ -1,0 +1,198 @@
+"""Watches a sample of pages being made, to forecast what reusing them or their templates would save.
+
+Nothing is reused here, and the request and the context are left as they are. A page that is no sample pays
+for a checksum and a count, and each of its templates for one look at a context variable.
+"""
+
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Any
+
+from django.conf import settings
+from django.core.handlers.base import BaseHandler
+from django.template import Template
+from django.template.context import BaseContext
+from django.template.loader_tags import ExtendsNode
+
+from cacheguard.computed import holes
+from cacheguard.computed.blocks import Store, store
+from cacheguard.computed.calls import MAX_SELECTS
+from cacheguard.computed.causes import Cause, Why
+from cacheguard.computed.checks import PAGES
+from cacheguard.computed.fragments import ComputedNode
+from cacheguard.computed.pages import _why_not
+from cacheguard.computed.trace import Trace, running, under
+from cacheguard.memo import Memo
+from cacheguard.patches.patching import Patch
+from cacheguard.profiling.profiler import profiler, unserved_selects
+from cacheguard.profiling.samples import REFUSED, SAMPLED, Need, PageViews, Remedy, saved_by
+from cacheguard.reasons import in_words
+from cacheguard.shortcuts import COMPUTED
+
+# A quicker template gains nothing, since a hit has to key its variables.
+SHORTEST_TEMPLATE = 0.001
+MAX_OUTPUTS = 20_000
+# A site can't override the first kind without another form renderer, and the admin is never served.
+_DJANGOS_TEMPLATES = ("django/forms/", "admin/")
+
+# By the hash of a block, or of a block and its output: when that would have been kept.
+_kept: Memo[float] = Memo(MAX_OUTPUTS)
+
+
+def patches() -> Iterator[Patch]:
+    yield Patch(BaseHandler, "get_response", "self request", _respond, COMPUTED)
+    yield Patch(BaseHandler, "get_response_async", "self request", _respond_async, COMPUTED)
+    yield Patch(Template, "render", "self context", _render, COMPUTED)
+    yield Patch(BaseContext, "flatten", "", _flatten, COMPUTED)
+
+
+class _Listener(Trace):
+    """A trace that records no read. It only hears of whatever forbids keeping output."""
+
+    def __init__(self) -> None:
+        super().__init__(timeout=0, has_stand_ins=True, suspect=None)
+        self.is_recording = False
+
+    @property
+    def is_spent(self) -> bool:
+        return self.why_not is not None
+
+
+class _SampledPage:
+    def __init__(self, request: Any, found: Store) -> None:
+        self.request, self.timeout = request, found.project.computed_timeout
+        self.has_middleware = PAGES in (settings.MIDDLEWARE or ())
+        self.trace = _Listener()
+        self.selects: list[float] = []
+        self.flattened = 0
+        # The templates that would have been hits, but for those inside such a one, with the seconds saved.
+        self.templates: list[tuple[str, float]] = []
+
+    def would_be_hit(self, block: Hashable, visitor: Hashable, content: bytes) -> bool:
+        """As a real block, it is reused once two runs have agreed, and until its timeout."""
+        secret = str(dict.get(self.request.META, "CSRF_COOKIE", "")).encode()
+        parts = holes.cut(content, dict.fromkeys(holes.tokens_in(content, secret), "token"))
+        output, now = hash((block, visitor, parts)), perf_counter()
+        if (kept := _kept.get(output)) is not None and now - kept < self.timeout:
+            if _kept.get(hash(block)):
+                return True
+            _kept.put(hash(block), now)
+        _kept.put(output, now)
+        return False
+
+    def render(self, template: Any, render: Callable[[], str]) -> str:
+        trace, name = running(), str(template.name or "")
+        is_in_fragment = trace is not self.trace and not (
+            self.has_middleware and trace is not None and trace.parent is self.trace
+        )
+        before, self.trace.why_not = self.trace.why_not, None
+        inner, selects, flattened = len(self.templates), len(self.selects), self.flattened
+        began = perf_counter()
+        try:
+            text = render()
+        finally:
+            why_not, self.trace.why_not = self.trace.why_not, before or self.trace.why_not
+        saved = perf_counter() - began - sum(self.selects[selects:])
+        if (
+            saved >= SHORTEST_TEMPLATE
+            and name
+            and not (
+                is_in_fragment or why_not or self.flattened > flattened or name.startswith(_DJANGOS_TEMPLATES)
+            )
+            and not any(isinstance(node, ExtendsNode | ComputedNode) for node in template.nodelist)
+            and self.would_be_hit(name, None, text.encode(errors="replace"))
+        ):
+            self.templates[inner:] = [(name, saved)]
+        return text
+
+    def outcomes(self, response: Any, seconds: float) -> Iterator[tuple[str, float]]:
+        """Yield the names of counts, and the seconds to add to each."""
+        request = self.request
+        yield SAMPLED, seconds
+        if not self.has_middleware:  # which counts its own hits and reasons
+            cause = _why_not(request, response) or (
+                len(self.selects) > MAX_SELECTS and (Cause.TOO_MANY_READS, "")
+            )
+            if why := self.trace.why_not or (cause and Why(*cause)):
+                yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", seconds
+            elif self.would_be_hit(_url_of(request), _visitor_of(request), response.content):
+                yield saved_by([Need(Remedy.PAGES)]), seconds - sum(self.selects)
+                return
+        for name, saved in self.templates:
+            yield saved_by([Need(Remedy.FRAGMENT, name)]), saved
+
+
+_sampled: ContextVar[_SampledPage | None] = ContextVar("cacheguard_sampled_page", default=None)
+
+
+def _url_of(request: Any) -> Hashable:
+    return request.META.get("HTTP_HOST"), request.path, request.META.get("QUERY_STRING")
+
+
+def _visitor_of(request: Any) -> Hashable:
+    has_session = getattr(vars(request).get("session"), "accessed", False)
+    session = has_session and request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+    return session, request.META.get("HTTP_AUTHORIZATION")
+
+
+@contextmanager
+def _watching(request: Any) -> Iterator[list[Any]]:
+    """Yield a list, to which the caller adds the response."""
+    responses: list[Any] = []
+    active = profiler() if request.method == "GET" and running() is None else None
+    if (
+        active is None
+        or (found := store()) is None
+        or request.path_info.startswith(tuple(found.project.computed_exclude))
+    ):
+        yield responses
+        return
+    page = _SampledPage(request, found) if (weight := active.weight_of_page(_url_of(request))) else None
+    tokens = _sampled.set(page), unserved_selects.set(page.selects if page else None)
+    began = perf_counter()
+    try:
+        with under(page.trace if page else None):
+            yield responses
+    finally:
+        _sampled.reset(tokens[0])
+        unserved_selects.reset(tokens[1])
+    seconds, match = perf_counter() - began, request.resolver_match
+    if match is None or "admin" in match.app_names:  # a hit has no match
+        return
+    if (counts := active.count(PageViews(match._func_path), seconds)) is not None and page is not None:
+        try:
+            for name, amount in page.outcomes(responses[0], seconds):
+                counts[name] += int(amount * weight * 1e6)
+        except Exception as error:  # the page is made, and no fault of ours may fail it now
+            active.runtime.warn(f"{match._func_path} is left out of the forecast: {type(error).__name__}.")
+
+
+def _respond(
+    respond: Callable[..., object], handler: object, /, request: Any, *args: Any, **kwargs: Any
+) -> object:
+    with _watching(request) as responses:
+        responses.append(respond(handler, request, *args, **kwargs))
+    return responses[0]
+
+
+async def _respond_async(
+    respond: Callable[..., Awaitable[object]], handler: object, /, request: Any, *args: Any, **kwargs: Any
+) -> object:
+    with _watching(request) as responses:
+        responses.append(await respond(handler, request, *args, **kwargs))
+    return responses[0]
+
+
+def _render(render: Callable[..., str], template: Template, /, *args: object, **kwargs: object) -> str:
+    if (page := _sampled.get()) is None:
+        return render(template, *args, **kwargs)
+    return page.render(template, lambda: render(template, *args, **kwargs))
+
+
+def _flatten(flatten: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """A fragment that reads the whole context can't be keyed."""
+    if (page := _sampled.get()) is not None:
+        page.flattened += 1
+    return flatten(*args, **kwargs)
