@@ -159,6 +159,7 @@ def test_a_script_is_seen_at_once(items):
 
 
 @servers
+@pytest.mark.psycopg3
 def test_a_row_that_was_written_unseen_and_rolled_back_is_never_stored(restock, define):
     define_trigger(define, "AFTER INSERT", "app_sale", "UPDATE app_item SET stock = 3 WHERE id = 1")
     writes = [(1, lambda: run("SELECT restock(3)")), (1, lambda: Sale.objects.create(item_id=2))]
@@ -239,6 +240,7 @@ def test_a_table_with_a_conditional_rule_can_be_updated(items, define):
 
 
 @postgresql
+@pytest.mark.psycopg3
 def test_a_rule_that_another_program_has_just_made_fails_no_update(items, monkeypatch):
     set_stock(9)
     with monkeypatch.context() as patch:

@@ -105,6 +105,7 @@ def test_a_raw_write_returns_its_rows_and_its_cursor_can_be_used_again(items):
 
 
 @pytest.mark.databases("sqlite", "postgresql")
+@pytest.mark.psycopg3
 def test_the_cursor_that_execute_returns_has_the_rows_each_time(items):
     with transaction.atomic(), connection.cursor() as cursor:
         for value in range(3):
