@@ -23,7 +23,6 @@ class Nautobot(Site):
         return {
             "BENCH_SETUP": "nautobot:setup",
             "NAUTOBOT_CONFIG": str(config),
-            "NAUTOBOT_LOG_LEVEL": "CRITICAL",
             "NAUTOBOT_ROOT": str(folder),
         }
 

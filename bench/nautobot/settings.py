@@ -1,6 +1,7 @@
 """Nautobot's own settings, which keep much in the default cache. The environment names the system."""
 
 import json
+import logging
 import os
 
 from nautobot.core import settings as stock
@@ -9,6 +10,7 @@ from nautobot.core.settings import *  # noqa: F403
 from bench import contenders
 
 _given = json.loads(os.environ["BENCH_GIVEN"])
+logging.disable(logging.INFO)
 
 SECRET_KEY, ALLOWED_HOSTS, INSTALLATION_METRICS_ENABLED = "benchmark " * 5, ["testserver"], False
 DATABASES = {"default": _given["database"] | {"CONN_MAX_AGE": None}}
