@@ -265,6 +265,8 @@ class Tracker(Transactions):
         """Leave it to the triggers to name what the block writes. A table that has none is dropped whole."""
         is_alone = self._prepare_write(verb)
         unrecorded = [table for table in tables if not self._is_recorded(database, table)]
+        if not self._has_records and self.connection.vendor == "mysql":
+            database.triggers.own_records(self.connection)  # there, the list outlives earlier transactions
         with self._writing(is_alone):
             if is_alone:
                 execute_untracked(self.connection, self.vendor.begin)

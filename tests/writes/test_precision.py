@@ -207,7 +207,8 @@ def test_an_update_does_not_wait_for_a_locked_row_that_it_does_not_match(items):
         run(
             "SET lock_timeout = 1000"
             if connection.vendor == "postgresql"
-            else "SET innodb_lock_wait_timeout = 1"
+            # Under snapshot isolation, plain MariaDB waits too.
+            else "SET innodb_lock_wait_timeout = 1 /*M!101108 , innodb_snapshot_isolation = OFF */"
         )
         return Item.objects.filter(name="item 2").update(stock=4)
 

@@ -32,11 +32,11 @@ WORK = {
         (4, 2),
         (0, 2),
     ),
-    "update() by a filter": (lambda: Pet.objects.filter(name="b").update(name="c"), (2, 2), (5, 2), (0, 2)),
+    "update() by a filter": (lambda: Pet.objects.filter(name="b").update(name="c"), (2, 2), (8, 2), (0, 2)),
     "update() of no row": (lambda: Pet.objects.filter(pk=99).update(name="c"), (2, 0), (4, 0), (0, 0)),
     "delete() of an instance": (lambda: Pet(pk=12).delete(), (2, 2), (4, 2), (0, 2)),
-    "delete() by a filter": (lambda: Pet.objects.filter(name="c").delete(), (3, 2), (6, 2), (0, 2)),
-    "raw SQL": (lambda: run("UPDATE writes_pet SET name = 'raw' WHERE id = 3"), (5, 2), (5, 2), (0, 2)),
+    "delete() by a filter": (lambda: Pet.objects.filter(name="c").delete(), (3, 2), (9, 2), (0, 2)),
+    "raw SQL": (lambda: run("UPDATE writes_pet SET name = 'raw' WHERE id = 3"), (5, 2), (8, 2), (0, 2)),
     "ten saves in a transaction": (save_ten, (12, 2), (33, 2), (0, 2)),
 }
 
