@@ -36,6 +36,8 @@ def act(
         if action == "invalidate":
             dropped = "the chosen rows" if maintenance.invalidate(rows) else "every row"
             done = f"Invalidated {dropped} of {label}."
+            if typed_keys and (absent := typed_keys - rows.count()) > 0:
+                done += f" The database has no row for {absent:,} of the keys."
             later = " Redis is away, so this is recorded in the database until it is back."
             return Outcome(None, done + later if breaker.is_open else done)
         if action == "warm":

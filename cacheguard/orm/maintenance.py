@@ -74,11 +74,21 @@ def fill(cached: CachedModel, keys: Sequence[str]) -> int:
     return reading.fill(cached.rows, keys, cached.primary.loader(reading, with_pointers=True)) if keys else 0
 
 
+def _fill_pointers(cached: CachedModel, keys: Sequence[str]) -> None:
+    """A row that was cached already has not been loaded, and so has brought no pointers along."""
+    reading = ReadThrough(cached.runtime, cached.database.audit, timeout=cached.policy.wait)
+    rows = cached.primary.select(keys, {}) if keys and cached.uniques else []
+    for index in cached.uniques:
+        if unique_keys := [key for key in map(index.key_in, rows) if key is not None]:
+            reading.fill(index.source, unique_keys, index.load)
+
+
 def warm(queryset: QuerySet[Model], progress: Callable[[int], object] | None = None) -> int:
     warmed = 0
     with reaching(queryset) as cached:
         for keys in primary_keys(queryset):
-            warmed += fill(cached, keys_of(cached, keys))
+            warmed += fill(cached, row_keys := keys_of(cached, keys))
+            _fill_pointers(cached, row_keys)
             if progress:
                 progress(len(keys))
     return warmed

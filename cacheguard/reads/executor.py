@@ -16,6 +16,7 @@ from cacheguard.core.slots.source import Value
 from cacheguard.core.trace import tracing
 from cacheguard.reads import fallbacks, instants
 from cacheguard.reads.admission import Admission
+from cacheguard.reads.by_key import RowLookup
 from cacheguard.reads.explain import Tier
 from cacheguard.reads.fallbacks import DATABASE_DOWN
 from cacheguard.reads.plans import Answer, Loaded, Plan
@@ -79,6 +80,8 @@ def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replic
         admission.refuse_waiting(plan.tables)
     if (rows := recall(cached, plan.key, admission, plan.instants)) is not None:
         report(plan, "memory", "memory")
+        if not rows and isinstance(plan, RowLookup):
+            cached.runtime.stats.counts[cached.label, "sentinel"] += 1
         return Served(rows, plan.selection, False, admission.stamp(began))
     may_lag = bool(policy.max_stale) and plan.may_be_stale and not admission.in_transaction
     if may_lag and (rows := fallbacks.within_max_stale(plan)) is not None:

@@ -108,7 +108,9 @@ def test_invalidate_drops_the_named_rows_or_all(cacheguard, pks, stocks):
 @once
 @pytest.mark.parametrize(("model", "dropped"), [("app.Item", "the chosen rows"), ("app.Tag", "every row")])
 def test_invalidate_says_when_a_key_drops_the_whole_table(cacheguard, model, dropped):
-    assert cacheguard("invalidate", model, 1) == f"Invalidated {dropped} of {model}.\n"
+    assert cacheguard("invalidate", model, 1) == (
+        f"Invalidated {dropped} of {model}. The database has no row for 1 of the keys.\n"
+    )
 
 
 def test_every_kind_of_key_can_be_typed(cacheguard):

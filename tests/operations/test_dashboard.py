@@ -324,3 +324,29 @@ def test_the_migration_matches_the_models_and_the_admin_passes_its_checks(capsys
     call_command("makemigrations", "cacheguard", dry_run=True)
     assert "No changes detected" in capsys.readouterr().out
     assert admin.site.check(None) == []
+
+
+@once
+def test_warming_a_cached_row_fills_the_pointer_of_its_slug(lamp):
+    read_lamp()
+    maintenance.warm(Product.objects.all())
+    assert cached(lambda: Product.objects.get(slug="s3cret")).pk == 7
+
+
+@once
+@pytest.mark.parametrize("lookup", [{"pk": 8}, {"slug": "none"}])
+def test_every_hit_of_a_missing_row_is_counted(lamp, lookup):
+    for _ in range(100):
+        with pytest.raises(Product.DoesNotExist):
+            Product.objects.get(**lookup)
+    assert runtime().stats.counts["shop.Product", "sentinel"] == 99
+
+
+@once
+def test_invalidating_a_key_that_has_no_row_says_so(staff, lamp):
+    client = staff("view_dashboard", "operate_cache")
+    messages = [
+        said(client.post(ACT, {"action": "invalidate", "model": "shop.Product", "pk": pk}, follow=True))
+        for pk in (7, 8)
+    ]
+    assert ["has no row for 1 of the keys" in each for each in messages] == [False, True]
