@@ -25,7 +25,7 @@ from cacheguard.computed import reads
 from cacheguard.computed.causes import Cause
 from cacheguard.computed.reads import ABSENT
 from cacheguard.computed.trace import Trace, running, under
-from cacheguard.databases.base.cursors import Call
+from cacheguard.databases.base.cursors import _FetchedCursor
 from cacheguard.patches import cursors
 from cacheguard.patches.patching import Patch
 from cacheguard.shortcuts import COMPUTED, Skipped
@@ -63,6 +63,20 @@ def install() -> None:
 # Django's cursor
 
 
+class _Replayed(_FetchedCursor):
+    """Gives rows in the driver's own kind of sequence. Django reads until it meets an empty one."""
+
+    def __init__(self, driver: Any, rows: Any) -> None:
+        super().__init__(driver, chain(rows, driver if len(rows) > reads.MAX_ROWS else ()), driver.rowcount)  # type: ignore[arg-type]
+        self._kind = type(rows)
+
+    def fetchmany(self, size: int | None = None) -> Any:
+        return self._kind(super().fetchmany(size))
+
+    def fetchall(self) -> Any:
+        return self._kind(super().fetchall())
+
+
 def execute(original: Method, cursor: CursorWrapper, sql: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
     trace = running()
     if trace is None or trace.is_spent or (type(sql) is str and reads.is_housekeeping(sql)):
@@ -70,20 +84,19 @@ def execute(original: Method, cursor: CursorWrapper, sql: Any, params: Any, *arg
     is_plain = type(sql) is str and not getattr(cursor.cursor, "name", None)  # or it is a server-side cursor
     if cause := reads.cause_against(sql) if is_plain else Cause.SQL:
         trace.refuse(cause, reads.table_in(sql) if type(sql) is str else "")
-    call = Call(cursor, original, sql, params)
     try:
-        call.result = original(cursor, sql, params, *args, **kwargs)
+        result = original(cursor, sql, params, *args, **kwargs)
         if trace.wants_reads():
+            driver = cursor.cursor
             with cursor.db.wrap_database_errors:
-                driver = cursor.cursor
-                rows = list(driver.fetchmany(reads.MAX_ROWS + 1))
-            rest = driver if len(rows) > reads.MAX_ROWS else ()
-            call.hand_back(chain(rows, rest), call.rowcount)  # type: ignore[arg-type]
+                rows = driver.fetchmany(reads.MAX_ROWS + 1)
+            cursor.cursor = _Replayed(driver, rows)
+            result = cursor.cursor if result is cursor.cursor._cursor else result
             trace.selected(cursor.db, sql, params, rows)
     except BaseException:
         trace.refuse(Cause.FAILED_READ)
         raise
-    return call.result
+    return result
 
 
 def execute_otherwise(original: Method, *args: Any, **kwargs: Any) -> Any:
