@@ -20,6 +20,7 @@ from cacheguard.profiling.samples import (
     MISS,
     OUTAGE,
     REFUSED,
+    REPEATED,
     SAMPLED,
     SAVED,
     Commits,
@@ -70,11 +71,11 @@ class Suggestion:
 
 @dataclass(frozen=True)
 class Cost:
-    """Time that went into a shape of query, a page that can't be reused, or the reloads after a write."""
+    """Time that went into a shape of query, output that is not reused, or the reloads after a write."""
 
     name: str
-    calls: int
-    # None for a computed block, whose runs are not timed.
+    # A template's runs are not counted, and a computed block's are not timed.
+    calls: int | None
     seconds: float | None
     reason: str
     callers: list[str]
@@ -87,6 +88,7 @@ class Advice:
     database_queries: int
     database_seconds: float
     changes: list[Suggestion]
+    templates: list[Cost]
     blocks: list[Cost]
     queries: list[Cost]
     writes: list[Cost]
@@ -94,6 +96,7 @@ class Advice:
     def costs(self) -> dict[str, list[Cost]]:
         """Return the lists that go with the changes, by their titles."""
         return {
+            "Templates whose output repeats, with the most that {% computed %} could save": self.templates,
             "Output that can't be reused": self.blocks,
             "Queries that cost the database most": self.queries,
             "Writes that made results load again": self.writes,
@@ -119,6 +122,7 @@ def advise(runtime: Runtime) -> Advice:
         spent[CALLS],
         _time(spent),
         changes=_suggestions(savings),
+        templates=_costliest(list(_repeating_templates(pages))),
         blocks=_costliest([*_unreusable_pages(pages), *_unreused_blocks(runtime)]),
         queries=_costliest([_cost_of(shape, counts) for shape, counts in shapes.items()]),
         writes=_costliest(list(_reloads(shapes, fleet.total(list(commits.values()))))),
@@ -144,7 +148,7 @@ def _most(places: Counter[str]) -> list[str]:
 
 
 def _costliest(costs: list[Cost]) -> list[Cost]:
-    return sorted(costs, key=lambda each: (each.seconds or 0, each.calls), reverse=True)[:MAX_LISTED]
+    return sorted(costs, key=lambda each: (each.seconds or 0, each.calls or 0), reverse=True)[:MAX_LISTED]
 
 
 def _forecasts(measured: Mapping[Any, Counter[str]]) -> Iterator[tuple[Needs, _Saving]]:
@@ -234,15 +238,26 @@ def _unreusable_pages(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]
 
 
 def _unreused_blocks(runtime: Runtime) -> Iterator[Cost]:
-    for label, buckets in fleet.history(
-        runtime, minutes=60, step=samples.BUCKET_SECONDS, blocks=True
-    ).items():
+    history = fleet.history(runtime, minutes=60, step=samples.BUCKET_SECONDS, blocks=True)
+    for label, buckets in history.items():
+        lines: dict[str, Counter[str]] = defaultdict(Counter)
         for name, calls in _named(fleet.total(buckets), "run:").items():
             cause, culprit, *_, line = name.split("|")
             if cause not in (Cause.STATUS, *_PASSING):
-                yield Cost(
-                    label.replace(":", " ", 1), calls, None, in_words(cause, culprit), [line] if line else []
-                )
+                lines[in_words(cause, culprit)][line] += calls
+        for reason, own in lines.items():
+            yield Cost(label.replace(":", " ", 1), own.total(), None, reason, _most(own))
+
+
+def _repeating_templates(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]:
+    """These promise no saving, since only a real block finds out whether its inputs can be keyed."""
+    views: dict[str, Counter[str]] = defaultdict(Counter)
+    for page, counts in pages.items():
+        for name, share in _shares(counts, REPEATED):
+            views[name][page.view] += round(share * counts[MICROSECONDS])
+    for name, own in views.items():
+        template, _, doubt = name.partition("\n")
+        yield Cost(template, None, own.total() / 1e6, doubt, _most(own))
 
 
 def _reloads(shapes: Shapes, committed: Counter[str]) -> Iterator[Cost]:

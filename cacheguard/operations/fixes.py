@@ -26,9 +26,7 @@ _SENTENCES = {
     Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
     Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",
     Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE.',
-    Remedy.FRAGMENT: "Reuse the template {names}. If it is a package's, override it among your own.",
 }
-_FRAGMENT = "{% load cacheguard %}{% computed %}{% with reused=True %} ... {% endwith %}{% endcomputed %}"
 # What each sets among a model's options. Raising a limit sets its amount.
 _MODEL_OPTIONS = {
     Remedy.SERVE: "serve",
@@ -78,7 +76,6 @@ def fix_for(needs: Collection[Need]) -> Fix:
             sentences.append(sentence.format(names=names, for_names=names and f" for {names}", amount=amount))
     changed = _settings_for(needs)
     pastes = [f"{name} = {value!r}".replace("'", '"') for name, value in changed.items()]
-    pastes += [_FRAGMENT for need in needs if need.remedy == Remedy.FRAGMENT]
     return Fix(" ".join(sentences), changed, "; ".join(pastes))
 
 

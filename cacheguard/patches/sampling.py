@@ -4,6 +4,7 @@ Nothing is reused here, and the request and the context are left as they are. A 
 for a checksum and a count, and each of its templates for one look at a context variable.
 """
 
+import re
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,7 +28,7 @@ from cacheguard.computed.trace import Trace, running, under
 from cacheguard.memo import Memo
 from cacheguard.patches.patching import Patch
 from cacheguard.profiling.profiler import profiler, unserved_selects
-from cacheguard.profiling.samples import REFUSED, SAMPLED, Need, PageViews, Remedy, saved_by
+from cacheguard.profiling.samples import REFUSED, REPEATED, SAMPLED, Need, PageViews, Remedy, saved_by
 from cacheguard.reasons import in_words
 from cacheguard.shortcuts import COMPUTED
 
@@ -36,6 +37,7 @@ SHORTEST_TEMPLATE = 0.001
 MAX_OUTPUTS = 20_000
 # A site can't override the first kind without another form renderer, and the admin is never served.
 _DJANGOS_TEMPLATES = ("django/forms/", "admin/")
+_READS_REQUEST = re.compile(r"{[{%][^}]*\brequest\b")
 
 # By the hash of a block, or of a block and its output: when that would have been kept.
 _kept: Memo[float] = Memo(MAX_OUTPUTS)
@@ -67,7 +69,8 @@ class _SampledPage:
         self.trace = _Listener()
         self.selects: list[float] = []
         self.flattened = 0
-        # The templates that would have been hits, but for those inside such a one, with the seconds saved.
+        self.is_over = False
+        # The templates that repeated their output, but for those inside such a one, with the seconds saved.
         self.templates: list[tuple[str, float]] = []
 
     def would_be_hit(self, block: Hashable, visitor: Hashable, content: bytes) -> bool:
@@ -104,7 +107,10 @@ class _SampledPage:
             and not any(isinstance(node, ExtendsNode | ComputedNode) for node in template.nodelist)
             and self.would_be_hit(name, None, text.encode(errors="replace"))
         ):
-            self.templates[inner:] = [(name, saved)]
+            doubt = "it reads `request`, which may need a stand-in" * bool(
+                _READS_REQUEST.search(template.source)
+            )
+            self.templates[inner:] = [(f"{name}\n{doubt}", saved)]
         return text
 
     def outcomes(self, response: Any, seconds: float) -> Iterator[tuple[str, float]]:
@@ -121,7 +127,7 @@ class _SampledPage:
                 yield saved_by([Need(Remedy.PAGES)]), seconds - sum(self.selects)
                 return
         for name, saved in self.templates:
-            yield saved_by([Need(Remedy.FRAGMENT, name)]), saved
+            yield REPEATED + name, saved
 
 
 _sampled: ContextVar[_SampledPage | None] = ContextVar("cacheguard_sampled_page", default=None)
@@ -156,6 +162,8 @@ def _watching(request: Any) -> Iterator[list[Any]]:
         with under(page.trace if page else None):
             yield responses
     finally:
+        if page is not None:  # a task that it left running still sees it
+            page.is_over = True
         _sampled.reset(tokens[0])
         unserved_selects.reset(tokens[1])
     seconds, match = perf_counter() - began, request.resolver_match
@@ -186,7 +194,7 @@ async def _respond_async(
 
 
 def _render(render: Callable[..., str], template: Template, /, *args: object, **kwargs: object) -> str:
-    if (page := _sampled.get()) is None:
+    if (page := _sampled.get()) is None or page.is_over:
         return render(template, *args, **kwargs)
     return page.render(template, lambda: render(template, *args, **kwargs))
 

@@ -41,7 +41,7 @@ def find_caller() -> Caller:
             break
         if frame.f_code is Node.render_annotated.__code__:
             path, line = _in_template(frame)
-        elif module.partition(".")[0] not in _PLUMBING:
+        elif module.partition(".")[0] not in _PLUMBING and not _is_execute_wrapper(frame):
             path, line = frame.f_code.co_filename, _in_code(frame)
         else:
             if not django and module.startswith("django.") and not module.startswith(_INNER):
@@ -59,6 +59,13 @@ def caller() -> str:
 
 def is_migrating() -> bool:
     return any(module == "django.core.management.commands.migrate" for _, module in _frames())
+
+
+def _is_execute_wrapper(frame: FrameType | None) -> bool:
+    """Return whether Django's cursor called this code, as it does a query logger."""
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith("django."):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_execute_with_wrappers"
 
 
 def _in_code(frame: FrameType) -> str:

@@ -38,6 +38,8 @@ MAX_WAITING = 256
 BATCH = 32
 MAX_SLOTS_FOLLOWED = 200
 MAX_SQL_EXAMINED = 20_000
+# For one sampled page. A task that it leaves running may go on making them.
+MAX_UNSERVED = 10_000
 
 _OUTAGES = frozenset({Reason.REDIS_AWAY, Reason.NEW_PRIMARY, Reason.NOT_AUDITED, Reason.DATABASE_DOWN})
 
@@ -167,7 +169,7 @@ def note_select(
     """
     if not is_observed.get() or (active := profiler()) is None:
         return
-    if reason != MISS and (selects := unserved_selects.get()) is not None:
+    if reason != MISS and (selects := unserved_selects.get()) is not None and len(selects) < MAX_UNSERVED:
         selects.append(seconds)
     if reason in _OUTAGES:
         active.count(samples.OUTAGE, seconds)

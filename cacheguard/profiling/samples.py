@@ -65,6 +65,8 @@ SAMPLED = "sampled"
 # These start a name that goes on with a line of code, what keeps the call from being cached, the written
 # part of a table that caused a miss, or the needs that would have made it a hit.
 CALLER, REFUSED, DROPPED, SAVED = "at ", "refused ", "dropped ", "saved "
+# And this one with a template that gave the same output as before, and what may keep it from being reused.
+REPEATED = "repeated "
 
 
 class Remedy(StrEnum):
@@ -84,7 +86,6 @@ class Remedy(StrEnum):
     NOW = "now"
     RAW_SQL = "raw SQL"
     PAGES = "pages"
-    FRAGMENT = "fragment"
 
 
 class Need(NamedTuple):
@@ -98,7 +99,7 @@ class Need(NamedTuple):
 
 def saved_by(needs: Iterable[Need]) -> str:
     """Return the name under which the hits that these needs would bring are counted."""
-    return SAVED + json.encode(sorted(needs), enc_hook=str.__str__).decode()  # a name may be a SafeString
+    return SAVED + json.encode(sorted(needs)).decode()
 
 
 def needs_in(name: str) -> frozenset[Need] | None:

@@ -43,7 +43,7 @@ ADVICE = "/admin/cacheguard/dashboard/advice/"
 TIMES = 6
 TEMPLATES = {
     "page.html": "{% for product in products %}{% include 'card.html' %}{% endfor %}",
-    "card.html": "{% firstof product.name as name %}{{ name }} {{ product.category.name }} {% csrf_token %}",
+    "card.html": "{{ product.name }} {{ product.category.name }} {% csrf_token %}",
     "orders.html": "",
 }
 
@@ -370,14 +370,14 @@ def test_the_page_middleware_is_advised_for_the_views_that_it_then_reuses(advise
 def test_a_page_that_writes_is_told_why_and_which_template_to_reuse(advise, site, settings, middleware):
     settings.MIDDLEWARE = [*middleware, *settings.MIDDLEWARE]
     site(page="{% extends 'frame.html' %}", frame=TEMPLATES["page.html"])
-    assert reuses("/cards/?count") == 0
+    with queries():  # whose execute wrapper is no caller
+        assert reuses("/cards/?count") == 0
     wait_until(lambda: advise()["blocks"], "the counts")
     (block,) = advise()["blocks"]
     assert (block["name"], block["reason"]) == (f"page {__name__}.cards", "write: app_item")
     assert block["callers"] == [f"tests/operations/test_advice.py:{cards.__code__.co_firstlineno + 2}"]
-    (change,) = advise()["changes"]
-    assert "card.html" in change["action"]
-    card = change["paste"].replace("...", TEMPLATES["card.html"])
+    assert [(each["name"], each["reason"]) for each in advise()["templates"]] == [("card.html", "")]
+    card = "{% load cacheguard %}{% computed %}" + TEMPLATES["card.html"] + "{% endcomputed %}"
     site(page="{% extends 'frame.html' %}", frame=TEMPLATES["page.html"], card=card)
     assert reuses("/cards/?count") == TIMES - 2
 
@@ -386,7 +386,14 @@ def test_a_page_that_writes_is_told_why_and_which_template_to_reuse(advise, site
 def test_a_page_that_differs_each_time_is_not_advised(advise, site):
     site(card="{% now 'U u' %}")
     reuses("/cards/")
-    assert advise()["changes"] == []
+    assert advise()["changes"] == advise()["templates"] == []
+
+
+@once
+def test_a_template_that_reads_the_request_is_told_that_it_may_need_a_stand_in(advise, site):
+    site(page="{{ request.path }}")
+    reuses("/cards/?count")
+    assert "stand-in" in only(advise()["templates"], name="page.html")["reason"]
 
 
 @once

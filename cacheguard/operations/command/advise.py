@@ -7,7 +7,8 @@ from cacheguard.operations.command.console import table
 from cacheguard.operations.targets import runtime
 from cacheguard.operations.units import duration
 
-BLOCKS_SHOWN = 2
+# Of the templates and of the blocks, without --all.
+OUTPUTS_SHOWN = 2
 
 
 def run(limit: int, everything: bool) -> tuple[Advice, str]:
@@ -20,7 +21,8 @@ def run(limit: int, everything: bool) -> tuple[Advice, str]:
     if not changes:
         lines.append("No change would have saved anything.")
     for title, costs in found.costs().items():
-        lines += _costs(title, costs if everything else costs[: BLOCKS_SHOWN * (costs is found.blocks)])
+        is_output = costs is found.templates or costs is found.blocks
+        lines += _costs(title, costs if everything else costs[: OUTPUTS_SHOWN * is_output], everything)
     if not everything:
         more = len(found.changes) - len(changes)
         lines += ["", f"--all lists {f'{more:,} more, and ' * bool(more)}the costliest queries and writes."]
@@ -36,10 +38,17 @@ def _change(number: int, change: Suggestion, places: int | None) -> Iterator[str
     yield f"   Saves about {duration(change.seconds)}{queries}{where}."
 
 
-def _costs(title: str, costs: Sequence[Cost]) -> Iterator[str]:
+def _costs(title: str, costs: Sequence[Cost], in_full: bool) -> Iterator[str]:
     if costs:
         yield from ("", f"{title}:")
     for each in costs:
-        time = "" if each.seconds is None else f" in {duration(each.seconds)}"
-        yield f"- {each.name}, {each.calls:,} times{time}: {each.reason}"
-        yield from (f"    {line}" for line in (each.sql, *(f"from {line}" for line in each.callers)) if line)
+        figures = (
+            duration(each.seconds) if each.seconds else "",
+            f"{each.calls:,} times" if each.calls else "",
+        )
+        line = f"- {', '.join(filter(None, (each.name, *figures)))}" + f": {each.reason}" * bool(each.reason)
+        if in_full:
+            yield line
+            yield from (f"    {text}" for text in (each.sql, *(f"from {at}" for at in each.callers)) if text)
+        else:
+            yield line + f", at {each.callers[0]}" if each.calls and each.callers else line
