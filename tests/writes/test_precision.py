@@ -68,7 +68,8 @@ BULK = {
 @pytest.mark.parametrize("name", BULK)
 def test_up_to_a_thousand_rows_are_named_and_more_lock_one_slot(name, locks):
     # MySQL can't be asked for the rows of a filter that names no key, so its triggers name them.
-    most = MAX_KEYS if connection.vendor == "mysql" and name != "update by keys" else 1000
+    # Their list has room for fewer than MAX_KEYS, since it has one record for each row.
+    most = MAX_KEYS // 2 if connection.vendor == "mysql" and name != "update by keys" else 1000
     litter(most)
     assert BULK[name](most) == most
     assert is_cached(Pet, BYSTANDER)
