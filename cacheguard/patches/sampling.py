@@ -8,6 +8,7 @@ import re
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -37,7 +38,6 @@ SHORTEST_TEMPLATE = 0.001
 MAX_OUTPUTS = 20_000
 # A site can't override the first kind without another form renderer, and the admin is never served.
 _DJANGOS_TEMPLATES = ("django/forms/", "admin/")
-_READS_REQUEST = re.compile(r"{[{%][^}]*\brequest\b")
 
 # By the hash of a block, or of a block and its output: when that would have been kept.
 _kept: Memo[float] = Memo(MAX_OUTPUTS)
@@ -68,7 +68,7 @@ class _SampledPage:
         self.has_middleware = PAGES in (settings.MIDDLEWARE or ())
         self.trace = _Listener()
         self.selects: list[float] = []
-        self.flattened = 0
+        self.flattened = self.request_readers = 0
         self.is_over = False
         # The templates that repeated their output, but for those inside such a one, with the seconds saved.
         self.templates: list[tuple[str, float]] = []
@@ -92,6 +92,8 @@ class _SampledPage:
         )
         before, self.trace.why_not = self.trace.why_not, None
         inner, selects, flattened = len(self.templates), len(self.selects), self.flattened
+        readers = self.request_readers
+        self.request_readers += _reads_request(template.source)
         began = perf_counter()
         try:
             text = render()
@@ -107,9 +109,7 @@ class _SampledPage:
             and not any(isinstance(node, ExtendsNode | ComputedNode) for node in template.nodelist)
             and self.would_be_hit(name, None, text.encode(errors="replace"))
         ):
-            doubt = "it reads `request`, which may need a stand-in" * bool(
-                _READS_REQUEST.search(template.source)
-            )
+            doubt = "it reads `request`, which may need a stand-in" * (self.request_readers > readers)
             self.templates[inner:] = [(f"{name}\n{doubt}", saved)]
         return text
 
@@ -131,6 +131,11 @@ class _SampledPage:
 
 
 _sampled: ContextVar[_SampledPage | None] = ContextVar("cacheguard_sampled_page", default=None)
+
+
+@lru_cache(maxsize=512)
+def _reads_request(source: str) -> bool:
+    return bool(re.search(r"{[{%][^}]*\brequest\b", source))
 
 
 def _url_of(request: Any) -> Hashable:

@@ -391,7 +391,7 @@ def test_a_page_that_differs_each_time_is_not_advised(advise, site):
 
 @once
 def test_a_template_that_reads_the_request_is_told_that_it_may_need_a_stand_in(advise, site):
-    site(page="{{ request.path }}")
+    site(card="{{ request.path }}")
     reuses("/cards/?count")
     assert "stand-in" in only(advise()["templates"], name="page.html")["reason"]
 
