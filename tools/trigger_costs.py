@@ -1,13 +1,15 @@
 """What the triggers cost an outside writer: `python -m tools.trigger_costs postgresql|mariadb|mysql|sqlite`.
 
 Two tables alike, one of them guarded, take turns. The loops run inside the server, and commit each statement
-without waiting for the disk, so nothing hides the triggers' share. Each figure is the best of several rounds.
+without waiting for the disk, so nothing hides the triggers' share. Each figure is the CPU time, as Linux
+counts it, of the best of several rounds.
 """
 
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from time import perf_counter
+from pathlib import Path
+from time import process_time
 
 import django
 from django.conf import settings
@@ -18,11 +20,24 @@ from cacheguard.databases.base.connections import execute_untracked
 from tools.servers import DATABASE_SERVERS
 from tools.servers.databases import MySQL
 
-ROUNDS, STATEMENTS = 50, 200
+ROUNDS, STATEMENTS = 5, 2000
 
 
 def run(sql: str) -> None:
     execute_untracked(connection, sql)
+
+
+def cpu_time() -> float:
+    """Return the seconds that the server has computed for."""
+    if connection.vendor == "sqlite":
+        return process_time()
+    if connection.vendor == "postgresql":
+        pid = execute_untracked(connection, "SELECT pg_backend_pid()")[0][0]
+    else:
+        pid = Path(execute_untracked(connection, "SELECT @@pid_file")[0][0]).read_text().strip()
+    return (
+        sum(int(each.read_text().split()[0]) for each in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
 
 
 def make_tables() -> None:
@@ -60,9 +75,9 @@ def repeated(sql: str) -> Callable[[], None]:
 def compare(work: str, prepare: Callable[[str], Callable[[], None]], count: int) -> None:
     best = {"plain": float("inf"), "guarded": float("inf")}
     for table in list(best) * ROUNDS:
-        write, began = prepare(table), perf_counter()
+        write, began = prepare(table), cpu_time()
         write()
-        best[table] = min(best[table], (perf_counter() - began) / count * 1e6)
+        best[table] = min(best[table], (cpu_time() - began) / count * 1e6)
         run(f"{'DELETE FROM' if connection.vendor == 'sqlite' else 'TRUNCATE'} cacheguard_change")
     plain, guarded = best.values()
     print(f"{work}: {plain:.1f} µs, and {guarded:.1f} µs guarded ({guarded / plain:.1f} times)")

@@ -17,6 +17,9 @@ mariadb = pytest.mark.databases("mariadb")
 servers = pytest.mark.databases("postgresql", "mariadb")
 # A copy under another name is served once the original's claim is 30 s old.
 LONG_AGO = "UPDATE cacheguard_watch SET claimed_at = 0"
+# One record, with the id that a new database's sequence would give first.
+PENDING = """TRUNCATE cacheguard_change; UPDATE store_lamp SET name = 'pending';
+UPDATE cacheguard_change SET id = 1"""
 CHECKS = [("check", "--database", "default"), ("cacheguard", "status"), ("cacheguard", "triggers", "--check")]
 
 
@@ -228,7 +231,7 @@ def save_in_a_transaction(name):
 @postgresql
 def test_dumps_restore_as_they_would_without_us(site, dba, database_server):
     deploy(site()).exit()
-    dba(f"{LONG_AGO}; UPDATE store_lamp SET name = 'pending'")
+    dba(f"{LONG_AGO}; {PENDING}")
 
     def restored(*scripts):
         name = database_server.create(f"copy_{secrets.token_hex(3)}")["NAME"]
@@ -250,7 +253,7 @@ def test_a_subscription_to_all_tables_works_and_can_take_over(site, enter):
     server = enter(PostgreSQL("--wal_level=logical", "--wal_retrieve_retry_interval=20"))
     deploy(site(**server.create("source"))).exit()
     copy = server.create("copy")
-    server.execute("source", f"{LONG_AGO}; UPDATE store_lamp SET name = 'pending'")
+    server.execute("source", f"{LONG_AGO}; {PENDING}")
     server.execute(
         "copy", server.dump("source", "--schema-only") + "INSERT INTO public.site_counter0 VALUES (1)"
     )
