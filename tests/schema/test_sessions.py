@@ -206,6 +206,25 @@ def test_a_revoked_right_is_noticed(ddl):
 
 
 @postgresql
+def test_a_new_membership_drops_nothing_and_a_revoked_one_is_noticed(ddl):
+    ddl(
+        "CREATE ROLE readers; GRANT SELECT ON app_item TO readers",
+        undo="DROP OWNED BY readers; DROP ROLE readers, guest",
+    )
+    audit()
+    warm()
+    outside("CREATE ROLE guest IN ROLE readers")
+    audit()
+    assert cached(stock) == 10
+    run("SET ROLE guest")
+    assert warm() == 10
+    outside("REVOKE readers FROM guest")
+    elsewhere(audit)
+    with pytest.raises(DatabaseError, match="permission denied"):
+        stock()
+
+
+@postgresql
 def test_row_security_that_is_switched_on_from_outside_is_noticed(ddl, caplog):
     ddl(
         "ALTER TABLE app_item ENABLE ROW LEVEL SECURITY",
