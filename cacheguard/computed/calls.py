@@ -87,6 +87,7 @@ class Call(ABC):
     # Whether the block may set the language, a tenant and the like by itself, as a page's middleware does.
     # If not, they are part of the key.
     sets_surroundings = False
+    # Whether it may use a request that is none of its inputs. See `Trace`.
     has_stand_ins = False
     # The inputs that the run has read, with their values.
     inputs: dict[Any, Hashable]
@@ -219,6 +220,7 @@ class Call(ABC):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        self._before = self._state if self.sets_surroundings else self.store.surroundings.now(evaluates=False)
         self.trace = trace = Trace(self._timeout, self.has_stand_ins, self._suspect)
         leading = _leading.set((*_leading.get(), self._run_key))
         try:
@@ -270,7 +272,7 @@ class Call(ABC):
     def _set_by_run(self) -> set[str]:
         """Return the surroundings that the run has given new values. One that it cleared may be an input."""
         after = self.store.surroundings.now(evaluates=False)
-        changed = differences(self._state, after)
+        changed = differences(self._before, after)
         if changed and not self.sets_surroundings:
             self.trace.decline(Cause.CHANGES_INPUT, first_of(changed))
         return changed & after.keys()
@@ -282,7 +284,10 @@ class Call(ABC):
         entry = _Entry(listing.block, signature, output.digest, output.fillings, state, sets, *times)
         last: _Entry | None = store.peek(place)
         is_proof, size = last is not None and self._agrees(entry, last), size_of(state)
-        if (is_proof or listing.proven) and not listing.block.is_off():
+        # With other values, output with a hole might also show what fills it in a form that we can't find.
+        is_repeat = last is not None and last.check is not None and last.signature == signature
+        may_borrow = listing.proven and (is_repeat or not output.holes)
+        if (is_proof or may_borrow) and not listing.block.is_off():
             # A read that gave two answers stays twice, so that no check passes.
             trace.reads = list({read.identity(): read for read in trace.reads}.values())
             patterns = {

@@ -251,7 +251,8 @@ def _has_other_attributes(value: object, before: dict[str, object]) -> bool:
         old = before.get(name)
         if each is old and name in before:
             continue
-        is_private_memo = name.startswith("_") and old is None
+        # As of has_perm().
+        is_private_memo = name.startswith("_") and name.endswith("_cache") and old is None
         # As of a cached_property, or a deferred field.
         is_loaded = name not in before and hasattr(type(getattr(type(value), name, None)), "__get__")
         if not (is_private_memo or is_loaded or (name in before and _is_same(each, old))):

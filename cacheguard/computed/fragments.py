@@ -22,6 +22,7 @@ from cacheguard.computed.blocks import Block, Store, store
 from cacheguard.computed.calls import Call, Output
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.contents import Contents, Unkeyable, serial
+from cacheguard.computed.surroundings import holds_request
 from cacheguard.computed.trace import under
 from cacheguard.computed.watching import EVERY_HEADER, EVERY_KEY, WatchedDict, WatchedHeaders, headers_in
 from cacheguard.conf import SECONDS
@@ -97,8 +98,11 @@ class _Rendering(Call):
     ) -> None:
         super().__init__(store, key, timeout)
         self._block, self._context, self._stand_ins = block, context, stand_ins
-        self.has_stand_ins, self.is_watching = bool(stand_ins), False
+        self.is_watching = False
         self.dicts, self._request = context.dicts, getattr(context, "request", _MISSING)
+        self.has_stand_ins = any(
+            name == "request" or holds_request(self.variable(name)) for name in stand_ins
+        )
         self._values: dict[Path, Hashable] = {}
         self._contents: dict[Path, Contents] = {}
         self._faults: dict[Path, str] = {}
@@ -317,14 +321,18 @@ class _Watched:
         rendering, path, real = self.__rendering, (*self.__path, name), self.__real
         if not rendering.is_watching or rendering.trace.why_not is not None:
             return getattr(real, name)
-        if isinstance(method := getattr(real.__class__, name, None), FunctionType):
-            return MethodType(method, self)
-        if name in _DICTS:
-            return rendering.watch(path, getattr(real, name))
+        with under(rendering.trace.parent):
+            method: Any = getattr(real.__class__, name, None)
+            if isinstance(method, FunctionType) and getattr(getattr(real, name), "__func__", None) is method:
+                return MethodType(method, self)
+            if name in _DICTS:
+                return rendering.watch(path, getattr(real, name))
         if name == "headers":
             return WatchedHeaders(self.META)
         value = rendering.read(path)
-        return getattr(real, name) if value is _MISSING else value
+        if value is _MISSING:
+            raise AttributeError(f"{real.__class__.__name__!r} object has no attribute {name!r}")
+        return value
 
     def __setattr__(self, name: str, value: object) -> None:
         self.__rendering.note_change(_in_words((*self.__path, name)))

@@ -13,6 +13,7 @@ from cacheguard.computed.blocks import Block, Store, store
 from cacheguard.computed.calls import Call, Output
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.contents import FLAT, Contents, Unkeyable, serial
+from cacheguard.computed.surroundings import holds_request
 from cacheguard.computed.trace import under
 from cacheguard.conf import SECONDS
 from cacheguard.core.clock import monotonic
@@ -47,9 +48,13 @@ class _Function:
 
     def call(self, store: Store, args: tuple[object, ...], kwargs: dict[str, object]) -> "_Call | None":
         """Return None if the arguments can't be keyed."""
-        given = self.arguments(args, kwargs) if self.stand_ins else (args, kwargs)
+        given: object = args, kwargs
+        has_request = False
+        if self.stand_ins:
+            given, bound = self.arguments(args, kwargs), self.signature.bind(*args, **kwargs).arguments
+            has_request = any(holds_request(bound.get(name)) for name in self.stand_ins)
         try:
-            return _Call(self, store, Contents(given))
+            return _Call(self, store, Contents(given), has_request)
         except Unkeyable as error:
             why = Why(Cause.UNKEYABLE, f"{self._culprit(args, kwargs)} ({error})")
             store.block("function", self.name).ran(why)
@@ -65,11 +70,11 @@ class _Function:
 
 
 class _Call(Call):
-    def __init__(self, function: _Function, store: Store, arguments: Contents) -> None:
+    def __init__(self, function: _Function, store: Store, arguments: Contents, has_request: bool) -> None:
         super().__init__(store, (serial(function), arguments.digest), function.timeout)
         self._function, self._arguments = function, arguments
         self._began = monotonic()
-        self.has_stand_ins = bool(function.stand_ins)
+        self.has_stand_ins = has_request
 
     def block(self) -> Block:
         return self.store.block("function", self._function.name)

@@ -85,7 +85,7 @@ class _Page(Struct):
 
 
 class _Visit(Call):
-    sets_surroundings = True
+    sets_surroundings = has_stand_ins = True
 
     def __init__(self, request: Any, store: Store) -> None:
         super().__init__(store, key_of(request))

@@ -96,10 +96,8 @@ class _Watcher:
         is_csrf = key in _CSRF_STATE if source == "META" else key == settings.CSRF_COOKIE_NAME
         if is_csrf and _csrf_caller():
             return
-        inner = running()
-        while inner is not None and inner is not self._trace and not inner.has_stand_ins:
-            inner.decline(Cause.HIDDEN_REQUEST, with_line=True)
-            inner = inner.parent
+        if inner := running():
+            inner.note_request()
         name = source, key
         if source == "META" and (is_csrf or key is EVERY_KEY):
             culprit = f"request.META[{key!r}]" if is_csrf else "all of request.META"

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from enum import Enum
+from functools import cache
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from asgiref.local import Local
-from django.conf import settings
 from django.db.models import Model
 from django.http import HttpRequest
 from django.urls import get_script_prefix, get_urlconf
@@ -22,7 +22,8 @@ from django.utils.functional import LazyObject, empty
 from django.utils.timezone import get_current_timezone
 from django.utils.translation import get_language
 
-from cacheguard.computed.contents import FLAT, slots_of
+from cacheguard.computed.contents import FLAT, Contents, slots_of
+from cacheguard.computed.trace import running
 from cacheguard.databases.process import Process
 
 # Packages whose state says nothing of what a visitor should see. Much of it differs for each request.
@@ -33,6 +34,8 @@ _BYSTANDERS = frozenset(
     psycopg redis scout_apm sentry_sdk silk sniffio structlog urllib3 uvicorn
     """.split()
 ) | frozenset(sys.stdlib_module_names)
+# In a module with one of these names, any dict may hold a value for each thread.
+_THREAD_NAMES = frozenset({"threading", "current_thread", "get_ident"})
 _ASGIREF = "asgiref.local"
 DEPTH, WIDTH = 4, 50
 
@@ -52,7 +55,7 @@ class Surroundings:
         self._module_count = 0
 
     def now(self, evaluates: bool) -> State:
-        """Return what is set, by name. `evaluates` lets a lazy user be loaded."""
+        """Return what is set, by name. `evaluates` loads a lazy user, and keys an instance's memos."""
         if len(sys.modules) != self._module_count:
             self._search()
         state: State = {
@@ -64,9 +67,11 @@ class Surroundings:
         if self._process.has_tenants:
             state["the tenant"] = self._process.tenants.current()
         for name, holder in self._holders:
-            value = _value_of(holder)
+            if (value := _value_of(holder)) is None:
+                continue
             # A context variable's keys may be data, so they follow a mark at which `first_of` cuts the name.
-            mark = "\0" if type(holder) is ContextVar and holder.name != _ASGIREF else "."
+            is_data = type(holder) is dict or (type(holder) is ContextVar and holder.name != _ASGIREF)
+            mark = "\0" if is_data else "."
             parts = (
                 [(f"{name}{mark}{key}", each) for key, each in value.copy().items()]
                 if type(value) is dict
@@ -109,7 +114,8 @@ def _holders_by_module() -> Iterator[tuple[str, list[Holder]]]:
     for name, module in sys.modules.copy().items():
         names = vars(module) if type(module) is ModuleType else _attributes(module)
         if _searched.get(name, (-1,))[0] != len(names):  # it is new, or was still being imported
-            _searched[name] = len(names), list(_holders_in(name, dict(names)))
+            by_thread = not _THREAD_NAMES.isdisjoint(names) and name.partition(".")[0] not in _BYSTANDERS
+            _searched[name] = len(names), list(_holders_in(name, dict(names), by_thread))
         yield name, _searched[name][1]
 
 
@@ -121,7 +127,7 @@ def _attributes(value: object) -> dict[str, object]:
         return {}
 
 
-def _holders_in(owner: str, names: dict[str, object], depth: int = 1) -> Iterator[Holder]:
+def _holders_in(owner: str, names: dict[str, object], by_thread: bool, depth: int = 1) -> Iterator[Holder]:
     """Yield those among a module's names, and among the attributes of its classes and objects."""
     for name, value in names.items():
         kind = type(value)
@@ -130,35 +136,67 @@ def _holders_in(owner: str, names: dict[str, object], depth: int = 1) -> Iterato
         if issubclass(kind, (ContextVar, threading.local, _thread._local)):
             yield id(value), (f"{owner}.{name}", value)
         elif issubclass(kind, Local):  # which is made of the others
-            inner = _holders_in("", _attributes(value))
+            inner = _holders_in("", _attributes(value), False)
             yield from ((key, (f"{owner}.{name}", holder)) for key, (_, holder) in inner)
-        elif depth:
+        elif kind is dict:
+            if by_thread:
+                yield id(value), (f"{owner}.{name}", value)
+        elif depth and kind.__module__ != "django.conf":  # the settings hold the project's own
             inside = dict(vars(value)) if issubclass(kind, type) else _attributes(value)
-            yield from _holders_in(f"{owner}.{name}", inside, depth - 1)
+            yield from _holders_in(f"{owner}.{name}", inside, by_thread, depth - 1)
 
 
 def _value_of(holder: Any) -> object:
+    if type(holder) is dict:
+        return holder.get(threading.current_thread(), holder.get(threading.get_ident()))
     value = holder.get(None) if isinstance(holder, ContextVar) else vars(holder)
     return getattr(value, "data", value) if type(value).__module__ == Local.__module__ else value
 
 
 def _outline(value: Any, depth: int, evaluates: bool) -> object:
     """Return enough of a value to tell one user or tenant from another, or None for an empty one."""
-    kind = type(value)
+    kind: type = type(value)
     if issubclass(kind, LazyObject):
         if value._wrapped is empty and evaluates:
             value._setup()
         return None if value._wrapped is empty else _outline(value._wrapped, depth, evaluates)
     if kind in FLAT or issubclass(kind, str | int | type | Enum):
         return None if value is None else repr(value)
-    if issubclass(kind, Model):
-        return value._meta.label, value._state.db, repr(value.pk)
-    if issubclass(kind, HttpRequest):
-        names = ("HTTP_HOST", "HTTP_AUTHORIZATION")
-        visitor = dict.get(value.COOKIES, settings.SESSION_COOKIE_NAME)
-        return visitor, *(dict.get(value.META, name) for name in names)
+    if issubclass(kind, Model):  # whose row and memos were read before the block, and so are in no trace
+        fields = [vars(value).get(each.attname) for each in value._meta.concrete_fields]
+        plain = repr([each for each in fields if type(each) in FLAT])
+        return Contents(value).digest if evaluates else (value._meta.label, value._state.db, plain)
+    if issubclass(kind, HttpRequest):  # a block that uses it is not kept, so it needs no outline
+        if evaluates and not issubclass(kind, _Reporting):
+            value.__class__ = _reporting(kind)  # type: ignore[arg-type]
+        return "a request"
     parts = [(name, _outline(each, depth - 1, evaluates)) for name, each in _parts(value)] if depth else []
     return tuple(part for part in parts if part[1] is not None) or None
+
+
+class _Reporting:
+    """Mixed into the class of a request that is held for its thread."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name != "__class__" and (trace := running()):
+            trace.note_request()
+        return super().__getattribute__(name)
+
+
+@cache
+def _reporting(kind: type) -> type:
+    """The request's own class comes first, or Python would not let an instance change to this one."""
+    return type(kind.__name__, (kind, _Reporting), {"__module__": kind.__module__})
+
+
+def holds_request(value: object) -> bool:
+    """Return whether it is a request, or has one as a view does."""
+    if issubclass(type(value), LazyObject):
+        return False
+    inside = map(type, _attributes(value).values())
+    return isinstance(value, HttpRequest) or any(issubclass(each, HttpRequest) for each in inside)
 
 
 def _parts(value: Any) -> list[tuple[str, object]]:

@@ -56,7 +56,7 @@ class Trace:
         # What the reads gave, each with its database's alias.
         self.rows: list[tuple[Rows, str]] = []
         self.why_not: Why | None = None
-        # Whether the caller has said what stands for some of the block's inputs.
+        # Whether the request is accounted for: the block is a page, or its caller said what stands for it.
         self.has_stand_ins = has_stand_ins
         self.suspect, self.suspect_line = suspect, ""
         # False once neither this block nor any around it can be kept, and after the run.
@@ -101,6 +101,13 @@ class Trace:
             self.why_not = Why(cause, culprit, caller() if with_line else "")
         if self.parent is None or not self.parent.is_recording:
             self.is_recording = False
+
+    def note_request(self) -> None:
+        """A request was used by a way that no fragment or function has among its inputs."""
+        trace: Trace | None = self
+        while trace is not None and not trace.has_stand_ins:
+            trace.decline(Cause.HIDDEN_REQUEST, with_line=True)
+            trace = trace.parent
 
     def include(self, inner: "Trace") -> None:
         """Take on the trace of a block inside this one."""
