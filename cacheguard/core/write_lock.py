@@ -76,7 +76,6 @@ class WriteLock:
     def _lock_and_wait(self) -> None:
         self._has_waited, self._extended = False, monotonic()
         self._is_sent |= not self._link.breaker.is_open
-        self._local.note_writing(self._names)
         revoked = self._log.lock(self._names, self._token)
         self._names = revoked.names
         self.had_rows |= revoked.had_rows

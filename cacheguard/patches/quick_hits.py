@@ -130,7 +130,8 @@ def _get(
         except fallbacks.StandIns as stand_ins:
             found = stand_ins.instances
         except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
-            method = partial(bypass_for, bypass.reason, method)
+            if not bypass.culprit:  # one that has a culprit is found again, and then reported with it
+                method = partial(bypass_for, bypass.reason, method)
     if found is None:
         return method(source, *args, **kwargs)
     if not found:

@@ -262,5 +262,5 @@ def test_schemas_without_a_key_function_stop_the_cache(schemas, sql, params, cap
         for name, count in [("north", 1), ("south", 2)]:
             run(sql, [*params, name])
             assert stock() == count
-    assert {read.reason.partition(":")[0] for read in reads} == {"schemas without KEY_FUNCTION"}
+    assert {read.reason for read in reads} == {"schemas without KEY_FUNCTION: app.Item"}
     assert caplog.text.count("app.Item is not cached") == caplog.text.count("no KEY_FUNCTION") == 1

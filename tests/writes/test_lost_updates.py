@@ -95,6 +95,18 @@ def test_a_save_keeps_a_write_that_its_read_missed_or_raises(items, request, wri
     assert stock() == 96
 
 
+def test_a_missed_write_is_noticed_although_its_row_has_left_memory_since(items, request):
+    after_an_eviction(request)
+    item = cached(lambda: Item.objects.get(pk=1))
+    assert item.stock == 10
+    for key in list(runtime().local.entries):
+        runtime().local.drop(key)
+    heard()
+    item.name = "renamed"
+    item.save()
+    assert stored("stock", "name") == (97, "renamed")
+
+
 @pytest.fixture
 def outdated(items):
     outside(RESTOCK)

@@ -119,7 +119,10 @@ class ProcessLease:
         if logged is None:
             self._local.revoke_all()
         else:  # a process drops its own entries as it writes
-            self._local.revoke({slot for entry in logged if not entry.is_own for slot in entry.slots})
+            slots = {slot for entry in logged if not entry.is_own for slot in entry.slots}
+            self._local.revoke(slots)
+            self._local.missed.settle(slots)
+        self._local.missed.log_was_read()
 
     def lapse(self) -> None:
         """Serve nothing from memory until the log has been read again."""

@@ -4,8 +4,9 @@ That happens when Redis has evicted a slot with its holders. The writer then wai
 value is served from memory until the lease is renewed.
 """
 
+import math
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 # More are forgotten, the oldest first.
 MAX_MISSED = 4096
@@ -17,32 +18,45 @@ class MissedWrites:
     def __init__(self) -> None:
         # By a writer's request and a slot: the span of the lease under which the old value was served.
         self._spans: dict[tuple[str, str], tuple[float, float]] = {}
-        # For a slot that this process has written: the time of its oldest entry, until the log names it.
-        self.held_since: dict[str, float] = {}
+        # The requests whose writers did wait for this process, the oldest first.
+        self._waited: dict[str, None] = {}
+        # For a slot whose entries have gone, though the log may name an earlier write: when the oldest was
+        # made. They are needed for one more reading of the log, so there are those before and since the last.
+        self._gone: tuple[dict[str, float], dict[str, float]] = {}, {}
         self._lock = threading.Lock()
 
-    def hold(self, since: Mapping[str, float]) -> None:
-        if len(self.held_since) < MAX_MISSED:
-            self.held_since.update(since)
+    def note_gone(self, slots: Iterable[str], created: float) -> None:
+        latest = self._gone[1]
+        for slot in slots if len(latest) < MAX_MISSED else ():
+            latest[slot] = min(created, latest.get(slot, created))
 
-    def settle(self, slots: Iterable[str]) -> None:
-        for slot in slots if self.held_since else ():
-            self.held_since.pop(slot, None)
+    def gone_since(self, slot: str) -> float:
+        return min(each.get(slot, math.inf) for each in self._gone)
+
+    def settle(self, slots: Collection[str]) -> None:
+        """The log has named these slots, so it can name no earlier write of them."""
+        for gone in filter(None, self._gone):
+            for slot in slots:
+                gone.pop(slot, None)
+
+    def log_was_read(self) -> None:
+        self._gone = self._gone[1], {}
 
     def add(self, request: str, slots: Iterable[str], lease: tuple[float, float]) -> None:
         with self._lock:
-            self._spans.update(((request, slot), lease) for slot in slots)
+            self._spans.update(((request, slot), lease) for slot in slots if request not in self._waited)
             while len(self._spans) > MAX_MISSED:
                 del self._spans[next(iter(self._spans))]
 
     def add_gap(self, lease: tuple[float, float]) -> None:
         self.add(str(lease), [ANY_SLOT], lease)
-        self.held_since.clear()
 
     def cancel(self, request: str, slots: Collection[str]) -> None:
         """The writer did wait. Its message may still have been on its way when the log was read."""
-        self.settle(slots)
         with self._lock:
+            self._waited[request] = None
+            if len(self._waited) > MAX_MISSED:
+                del self._waited[next(iter(self._waited))]
             for slot in slots:
                 self._spans.pop((request, slot), None)
 

@@ -4,7 +4,6 @@ Eviction follows S3-FIFO (Yang and others, 2023). A new entry waits in a small q
 one only if it is read there. So any number of values that are read once displace nothing that is in use.
 """
 
-import math
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -207,14 +206,9 @@ class LocalTier:
         with self._lock:
             self.missed.add(request, [each for each in slots if self._held_since(each) < written], lease)
 
-    def note_writing(self, slots: Iterable[str]) -> None:
-        """Call this before locking slots. Their entries then end, but an earlier write may be in the log."""
-        with self._lock:
-            self.missed.hold({each: self._held_since(each) for each in slots if each in self._by_slot})
-
     def _held_since(self, slot: str) -> float:
         since = [self.entries[key].created for key in self._by_slot.get(slot, ())]
-        return min([*since, self.missed.held_since.get(slot, math.inf)])
+        return min([*since, self.missed.gone_since(slot)])
 
     def revoke_all(self) -> None:
         with self._lock:
@@ -284,6 +278,8 @@ class LocalTier:
     def _remove(self, key: Hashable) -> LocalEntry:
         entry = self.entries.pop(key)
         entry.expires = 0.0
+        if entry.hits or entry.reads:
+            self.missed.note_gone(entry.slots, entry.created)
         self.bytes -= entry.size
         if self._main.pop(key, None) is None:
             del self._new[key]
