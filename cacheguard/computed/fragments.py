@@ -322,9 +322,9 @@ class _Watched:
         if not rendering.is_watching or rendering.trace.why_not is not None:
             return getattr(real, name)
         with under(rendering.trace.parent):
-            method: Any = getattr(real.__class__, name, None)
+            method = getattr(real.__class__, name, None)
             if isinstance(method, FunctionType) and getattr(getattr(real, name), "__func__", None) is method:
-                return MethodType(method, self)
+                return MethodType(method, self)  # type: ignore[arg-type]
             if name in _DICTS:
                 return rendering.watch(path, getattr(real, name))
         if name == "headers":

@@ -9,7 +9,8 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.core import checks
 from django.db import connection
-from django.test import AsyncClient, Client, RequestFactory, override_settings
+from django.template.loader import render_to_string
+from django.test import AsyncClient, Client, RequestFactory, modify_settings, override_settings
 from django.utils.autoreload import file_changed
 
 from cacheguard import computed, explain, shortcuts
@@ -304,3 +305,25 @@ def test_the_dashboard_and_the_metrics_show_hits_and_why_a_block_ran(admin_clien
     block = f"page:{support.__name__}._view"
     assert metrics.COMPUTED_HITS.labels(block)._value.get() >= 1
     assert metrics.COMPUTED_RUNS.labels(block, "first run")._value.get() >= 1
+
+
+def toolbar_panel_of_three_calls():
+    """In a child, since the toolbar's app can't be taken out again."""
+    modify_settings(INSTALLED_APPS={"append": "debug_toolbar"}).enable()
+    from cacheguard.operations.toolbar import CacheguardPanel
+
+    panel, stats, function = CacheguardPanel(None, None), {}, computed(lambda: 1)
+    panel.record_stats, panel.get_stats = stats.update, lambda: stats
+    panel.enable_instrumentation()
+    assert [function() for _ in range(3)] == [1, 1, 1]
+    panel.disable_instrumentation()
+    panel.generate_stats(None, None)
+    return panel.nav_subtitle, render_to_string(panel.template, stats)
+
+
+@pytest.mark.once
+def test_the_toolbar_lists_each_block(spawn):
+    subtitle, shown = spawn().call(toolbar_panel_of_three_calls)
+    assert subtitle == "0 of 0 reads from the cache, 1 of 3 blocks reused"
+    rows = re.findall(r"<td>(run|reused)</td><td>(\w+)", shown)
+    assert rows == [("run", "first"), ("run", "second"), ("reused", "saved")]
