@@ -5,9 +5,9 @@
 
 from collections.abc import Callable, Collection, Iterable
 from inspect import getattr_static
-from time import monotonic
 from typing import NamedTuple
 
+from cacheguard.core.clock import monotonic
 from cacheguard.schema import stock
 
 # Every class that a shortcut has relied on is looked at again this often, in seconds.

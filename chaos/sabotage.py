@@ -46,7 +46,7 @@ def _tell_no_holder_of_a_value() -> None:
 
 
 def _wait_for_no_lease() -> None:
-    patch("cacheguard.core.write_lock.WriteLock._await_holders", lambda *_: None).start()
+    patch("cacheguard.core.runtime.write_lock.WriteLock._await_holders", lambda *_: None).start()
 
 
 def _ignore_the_log() -> None:

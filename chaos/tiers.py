@@ -25,7 +25,7 @@ def install() -> None:
     _watch("redis.connection.AbstractConnection.send_packed_command", "redis")
     is_postgresql = connection.vendor == "postgresql"
     _watch("psycopg.Cursor.execute" if is_postgresql else "pymysql.cursors.Cursor.execute", "database")
-    _watch("cacheguard.core.read.flights.Flights.share", "database")  # another thread's query
+    _watch("cacheguard.core.runtime.flights.Flights.share", "database")  # another thread's query
 
 
 def begin() -> list[str]:

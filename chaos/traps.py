@@ -26,8 +26,8 @@ def _passing_on_command(point: Point) -> None:
 
 
 def install() -> None:
+    from cacheguard.core.runtime.write_lock import WriteLock
     from cacheguard.core.slots.commands import Slots
-    from cacheguard.core.write_lock import WriteLock
 
     acquire, release, store = WriteLock.acquire, WriteLock.release, Slots.store
 

@@ -140,3 +140,19 @@ def test_djangos_private_api_stays_in_the_folders_that_adapt_to_it():
 )
 def test_a_use_of_djangos_private_api_is_recognised(source):
     assert list(private_uses(source))
+
+
+def test_no_two_folders_import_each_other():
+    """The package's own modules don't count, since Django expects some of them on top."""
+
+    def folder_of(name):
+        parts = name.split(".")
+        while not PACKAGE.parent.joinpath(*parts).is_dir():
+            parts.pop()
+        return ".".join(parts)
+
+    graph = {}
+    for module, source in MODULES.items():
+        used = {folder_of(name) for name in imports(source) if name.startswith("cacheguard.")}
+        graph.setdefault(folder_of(module), set()).update(used - {folder_of(module), "cacheguard"})
+    assert "cacheguard.core.read" in set(TopologicalSorter(graph).static_order())

@@ -26,7 +26,7 @@ from cacheguard.core.client.topology import topology_for
 from cacheguard.core.client.transport import BATCH, Transport
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.read.flights import Flights
+from cacheguard.core.runtime.flights import Flights
 from cacheguard.core.threads import FillNotifier, Loop
 
 logger = logging.getLogger("cacheguard")

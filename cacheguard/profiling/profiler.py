@@ -11,9 +11,9 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
-from time import monotonic
 from zlib import crc32
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.threads import Loop

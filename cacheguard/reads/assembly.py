@@ -63,11 +63,11 @@ class Assembly:
             for positions, cached in zip(found, self.models, strict=True)
         ]
 
-    def offer(self, reading: ReadThrough, rows: Sequence[Value]) -> None:
+    def prefill(self, reading: ReadThrough, rows: Sequence[Value]) -> None:
         """Have the rows stored, which the query has just read."""
         for cached, pick in zip(self.models, self._pickers, strict=True):
             if pick:
-                cached.primary.offer(reading, map(pick, rows), even_if_held=False)
+                cached.primary.prefill(reading, map(pick, rows), even_if_held=False)
 
 
 def _positions(part: Part, fields: Iterable[Field]) -> list[int]:

@@ -21,7 +21,7 @@ from cacheguard.profiling.shadow import Footprint
 from cacheguard.reads import instants
 from cacheguard.reads.assembly import Assembly
 from cacheguard.reads.plans import Answer, Loaded, Plan
-from cacheguard.reads.results import Layout, Stored
+from cacheguard.reads.results import Layout, StoredResult
 from cacheguard.reads.routing import guarded_tables, trusts_scopes
 from cacheguard.reads.rows import CachedModel, Index
 from cacheguard.reasons import Reason
@@ -177,7 +177,7 @@ class Result(Plan):
             raise Contended(Reason.CONCURRENT_WRITE)
         return Answer(rows, stored.intervals)
 
-    def _read(self, reading: ReadThrough, source: Source) -> Stored:
+    def _read(self, reading: ReadThrough, source: Source) -> StoredResult:
         refused: list[list[Value]] = []
         try:
             found = reading.get(source, [self._name], partial(self._load, reading, source, refused))
@@ -229,7 +229,7 @@ class Result(Plan):
             (neighbours,) = self.cached.execute(sql, params, self.tables, generations)
             intervals = instants.intervals_around(self.instants, neighbours)
         if template.assembly is not None:
-            template.assembly.offer(reading, rows)
+            template.assembly.prefill(reading, rows)
         return {
             self._name: template.layout.pack(rows, intervals, template.sql, self._params, source.generations)
         }

@@ -14,7 +14,7 @@ from cacheguard.schema import codec
 from cacheguard.schema.parameters import pack_parameters, unpack_parameters
 
 
-class Stored(NamedTuple):
+class StoredResult(NamedTuple):
     # The kept columns of each row.
     rows: list[Value]
     # Of the values that the rows were chosen and ordered by. Rows that have others are not returned.
@@ -48,12 +48,12 @@ class Layout(NamedTuple):
             *(row[at] for row in rows for at in self.kept),
         )
 
-    def unpack(self, value: Value) -> Stored | None:
+    def unpack(self, value: Value) -> StoredResult | None:
         """Return None for a value of another shape."""
         if len(value) < 3 or type(count := value[2]) is not int or (len(value) - 3 - count) % len(self.kept):
             return None
         columns = [iter(value[3 + count :])] * len(self.kept)
-        return Stored(list(zip(*columns, strict=True)), value[1], value[3 : 3 + count])
+        return StoredResult(list(zip(*columns, strict=True)), value[1], value[3 : 3 + count])
 
 
 class StoredQuery(NamedTuple):

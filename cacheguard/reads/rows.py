@@ -152,10 +152,10 @@ class Index:
         if reading is not None:
             primary = self.cached.primary
             for index in self.cached.uniques if self is primary else [primary]:
-                index.offer(reading, rows)
+                index.prefill(reading, rows)
         return spelled if self.key.exact or not spelled else dict.fromkeys(keys, Verdict.UNSURE) | spelled
 
-    def offer(self, reading: ReadThrough, rows: Iterable[Value], even_if_held: bool = True) -> None:
+    def prefill(self, reading: ReadThrough, rows: Iterable[Value], even_if_held: bool = True) -> None:
         """Have these rows, which a loader has just read, stored under this key as well."""
         values = {}
         for key, row in {self.key_in(row): row for row in rows}.items():

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address
 
-from cacheguard.core.errors import Bypass
-from cacheguard.core.slots.source import CodecError
+from cacheguard.core.errors import Bypass, CodecError
 from cacheguard.reasons import Reason
 from cacheguard.schema import codec
 

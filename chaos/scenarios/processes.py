@@ -65,7 +65,7 @@ class Killed(Scenario):
 
 class Frozen(Scenario):
     # A writer that wakes races its own watchdog, which would lock again. Here the watchdog always loses.
-    replaced = {"cacheguard.core.write_lock.EXTEND_AFTER": 60}
+    replaced = {"cacheguard.core.runtime.write_lock.EXTEND_AFTER": 60}
 
     def play(self, fleet: Fleet) -> None:
         self._freeze(fleet, fleet.readers[0], None, PAST_A_LEASE)

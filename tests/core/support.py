@@ -12,11 +12,11 @@ from msgspec import msgpack
 
 from cacheguard import explain
 from cacheguard.core import audit as auditing
-from cacheguard.core import heartbeat
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
 from cacheguard.core.local import lease
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime import heartbeat
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.databases import process
 from cacheguard.reads.routing import locate
 from tests.app.models import Item

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-from cacheguard.core import heartbeat
 from cacheguard.core.audit import Audit
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
+from cacheguard.core.runtime import heartbeat
 from tests.helpers import runtime
 from tools.servers import wait_until
 

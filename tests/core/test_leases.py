@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 from django.db import connection
 
-from cacheguard.core import heartbeat
 from cacheguard.core.clock import monotonic
 from cacheguard.core.local import lease, listener
+from cacheguard.core.runtime import heartbeat
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.core.slots.log import LOG
-from cacheguard.core.write_lock import WriteLock
 from tests.app.models import Item
 from tests.core.support import (
     audit,

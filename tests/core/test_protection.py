@@ -9,8 +9,8 @@ from django.db import OperationalError, transaction
 
 from cacheguard import Unavailable
 from cacheguard.core.clock import monotonic
-from cacheguard.core.read import limits
-from cacheguard.core.read.flights import Flights
+from cacheguard.core.runtime import limits
+from cacheguard.core.runtime.flights import Flights
 from tests.app.models import Book, Item
 from tests.core.support import SlowReader, hold, in_thread, outcome, reads_items, set_stock, stock, warm
 from tests.helpers import cached, queries, runtime, slot_key

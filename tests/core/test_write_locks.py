@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 from msgspec import msgpack
 
-from cacheguard.core import write_lock
+from cacheguard.core.runtime import write_lock
 from tests.app.models import Item
 from tests.core.support import (
     assert_fresh_in_time,

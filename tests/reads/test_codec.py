@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from psycopg.types.range import Range
 
-from cacheguard.core.slots.source import CodecError
+from cacheguard.core.errors import CodecError
 from cacheguard.reads.routing import locate
 from cacheguard.schema import codec
 from tests.app.models import Item, Restaurant, Stocking

@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from django.db.models.deletion import Collector
 from django.test import override_settings
 
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime.write_lock import WriteLock
 from tests.app.models import Item
 from tests.helpers import cached, no_queries, redis_trips, tier_of
 

@@ -7,7 +7,7 @@ from django.db import transaction
 from django.db.models import F
 
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.models import Record
 from cacheguard.reads.routing import locate
 from cacheguard.writes import hot_rows

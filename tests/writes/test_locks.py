@@ -8,7 +8,7 @@ from django.db import connection, transaction
 from cacheguard import explain
 from cacheguard.core import audit
 from cacheguard.core.local import lease
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.models import Record
 from tests.app.models import Item, Shelf
 from tests.helpers import cached, keep_in_memory

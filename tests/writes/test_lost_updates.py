@@ -12,7 +12,7 @@ from django.db.models import F
 
 from cacheguard import StaleInstanceError
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.reads import admission
 from tests.app.models import Book, Item, Restaurant, Shelf, Stocking, Tag, Ticket
 from tests.helpers import be_patient, cached, keep_in_memory, runtime, slot_key, tier_of

@@ -10,7 +10,7 @@ from django.db.models import F, Func, IntegerField, Subquery
 from django.test.utils import CaptureQueriesContext
 
 from cacheguard.adapters.filters import Filter
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.databases.base import writes as execution
 from cacheguard.databases.base.cursors import Call
 from cacheguard.databases.base.triggers import MAX_KEYS

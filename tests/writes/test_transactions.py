@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.urls import path
 
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.write_lock import WriteLock
+from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.models import Record
 from cacheguard.writes.tracker import tracker_of
 from tests.app.models import Item, Restaurant, Sale

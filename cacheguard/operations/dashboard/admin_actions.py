@@ -5,13 +5,13 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from django.contrib import admin, messages
 from django.db import transaction
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest
 
+from cacheguard.core.clock import monotonic
 from cacheguard.operations.actions import ACTIONS, act
 from cacheguard.operations.dashboard.admin_site import add_action_permission
 from cacheguard.operations.targets import OPERATE, Refused

@@ -8,12 +8,12 @@ from functools import partial
 from django.core.exceptions import SynchronousOnlyOperation
 
 from cacheguard.core.audit import Audit
-from cacheguard.core.auditor import Auditor
 from cacheguard.core.client.link import Link
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended, RedisAway
 from cacheguard.core.local.listener import Listener
-from cacheguard.core.pulse import Pulse
+from cacheguard.core.runtime.auditor import Auditor
+from cacheguard.core.runtime.pulse import Pulse
 from cacheguard.core.threads import Loop
 from cacheguard.reasons import Reason
 

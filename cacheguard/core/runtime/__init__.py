@@ -14,15 +14,16 @@ from cacheguard.core.client.breaker import Breaker
 from cacheguard.core.client.link import Link
 from cacheguard.core.client.options import alias_of, server_of
 from cacheguard.core.client.topology import topology_for
-from cacheguard.core.heartbeat import Heartbeat
 from cacheguard.core.hotkeys.heat import Heat
 from cacheguard.core.hotkeys.pins import Pins
 from cacheguard.core.local.lease import ProcessLease
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.local.tier import LocalTier
-from cacheguard.core.pulse import Pulse
-from cacheguard.core.read.flights import Flights
-from cacheguard.core.read.limits import Limits
+from cacheguard.core.runtime.flights import Flights
+from cacheguard.core.runtime.heartbeat import Heartbeat
+from cacheguard.core.runtime.limits import Limits
+from cacheguard.core.runtime.pulse import Pulse
+from cacheguard.core.runtime.write_lock import Writers
 from cacheguard.core.slots.commands import Slots
 from cacheguard.core.slots.exercise import exercise
 from cacheguard.core.slots.log import InvalidationLog
@@ -31,7 +32,6 @@ from cacheguard.core.slots.tokens import Tokens
 from cacheguard.core.stats import Stats
 from cacheguard.core.threads import FillNotifier, Loop, Workers, halt_inherited
 from cacheguard.core.warnings import Warnings
-from cacheguard.core.write_lock import Writers
 
 
 class Runtime:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from cacheguard.core.client.link import Link
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
-from cacheguard.core.late_writes import LateWrites
 from cacheguard.core.local.listener import Listener
 from cacheguard.core.local.tier import LocalTier
+from cacheguard.core.runtime.late_writes import LateWrites
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.log import LOG, InvalidationLog, Rows, Wakeup
 from cacheguard.core.slots.quotas import QUOTA_PREFIX
