@@ -69,4 +69,6 @@ def test_every_reason_of_a_read_is_documented():
 
 def test_every_patch_is_documented():
     text = (ROOT / "docs/patches.md").read_text()
-    assert [str(patch) for patch in table.patches() if f"`{patch.name}`" not in text] == []
+    assert [
+        str(patch) for patch in (*table.early_patches(), *table.patches()) if f"`{patch.name}`" not in text
+    ] == []

@@ -82,7 +82,7 @@ def _decode(table: Table, payload: Payload) -> Change:
 
 
 def _spell(key: Key, parts: Sequence[Part]) -> str:
-    spelled = key.spell(parts)
+    spelled = key.encode_key(parts)
     if spelled is None:
         raise ValueError("The column no longer has its model's type.")
     return spelled

@@ -13,7 +13,6 @@ from django.db.backends.utils import CursorWrapper
 
 from cacheguard.core.trace import tracing
 from cacheguard.databases.base.cursors import Call
-from cacheguard.patches.patching import wrap
 from cacheguard.schema.types import Connection
 
 Method = Callable[..., object]
@@ -34,10 +33,6 @@ def watch_cursors(connection: Connection) -> None:
 
 @cache
 def _watch_class(owner: type[CursorWrapper]) -> None:
-    if owner is CursorWrapper:
-        wrap(owner, "_execute", _execute)
-        wrap(owner, "_executemany", _execute)
-        wrap(owner, "callproc", _callproc)
     for name in _DRIVER_METHODS:
         if owner is CursorWrapper or name in vars(owner):
             setattr(owner, name, property(partial(_find_driver_method, name, vars(owner).get(name))))
@@ -55,7 +50,7 @@ def _observer(cursor: CursorWrapper) -> Observer | None:
     return getattr(cursor.db, "cacheguard_tracker", None)
 
 
-def _execute(
+def execute_tracked(
     execute: Method, cursor: CursorWrapper, sql: object, params: object, /, *args: object, **kwargs: object
 ) -> object:
     if (observer := _observer(cursor)) is None:
@@ -65,10 +60,10 @@ def _execute(
 
 def _as_statement(cursor: CursorWrapper, sql: object, run: Callable[[], object]) -> object:
     """Track a call that is not an execute(), as if it were this statement."""
-    return _execute(lambda *_: run(), cursor, sql, None)
+    return execute_tracked(lambda *_: run(), cursor, sql, None)
 
 
-def _callproc(
+def callproc_tracked(
     callproc: Method, cursor: CursorWrapper, procname: object, *args: object, **kwargs: object
 ) -> object:
     name = Call(cursor, callproc, procname, None).text()

@@ -27,6 +27,7 @@ _SETTINGS = frozenset({"CACHEGUARD", "CACHES", "DATABASES", "INSTALLED_APPS", "T
 def install_early() -> None:
     """Other apps' models and ready() may use `uncached()`, or write, before ours has run."""
     queryset_methods.add_to_django()
+    table.install_early()
     on_connection_first(_on_connection)
 
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 # These list a relation's members to work out which rows to change.
 _CHANGING = ("set", "set_base", "_add_items", "_clear", "_clear_base", "_remove_items", "clear")
 
+for_a_refresh = partial(bypass_for, Reason.REFRESH)
 for_a_write = partial(bypass_for, Reason.FOR_A_WRITE)
 
 

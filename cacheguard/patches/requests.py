@@ -12,21 +12,12 @@ from collections.abc import (
 )
 from typing import Any
 
-from django.core.handlers.base import BaseHandler
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.urls import ResolverMatch
 
-from cacheguard.patches.patching import Patch
 from cacheguard.reads.admission import Request, request
-from cacheguard.shortcuts import SERVING
 
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
-
-
-def patches() -> Iterator[Patch]:
-    yield Patch(BaseHandler, "get_response", "self request", _respond, SERVING)
-    yield Patch(BaseHandler, "get_response_async", "self request", _respond_async, SERVING)
-    yield Patch(BaseHandler, "resolve_request", "", _resolve, SERVING)
 
 
 def _request_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
@@ -34,7 +25,7 @@ def _request_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
     return Request(may_write=given.method not in _SAFE_METHODS)
 
 
-def _respond(
+def around_respond(
     respond: Callable[..., HttpResponseBase], /, *args: object, **kwargs: object
 ) -> HttpResponseBase:
     token = request.set(_request_in(args, kwargs))
@@ -44,7 +35,7 @@ def _respond(
         request.reset(token)
 
 
-async def _respond_async(
+async def around_respond_async(
     respond: Callable[..., Awaitable[HttpResponseBase]], /, *args: object, **kwargs: object
 ) -> HttpResponseBase:
     token = request.set(_request_in(args, kwargs))
@@ -96,7 +87,9 @@ async def _async_parts(body: AsyncIterable[bytes], asking: Request) -> AsyncIter
         yield part
 
 
-def _resolve(resolve: Callable[..., ResolverMatch], /, *args: object, **kwargs: object) -> ResolverMatch:
+def around_resolve(
+    resolve: Callable[..., ResolverMatch], /, *args: object, **kwargs: object
+) -> ResolverMatch:
     match = resolve(*args, **kwargs)
     # Every AdminSite has this application namespace, whatever its name or its address.
     if "admin" in match.app_names and (current := request.get()):

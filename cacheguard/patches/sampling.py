@@ -13,9 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from django.conf import settings
-from django.core.handlers.base import BaseHandler
 from django.template import Template
-from django.template.context import BaseContext
 from django.template.loader_tags import ExtendsNode
 
 from cacheguard.computed import holes
@@ -27,11 +25,9 @@ from cacheguard.computed.fragments import ComputedNode
 from cacheguard.computed.pages import _why_not
 from cacheguard.computed.trace import Trace, running, under
 from cacheguard.memo import Memo
-from cacheguard.patches.patching import Patch
 from cacheguard.profiling.profiler import profiler, unserved_selects
 from cacheguard.profiling.samples import REFUSED, REPEATED, SAMPLED, Need, PageViews, Remedy, saved_by
 from cacheguard.reasons import in_words
-from cacheguard.shortcuts import COMPUTED
 
 # A quicker template gains nothing, since a hit has to key its variables.
 SHORTEST_TEMPLATE = 0.001
@@ -41,13 +37,6 @@ _DJANGOS_TEMPLATES = ("django/forms/", "admin/")
 
 # By the hash of a block, or of a block and its output: when that would have been kept.
 _kept: Memo[float] = Memo(MAX_OUTPUTS)
-
-
-def patches() -> Iterator[Patch]:
-    yield Patch(BaseHandler, "get_response", "self request", _respond, COMPUTED)
-    yield Patch(BaseHandler, "get_response_async", "self request", _respond_async, COMPUTED)
-    yield Patch(Template, "render", "self context", _render, COMPUTED)
-    yield Patch(BaseContext, "flatten", "", _flatten, COMPUTED)
 
 
 class _Listener(Trace):
@@ -182,7 +171,7 @@ def _watching(request: Any) -> Iterator[list[Any]]:
             active.runtime.warn(f"{match._func_path} is left out of the forecast: {type(error).__name__}.")
 
 
-def _respond(
+def around_respond(
     respond: Callable[..., object], handler: object, /, request: Any, *args: Any, **kwargs: Any
 ) -> object:
     with _watching(request) as responses:
@@ -190,7 +179,7 @@ def _respond(
     return responses[0]
 
 
-async def _respond_async(
+async def around_respond_async(
     respond: Callable[..., Awaitable[object]], handler: object, /, request: Any, *args: Any, **kwargs: Any
 ) -> object:
     with _watching(request) as responses:
@@ -198,13 +187,13 @@ async def _respond_async(
     return responses[0]
 
 
-def _render(render: Callable[..., str], template: Template, /, *args: object, **kwargs: object) -> str:
+def around_render(render: Callable[..., str], template: Template, /, *args: object, **kwargs: object) -> str:
     if (page := _sampled.get()) is None or page.is_over:
         return render(template, *args, **kwargs)
     return page.render(template, lambda: render(template, *args, **kwargs))
 
 
-def _flatten(flatten: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+def around_flatten(flatten: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """A fragment that reads the whole context can't be keyed."""
     if (page := _sampled.get()) is not None:
         page.flattened += 1

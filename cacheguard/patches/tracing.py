@@ -5,54 +5,27 @@ Outside a block, each of them costs one look at a context variable.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache, wraps
 from itertools import chain
-from threading import Thread
 from typing import Any
 
-from django.core.cache import CacheHandler, caches
+from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache
-from django.core.signing import TimestampSigner, b62_decode
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.core.signing import b62_decode
 from django.db.backends.utils import CursorWrapper
-from redis import Redis, RedisCluster
-from redis.client import Pipeline
 
 from cacheguard.computed import reads
 from cacheguard.computed.causes import Cause
 from cacheguard.computed.reads import ABSENT
 from cacheguard.computed.trace import Trace, running, under
-from cacheguard.databases.base.cursors import _FetchedCursor
-from cacheguard.patches import cursors
-from cacheguard.patches.patching import Patch
-from cacheguard.shortcuts import COMPUTED, Skipped
+from cacheguard.databases.base.cursors import FetchedCursor
 
 Method = Callable[..., Any]
 
 
-def patches() -> Iterator[Patch]:
-    yield Patch(CursorWrapper, "_execute", "self sql params", execute, COMPUTED)
-    yield Patch(CursorWrapper, "_executemany", "", execute_otherwise, COMPUTED)
-    yield Patch(CursorWrapper, "callproc", "", execute_otherwise, COMPUTED)
-    yield Patch(BaseDatabaseWrapper, "connect", "", connect, COMPUTED)
-    yield Patch(TimestampSigner, "unsign", "self value max_age", unsign, COMPUTED)
-    yield Patch(CacheHandler, "create_connection", "self alias", create_cache, COMPUTED)
-    yield Patch(Thread, "start", "", start_work, COMPUTED)
-    yield Patch(ThreadPoolExecutor, "submit", "", start_work, COMPUTED)
-    yield Patch(Redis, "execute_command", "", call_redis, COMPUTED)
-    yield Patch(RedisCluster, "execute_command", "", call_redis, COMPUTED)
-    yield Patch(Pipeline, "execute", "", call_redis, COMPUTED)
-
-
-def install() -> None:
-    # The tracker's patches go beneath ours, so that a trace sees each statement as Django made it.
-    cursors._watch_class(CursorWrapper)
-    for patch in patches():
-        patch.install()
-    COMPUTED.skips.append(Skipped(CursorWrapper, ("_execute", "_executemany")))
+def watch_caches_and_greenlets() -> None:
     for alias in caches:
         if (backend := getattr(caches._connections, alias, None)) is not None:  # type: ignore[attr-defined]
             _watch(backend, alias)
@@ -61,20 +34,6 @@ def install() -> None:
 
 
 # Django's cursor
-
-
-class _Replayed(_FetchedCursor):
-    """Gives rows in the driver's own kind of sequence. Django reads until it meets an empty one."""
-
-    def __init__(self, driver: Any, rows: Any) -> None:
-        super().__init__(driver, chain(rows, driver if len(rows) > reads.MAX_ROWS else ()), driver.rowcount)  # type: ignore[arg-type]
-        self._kind = type(rows)
-
-    def fetchmany(self, size: int | None = None) -> Any:
-        return self._kind(super().fetchmany(size))
-
-    def fetchall(self) -> Any:
-        return self._kind(super().fetchall())
 
 
 def execute(original: Method, cursor: CursorWrapper, sql: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +49,8 @@ def execute(original: Method, cursor: CursorWrapper, sql: Any, params: Any, *arg
             driver = cursor.cursor
             with cursor.db.wrap_database_errors:
                 rows = driver.fetchmany(reads.MAX_ROWS + 1)
-            cursor.cursor = _Replayed(driver, rows)
+            every_row = chain(rows, driver if len(rows) > reads.MAX_ROWS else ())
+            cursor.cursor = FetchedCursor(driver, every_row, driver.rowcount, type(rows))
             result = cursor.cursor if result is cursor.cursor._cursor else result
             trace.selected(cursor.db, sql, params, rows)
     except BaseException:

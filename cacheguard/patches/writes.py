@@ -1,34 +1,18 @@
 """Patches to how Django writes: it gets the compilers of `dml`, and protects instances from the cache."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from django.db import connections, router
-from django.db.backends.base.operations import BaseDatabaseOperations
 from django.db.models import Model, QuerySet
-from django.db.models.query_utils import DeferredAttribute
 from django.db.models.signals import post_save, pre_save
 
 from cacheguard.orm import maintenance
-from cacheguard.patches.compilers import bypass_for
 from cacheguard.patches.dml import being_saved, naming
-from cacheguard.patches.patching import Patch
-from cacheguard.reasons import Reason
-from cacheguard.shortcuts import NAMED_WRITES, SERVING
 from cacheguard.writes import staleness
 from cacheguard.writes.lost_updates import Writing, protect
 
-_SAVE_PARAMETERS = ("raw", "force_insert", "force_update", "using", "update_fields")
-
-
-def patches() -> Iterator[Patch]:
-    # On the class, because a connection's first statement is compiled before the connection announces itself.
-    yield Patch(BaseDatabaseOperations, "compiler", "self compiler_name", find_compiler, NAMED_WRITES)
-    yield Patch(Model, "save_base", " ".join(("self", *_SAVE_PARAMETERS)), save_base, SERVING)
-    yield Patch(QuerySet, "bulk_update", "self objs fields", bulk_update, SERVING)
-    if hasattr(DeferredAttribute, "fetch_many"):  # its values would reach instances unmarked
-        yield Patch(DeferredAttribute, "fetch_many", "", partial(bypass_for, Reason.REFRESH), SERVING)
+SAVE_PARAMETERS = ("raw", "force_insert", "force_update", "using", "update_fields")
 
 
 def connect_receivers() -> None:
@@ -43,7 +27,7 @@ def find_compiler(find: Callable[..., type], operations: object, /, *args: Any, 
 
 def save_base(save: Callable[..., object], instance: Model, /, *args: Any, **kwargs: Any) -> object:
     if staleness.reads_of(instance):
-        given = dict(zip(_SAVE_PARAMETERS, args, strict=False), **kwargs)
+        given = dict(zip(SAVE_PARAMETERS, args, strict=False), **kwargs)
         if not given.get("force_insert"):
             using = given.get("using") or router.db_for_write(type(instance), instance=instance)
             fields = given.get("update_fields")

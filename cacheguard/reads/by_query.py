@@ -25,7 +25,7 @@ from cacheguard.reads.results import Layout, StoredResult
 from cacheguard.reads.routing import guarded_tables, trusts_scopes
 from cacheguard.reads.rows import CachedModel, Index
 from cacheguard.reasons import Reason
-from cacheguard.schema.parameters import spell_parameters
+from cacheguard.schema.parameters import encode_parameters
 from cacheguard.schema.tables import Table
 from cacheguard.schema.uses import TableUse
 
@@ -85,7 +85,9 @@ def _scope_of(table: Table, use: TableUse, params: Sequence[object]) -> Scope | 
     if not columns or not trusts_scopes(table):
         return None
     column = min(columns, key=lambda each: (len(use.equalities[each]), each not in table.key_columns, each))
-    values = [table.scope_columns[column].spell([params[position]]) for position in use.equalities[column]]
+    values = [
+        table.scope_columns[column].encode_key([params[position]]) for position in use.equalities[column]
+    ]
     return None if None in values else Scope(column, frozenset(filter(None, values)))
 
 
@@ -144,7 +146,7 @@ class Result(Plan):
             moment for each in self._instants if (moment := instants.moment_of(params[each.position]))
         ]
         hasher = template.hasher.copy()
-        hasher.update(spell_parameters(keyed))
+        hasher.update(encode_parameters(keyed))
         self._name = hasher.hexdigest()
         self.key = (root, self._name)
 
@@ -194,7 +196,7 @@ class Result(Plan):
         wanted: dict[Index, dict[str, None]] = {}
         start = 0
         for cached in assembly.models:
-            spell, stop = cached.primary.key.spell, start + len(cached.primary.positions)
+            spell, stop = cached.primary.key.encode_key, start + len(cached.primary.positions)
             keys.append([spell(row[start:stop]) for row in kept])  # None where an outer join found no row
             wanted.setdefault(cached.primary, {}).update((key, None) for key in keys[-1] if key is not None)
             start = stop
@@ -240,7 +242,7 @@ class Result(Plan):
             return False
         size = sum(len(value) for row in rows for value in row if isinstance(value, str | bytes | memoryview))
         return size <= ROWS_WORTH * policy.max_bytes and all(
-            row[key[0]] is None or cached.primary.key.spell([row[at] for at in key]) is not None
+            row[key[0]] is None or cached.primary.key.encode_key([row[at] for at in key]) is not None
             for cached, key in (
                 zip(template.assembly.models, template.keys, strict=True) if template.assembly else ()
             )

@@ -53,7 +53,7 @@ class Index:
         self._range = integers_of(innermost(fields[0]), connections[cached.alias]) or ()
 
     def key_in(self, row: Value) -> str | None:
-        return self.key.spell([row[position] for position in self.positions])
+        return self.key.encode_key([row[position] for position in self.positions])
 
     def shown(self, key: str) -> str:
         """Return the key as anyone may see it: a number, or else the start of a digest."""
@@ -80,7 +80,7 @@ class Index:
             except Exception:
                 return None
             if not isinstance(value, int):
-                return self.key.spell([value])
+                return self.key.encode_key([value])
             value = int(value)
         return str(value) if value in self._range else None
 

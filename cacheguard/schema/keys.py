@@ -85,7 +85,7 @@ class Key:
             and all(type(each).__module__.startswith("django.") for each in (fields[0], innermost(fields[0])))
         )
 
-    def spell(self, values: Sequence[object]) -> str | None:
+    def encode_key(self, values: Sequence[object]) -> str | None:
         """None for values that have no spelling."""
         if len(values) == 1:
             key = self._spellers[0](values[0])
@@ -105,7 +105,7 @@ class Key:
     def key_of(self, value: Any, connection: Connection) -> str | None:
         """From a value as a model holds it."""
         parts = value if len(self.fields) > 1 else [value]
-        return self.spell(
+        return self.encode_key(
             [
                 field.get_db_prep_value(part, connection)
                 for field, part in zip(self.fields, parts, strict=True)
@@ -130,5 +130,5 @@ class Key:
         if (not whole and len(used) < len(own)) or math.prod(len(each.values) for each in used) > limit:
             return None
         rows = whole.values if whole else [sum(row, ()) for row in product(*(each.values for each in used))]
-        keys = dict.fromkeys([self.spell(row) for row in rows if None not in row])
+        keys = dict.fromkeys([self.encode_key(row) for row in rows if None not in row])
         return None if None in keys else ([key for key in keys if key is not None], used)

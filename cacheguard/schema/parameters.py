@@ -40,7 +40,7 @@ def unpack_parameters(packed: bytes) -> Sequence[object]:
     return codec.decoder(None)(packed)
 
 
-def spell_parameters(params: Sequence[object]) -> bytes:
+def encode_parameters(params: Sequence[object]) -> bytes:
     """Return bytes that are equal, in every process, only for parameters that the database is sent alike."""
     for param in params:
         if isinstance(param, str) and (word := _RELATIVE_TIME.match(param)):

@@ -139,7 +139,10 @@ def _slots_of(served: _Served) -> Iterator[tuple[Table, str | None]]:
     """Yield each of the row's tables, with the row's key there if it has one."""
     for model in family_of(type(served.instance)):
         if table := registry().tables.get(table_of(model)):
-            yield table, table.key.spell([served.values.get(each.attname) for each in model._meta.pk_fields])
+            yield (
+                table,
+                table.key.encode_key([served.values.get(each.attname) for each in model._meta.pk_fields]),
+            )
 
 
 def _may_have_been_stale(served: _Served, connection: Connection) -> bool:

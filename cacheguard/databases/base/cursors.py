@@ -1,6 +1,6 @@
 """One call of Django's cursor, which the write path may rewrite and whose rows it may read first."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -12,11 +12,13 @@ from cacheguard.databases.base.connections import Row
 Sql = tuple[str, Sequence[object]]
 
 
-class _FetchedCursor:
+class FetchedCursor:
     """A driver's cursor whose rows were fetched before its caller could. It is itself again once reused."""
 
-    def __init__(self, cursor: Any, rows: Sequence[Row], rowcount: int) -> None:
-        self._cursor: Any = cursor._cursor if isinstance(cursor, _FetchedCursor) else cursor
+    def __init__(self, cursor: Any, rows: Iterable[Row], rowcount: int, kind: type) -> None:
+        """`kind` is the driver's type for a list of rows. Django reads until it meets an empty one."""
+        self._kind = kind
+        self._cursor: Any = cursor._cursor if isinstance(cursor, FetchedCursor) else cursor
         self._rows: Iterator[Row] | None = iter(rows)
         self._rowcount = rowcount
 
@@ -35,11 +37,11 @@ class _FetchedCursor:
     def fetchone(self) -> Row | None:
         return next(iter(self), None)
 
-    def fetchmany(self, size: int | None = None) -> list[Row]:
-        return list(islice(self, self._cursor.arraysize if size is None else size))
+    def fetchmany(self, size: int | None = None) -> Any:
+        return self._kind(islice(self, self._cursor.arraysize if size is None else size))
 
-    def fetchall(self) -> list[Row]:
-        return list(self)
+    def fetchall(self) -> Any:
+        return self._kind(self)
 
 
 class Call:
@@ -107,7 +109,9 @@ class Call:
         """Make the cursor give its caller these rows and this count."""
         cursor = self._cursor
         is_chained = self.result is cursor.cursor or self.result is getattr(cursor.cursor, "_cursor", self)
-        cursor.cursor = _FetchedCursor(cursor.cursor, rows, rowcount)
+        cursor.cursor = FetchedCursor(
+            cursor.cursor, rows, rowcount, type(cursor.db.features.empty_fetchmany_value)
+        )
         if is_chained:
             self.result = cursor.cursor
 

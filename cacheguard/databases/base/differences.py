@@ -27,7 +27,7 @@ class Watched:
         self._scopes = {column: self.columns.index(column) for column in scopes}
 
     def key_of(self, row: Row) -> str | None:
-        return self.table.key.spell(row[: self._width])
+        return self.table.key.encode_key(row[: self._width])
 
     def inserted(self, after: Sequence[Row]) -> Change:
         """An upsert may have updated any of these rows instead, from values that are not known."""
@@ -67,7 +67,7 @@ class Watched:
         """`versions` give the scopes, apart from the `unknown` ones."""
         scopes = {}
         for column, at in self._scopes.items():
-            spell = self.table.scope_columns[column].spell
+            spell = self.table.scope_columns[column].encode_key
             values = [spell((row[at],)) for row in versions if row[at] is not None]
             if column not in unknown and None not in values:
                 scopes[column] = {value for value in values if value is not None}
