@@ -36,15 +36,15 @@ def check_middleware(**_: object) -> list[CheckMessage]:
             Error(
                 f"PageCacheMiddleware comes after {', '.join(early)}, and can't see what that reads.",
                 hint="Move it to the top of MIDDLEWARE. If what comes before it passes nothing on to views "
-                "or templates, as a logger doesn't, add 'cacheguard.E020' to SILENCED_SYSTEM_CHECKS.",
-                id="cacheguard.E020",
+                "or templates, as a logger doesn't, add 'cacheguard.E030' to SILENCED_SYSTEM_CHECKS.",
+                id="cacheguard.E030",
             )
         )
     late = (
         Warning(
             f"{name} comes after PageCacheMiddleware, so few pages will be reused.",
             hint="Move it before PageCacheMiddleware.",
-            id="cacheguard.W020",
+            id="cacheguard.W030",
         )
         for name in _MUST_COME_FIRST
         if name in after

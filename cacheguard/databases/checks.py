@@ -58,9 +58,9 @@ def _check_serving(connection: Connection) -> Iterator[checks.CheckMessage]:
         problems, is_ready = database.problems(connection), is_migrated(connection)
     except Error as error:
         problems, is_ready = {}, False
-        yield checks.Error(f"The database {alias!r}: {unusable_tables(error)}", id="cacheguard.E008")
+        yield checks.Error(f"The database {alias!r}: {unusable_tables(error)}", id="cacheguard.E011")
     if is_ready and (cause := why_writes_fail(database, connection)):
-        yield checks.Error(f"The database {alias!r}: {cause}", id="cacheguard.E008")
+        yield checks.Error(f"The database {alias!r}: {cause}", id="cacheguard.E011")
     for advice, found in grouped(problems).items():
         text = f"Not cached in the database {alias!r}: {some_of(found)}."
         yield checks.Warning(text, hint=advice, id="cacheguard.W002")

@@ -95,8 +95,8 @@ def test_an_edited_template_shows_at_once_under_runserver(tmp_path):
             ["django.middleware.security.SecurityMiddleware", "django.middleware.gzip.GZipMiddleware", PAGES],
             [],
         ),
-        (["django.contrib.sessions.middleware.SessionMiddleware", PAGES], ["cacheguard.E020"]),
-        ([PAGES, "django.middleware.gzip.GZipMiddleware"], ["cacheguard.W020"]),
+        (["django.contrib.sessions.middleware.SessionMiddleware", PAGES], ["cacheguard.E030"]),
+        ([PAGES, "django.middleware.gzip.GZipMiddleware"], ["cacheguard.W030"]),
     ],
 )
 def test_a_system_check_finds_misplaced_middleware(middleware, ids, settings):

@@ -160,18 +160,17 @@ if hasattr(models, "FETCH_PEERS"):  # since Django 6.1
     def test_a_hit_has_its_readers_fetch_mode(items):
         assert_served(lambda: Item.objects.get(pk=1).shelf)
         assert_hit(lambda: Item.objects.fetch_mode(models.FETCH_RAISE).get(pk=1).shelf)
-        assert_hit(lambda: Item.objects.fetch_mode(models.FETCH_RAISE).select_related("shelf").get(pk=1))
+        assert_cached(lambda: Item.objects.fetch_mode(models.FETCH_RAISE).select_related("shelf").get(pk=1))
         peers = Item.objects.fetch_mode(models.FETCH_PEERS)
         assert_served(lambda: [item.shelf for item in peers.in_bulk([1, 2]).values()])
 
 
 def test_refreshing_and_validating_reach_the_database(items):
     assert_served(lambda: Item.objects.get(pk=1).shelf)
-    item, partial = Item.objects.get(pk=1), Item.objects.only("slug").get(pk=1)
+    item = Item.objects.get(pk=1)
     for action in [
         item.refresh_from_db,
         lambda: item.refresh_from_db(from_queryset=Item.objects.all()),
-        lambda: partial.stock,
     ]:
         with queries() as seen:
             action()

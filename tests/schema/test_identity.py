@@ -13,6 +13,7 @@ from django.db import connection
 
 from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.process import current
+from cacheguard.reads import admission
 from tests.hosts.programs import PgBouncer
 from tests.schema.steps import assert_shows, configure, deploy, sql, until_bypassed
 from tests.writes.project.steps import disconnect, lamps, read, save, warm
@@ -173,5 +174,6 @@ def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, dat
 
 def count_audits(count):
     """Read until so many audits have run. A read that needed the database would wait for the pooler."""
+    admission.request.set(admission.Request(may_write=False))  # outside GET, a read after a pause needs it
     audit, seen = current().database(connection).audit, set()
     wait_until(lambda: read()[1] and (seen.add(audit.began) or len(seen) > count), "audits")
