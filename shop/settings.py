@@ -46,7 +46,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
 # `show_reads` passes nothing on to the views, so it may come before the page cache.
-SILENCED_SYSTEM_CHECKS = ["cacheguard.E020"]
+SILENCED_SYSTEM_CHECKS = ["cacheguard.E030"]
 
 TEMPLATES = [
     {
