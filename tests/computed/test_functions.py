@@ -18,7 +18,7 @@ from django.utils import timezone, translation
 from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import SafeString
 
-from cacheguard import computed
+from cacheguard import computed, explain
 from cacheguard.computed.contents import Contents, Unkeyable
 from cacheguard.core.clock import monotonic
 from cacheguard.writes import staleness
@@ -321,7 +321,9 @@ def test_an_async_function_is_reused_and_callers_share_its_runs():
     async def crowd():
         return await asyncio.gather(*(function() for _ in range(20)))
 
-    assert (async_to_sync(crowd)(), len(runs)) == (["old"] * 20, 2)
+    with explain() as reads:
+        assert async_to_sync(crowd)() == ["old"] * 20
+    assert len(runs) == 2, "\n".join(map(str, reads))
     Book.objects.update(title="new")
     assert outcome(async_to_sync(function))[0] == "new"
 

@@ -1,6 +1,7 @@
 """Compares a read with what plain Django gives, by value, type, order and exception."""
 
 import os
+import re
 import sys
 from contextlib import ExitStack, contextmanager
 from inspect import isfunction
@@ -56,7 +57,7 @@ def outcome(read):
     try:
         return picture(read())
     except Exception as error:
-        return type(error), str(error), type(error.__context__)
+        return type(error), re.sub(" at 0x[0-9a-f]+", "", str(error)), type(error.__context__)
 
 
 def truth(read):

@@ -3,6 +3,7 @@
 import subprocess
 from time import monotonic
 
+import django
 import pytest
 
 from tests.processes import ROOT
@@ -49,6 +50,8 @@ def write(writer, name, *readers):
 
 @pytest.mark.parametrize("stored_format", FORMATS)
 def test_no_write_of_either_release_is_lost_on_the_way_up_or_back(site, stored_format, tmp_path):
+    if stored_format == 2 and django.VERSION < (5, 2, 8):
+        pytest.skip("That release does not start on this version of Django.")
     commit, migration, records = FORMATS[stored_format]
     release = environment_of(commit, tmp_path)
     old, cut_off, new = site(release), site(release), site()
