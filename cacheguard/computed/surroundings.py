@@ -30,8 +30,8 @@ from cacheguard.databases.process import Process
 _BYSTANDERS = frozenset(
     """
     _pytest amqp anyio asgi_correlation_id asgiref cacheguard celery ddtrace debug_toolbar django django_guid
-    django_redis elasticapm gevent greenlet haystack kombu log_request_id loguru newrelic numpy opentelemetry
-    psycopg redis scout_apm sentry_sdk silk sniffio structlog urllib3 uvicorn
+    django_redis elasticapm gevent greenlet haystack hypothesis kombu log_request_id loguru newrelic numpy
+    opentelemetry psycopg redis scout_apm sentry_sdk silk sniffio structlog urllib3 uvicorn
     """.split()
 ) | frozenset(sys.stdlib_module_names)
 # In a module with one of these names, any dict may hold a value for each thread.

@@ -4,6 +4,7 @@ import asyncio
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -56,10 +57,10 @@ def test_paths_can_be_left_out(settings):
 
 
 @pytest.mark.once
-def test_under_a_test_runner_nothing_is_reused(monkeypatch):
-    monkeypatch.setattr(test_runner.tests, "serving", False)
-    process.reset()
-    assert runs_of_all_three() == [5, 5, 5]
+def test_under_a_test_runner_nothing_is_reused():
+    with mock.patch.object(test_runner.tests, "serving", False):
+        process.reset()
+        assert runs_of_all_three() == [5, 5, 5]
 
 
 @pytest.mark.once
@@ -101,7 +102,7 @@ def test_an_edited_template_shows_at_once_under_runserver(tmp_path):
 )
 def test_a_system_check_finds_misplaced_middleware(middleware, ids, settings):
     settings.MIDDLEWARE = middleware
-    assert [each.id for each in checks.run_checks(tags=["caches"]) if each.id.endswith("020")] == ids
+    assert [each.id for each in checks.run_checks(tags=["caches"]) if each.id.endswith("030")] == ids
 
 
 @pytest.mark.parametrize("path", ["/", "/async/"])

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 from django.core.cache import cache
+from redis.crc import key_slot
 
 from cacheguard import signals
 from cacheguard.backend import RedisUnavailable
@@ -12,6 +13,7 @@ from cacheguard.core.client import latency
 from cacheguard.core.client.breaker import Breaker
 from cacheguard.core.client.diagnosis import diagnose
 from cacheguard.core.client.latency import Latency, SlowRedis
+from cacheguard.core.slots.log import LOG
 from cacheguard.reads.routing import locate
 from tests.app.models import Item
 from tests.core.support import (
@@ -28,6 +30,7 @@ from tests.core.support import (
 from tests.helpers import PATIENT, runtime, slot_key
 from tests.hosts.service import Service
 from tools.servers import RedisCluster, wait_until
+from tools.servers.cluster import SHARDS
 
 pytestmark = pytest.mark.once
 
@@ -158,9 +161,13 @@ def test_one_dead_shard_costs_only_its_own_keys(configure, settings, servers):
     cache.set_many(values)
     for pk in pks:
         warm(pk)
-    # Every row needs its table's generation, so that must be on a shard that lives.
-    needed = {runtime().link.key(name) for name in locate(Item, None, {})[0].rows.generations}
-    dead = next(node for node in cluster.nodes if needed.isdisjoint(node.client().keys()))
+    # Every row needs its table's generation, and a replay needs the log, so their shards must live.
+    needed = {runtime().link.key(name) for name in (LOG, *locate(Item, None, {})[0].rows.generations)}
+    dead = next(
+        node
+        for node, (first, last) in zip(cluster.nodes, SHARDS, strict=True)
+        if not any(first <= key_slot(key) <= last for key in needed)
+    )
     held = set(dead.client().keys())
     lost_rows = [pk for pk in pks if slot_key(Item, pk) in held]
     lost_keys = [key for key in values if cache.make_key(key).encode() in held]

@@ -132,7 +132,7 @@ def paste(change, settings):
     assert pasted == change["settings"]
     for name, value in pasted.items():
         setattr(settings, name, settings.CACHEGUARD | value if name == "CACHEGUARD" else value)
-    assert [each for each in checks.run_checks() if each.is_serious()] == []
+    assert [each for each in checks.run_checks(databases=["default"]) if each.is_serious()] == []
 
 
 def selects(traffic):

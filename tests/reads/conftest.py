@@ -1,5 +1,3 @@
-import os
-
 import pytest
 from django.apps import apps
 from django.contrib.contenttypes.models import ContentType
@@ -8,8 +6,7 @@ from django.db import connection, transaction
 from django.test import modify_settings
 
 from cacheguard import shortcuts, testing
-
-HAS_RECIPES = os.environ.get("TEST_RECIPES") != "off"
+from tests.reads.oracle import HAS_RECIPES
 
 # Test modules import its models as they are collected, which Django allows only for an installed app.
 with modify_settings(INSTALLED_APPS={"append": "tests.reads.zoo"}):

@@ -137,7 +137,8 @@ def djangos_calls(*functions):
 def nothing_built():
     with djangos_calls(Query.clone, Query.build_filter, SQLCompiler.as_sql) as called:
         yield
-    assert called == []
+    assert called == [], called
 
 
-needs_recipes = pytest.mark.skipif(os.environ.get("TEST_RECIPES") == "off", reason="recipes are off")
+HAS_RECIPES = os.environ.get("TEST_RECIPES") != "off"
+needs_recipes = pytest.mark.skipif(not HAS_RECIPES, reason="recipes are off")

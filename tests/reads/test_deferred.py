@@ -12,7 +12,14 @@ from django.utils.functional import SimpleLazyObject
 from cacheguard.orm import queryset
 from cacheguard.recipes.deferred import DeferredQuery
 from tests.app.models import Book, Item, Shelf, Tag
-from tests.reads.oracle import assert_right, assert_served, needs_recipes, nothing_built, plain_django
+from tests.reads.oracle import (
+    HAS_RECIPES,
+    assert_right,
+    assert_served,
+    needs_recipes,
+    nothing_built,
+    plain_django,
+)
 from tests.reads.zoo.models import Account, Profile
 
 pytestmark = pytest.mark.once
@@ -29,7 +36,7 @@ def deferred(make):
     """Return a queryset that has not been built, once its calls have come often enough."""
     for _ in range(3):
         rows = make()
-    assert type(rows.query) is DeferredQuery
+    assert (type(rows.query) is DeferredQuery) == HAS_RECIPES
     return rows
 
 

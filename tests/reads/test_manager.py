@@ -3,6 +3,7 @@
 import asyncio
 from unittest import mock
 
+import django
 import pytest
 from asgiref.sync import async_to_sync
 from django.core.exceptions import SynchronousOnlyOperation
@@ -37,6 +38,10 @@ def detail_view():
     return DetailView(model=Item, kwargs={"pk": "7"}).get_object()
 
 
+def in_bulk():
+    return Item.objects.in_bulk([7])
+
+
 SERVED = [
     lambda: Item.objects.get(pk=7),
     lambda: Item.objects.get(id=7),
@@ -49,7 +54,7 @@ SERVED = [
     lambda: Item.objects.filter(pk=7).first(),
     lambda: Item.objects.only("name").get(pk=7),
     lambda: Item.objects.defer("name").get(pk=7),
-    lambda: Item.objects.in_bulk([7]),
+    in_bulk,
     lambda: get_object_or_404(Item, pk=7),
     detail_view,
 ]
@@ -71,6 +76,8 @@ def test_a_hit_compiles_no_sql(item, configure):
         lambda: list(Book.objects.filter(active=True).order_by("rank")[:5]),
         lambda: Book.objects.filter(active=True).count(),
     ]
+    if django.VERSION >= (6, 1):
+        reads.remove(in_bulk)  # which asks for the annotations, so its query is built
     for read in reads:
         read(), read()  # a call is remembered once it has come twice
         with nothing_built():

@@ -145,6 +145,7 @@ def test_a_foreign_key_that_awaits_its_migration_fails_no_update(changes_of):
 
 
 @pytest.mark.databases("postgresql")
+@pytest.mark.psycopg3
 def test_a_counters_old_value_is_not_read(changes_of):
     with CaptureQueriesContext(connection) as seen:
         books(pk=1).update(stock=F("stock") + 1)

@@ -72,11 +72,13 @@ def hot(over, spawn):
     rival.call(hold_lock)
 
 
+@pytest.mark.psycopg3
 def test_a_process_that_is_alone_keeps_no_lock(over):
     assert [round_trips(sell) for _ in range(6)][1:] == [(2, 2)] * 5
     assert warm_stock() == 4
 
 
+@pytest.mark.psycopg3
 def test_under_a_kept_lock_a_sale_commits_by_itself_and_every_read_is_fresh(hot, over):
     for left in (5, 4, 3, 2, 1, 0):
         assert round_trips(sell) == (1, 1)
