@@ -17,6 +17,7 @@ from cacheguard.core.audit import LedgerError
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
+from cacheguard.core.slots.log import LOG
 from cacheguard.databases import records
 from cacheguard.databases.audit_connection import AuditConnection
 from cacheguard.databases.base.catalogue import UNREADABLE
@@ -163,7 +164,8 @@ class DatabaseLedger:
     ) -> None:
         """Invalidate everything, unless the position follows from those that audits have seen before."""
         target = self._target
-        link, name = target.runtime.link, f"{{fleet}}:position:{target.place}"
+        # Beside the log, which a replay needs anyway, so that an audit depends on one shard alone.
+        link, name = target.runtime.link, f"{LOG}:position:{target.place}"
         (stored,) = link.pipeline(name, [("GET", link.key(name))])
         # Read again, since another audit may have stored a later one meanwhile.
         position = target.triggers.position(connection)
