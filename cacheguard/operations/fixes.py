@@ -21,7 +21,7 @@ _SENTENCES = {
     Remedy.DETERMINISTIC: "Vouch for {names}, if the same rows always give it the same answer.",
     Remedy.DATABASES: "List the database {names}, if it is no replica.",
     Remedy.TRIGGERS: "Install the missing triggers: `manage.py cacheguard triggers --database {names}`.",
-    Remedy.SHORTCUT: "No read is served, since {names}. docs/patches.md says which Django and packages work.",
+    Remedy.SHORTCUT: "No read is served, since {names}. docs/queries.md says which Django and packages work.",
     Remedy.UNCACHED: "Take uncached() out of the query at {names}, unless it needs that.",
     Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
     Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",

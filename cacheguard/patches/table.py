@@ -1,4 +1,4 @@
-"""Every patch, what it expects of Django, and what each shortcut skips. docs/patches.md explains them."""
+"""Every patch, what it expects of Django, and what each shortcut skips."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
