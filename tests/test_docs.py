@@ -9,14 +9,13 @@ from django.db.models.base import ModelBase
 from django.test.utils import isolate_apps
 
 from cacheguard import conf
-from cacheguard.patches import table
 from cacheguard.reasons import Reason
 from cacheguard.schema.policies import policy_options
 
 pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{name}-{number}")
     for name in ("README.md", "docs/adopting.md", "docs/guarantees.md", "docs/policies.md", "docs/queries.md")
@@ -67,8 +66,13 @@ def test_every_reason_of_a_read_is_documented():
     assert [reason for reason in Reason if f"`{reason}`" not in text] == []
 
 
-def test_every_patch_is_documented():
-    text = (ROOT / "docs/patches.md").read_text()
-    assert [
-        str(patch) for patch in (*table.early_patches(), *table.patches()) if f"`{patch.name}`" not in text
-    ] == []
+def test_the_pages_that_the_code_names_exist():
+    sources = [*ROOT.glob("cacheguard/**/*.py"), *ROOT.glob("cacheguard/templates/**/*.html")]
+    named = {page for source in sources for page in re.findall(r"docs/[\w-]+\.md", source.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    text = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in text] == []
