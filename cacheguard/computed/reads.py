@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 from django.core.cache import caches
 from django.db import Error, connections
@@ -46,6 +47,7 @@ _HARMLESS_CALLS = frozenset(
 _HOUSEKEEPING = re.compile(r"BEGIN( \w+)?$|(RELEASE |ROLLBACK TO )?SAVEPOINT \S+$|\s*SELECT VERSION\(\),")
 _SIDE_EFFECT = re.compile(r"\binto\b|\bnext\s+value\b|:=", re.IGNORECASE)
 _TABLE = re.compile(r"\b(?:INTO|UPDATE|FROM) [\"`](\w+)[\"`]")
+_RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 
 _encode = msgpack.Encoder(enc_hook=lambda value: Contents(value).digest).encode
 
@@ -80,6 +82,12 @@ def cause_against(sql: str) -> Cause | None:
     return None if is_select and is_harmless and not _SIDE_EFFECT.search(sql) else Cause.SQL
 
 
+def _is_random_uuid(value: object) -> bool:
+    if type(value) is str:
+        return bool(_RANDOM_UUID.fullmatch(value))
+    return type(value) is UUID and value.version == 4
+
+
 def table_in(sql: str) -> str:
     found = _TABLE.search(sql)
     return found[1] if found else ""
@@ -91,6 +99,21 @@ class Read(Struct, eq=False):
     digest: Hashable
     # What was read, for a person.
     name: str
+    is_empty: bool
+
+    def gist(self) -> Hashable:
+        """Return what has to be equal in two runs for them to count as having had one trace.
+
+        A random UUID that finds no row is left out, since it may be the run's own, as a request's id is.
+        A check asks with the kept run's UUID, which is as good a draw as a new one.
+        """
+        params = self.parameters() if self.is_empty else ()
+        if not any(map(_is_random_uuid, params)):
+            return self.question, self.digest
+        return self.pattern(), repr([None if _is_random_uuid(each) else each for each in params])
+
+    def parameters(self) -> Sequence[object]:
+        return ()
 
     def identity(self) -> Hashable:
         """Return what is equal for reads of which one check covers all."""
@@ -112,6 +135,9 @@ class ServedRead(Read):
 
     def identity(self) -> Hashable:
         return self.question, self.digest, *self.plan.instants
+
+    def parameters(self) -> Sequence[object]:
+        return self.plan.params
 
     def pattern(self) -> Hashable:
         return self.plan.describe()[1], len(self.plan.instants)
@@ -135,6 +161,9 @@ class Select(Read):
     params: Any
     # The positions of the parameters that were the current time, each with the minutes added to it.
     instants: dict[int, int]
+
+    def parameters(self) -> Sequence[object]:
+        return self.params if isinstance(self.params, list) else ()
 
     def pattern(self) -> Hashable:
         return self.sql, *self.instants.items()

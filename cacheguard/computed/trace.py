@@ -143,7 +143,7 @@ class Trace:
             self.refuse(Cause.UNCACHED, cached.label)
         elif self.wants_reads() and (digest := self._digest(served.rows, cached.alias)) is not None:
             place = admission.viewpoint, admission.tenant
-            self._add(ServedRead(plan.key, digest, cached.label, plan, *place, self.began))
+            self._add(ServedRead(plan.key, digest, cached.label, not served.rows, plan, *place, self.began))
         return served  # type: ignore[no-any-return]
 
     def _digest(self, rows: Rows, alias: str) -> int | None:
@@ -173,7 +173,9 @@ class Trace:
         if (digest := self._digest(rows, connection.alias)) is not None:
             place = reads.place_of(connection)
             question = (connection.alias, place, sql, keyed, *instants.items())
-            self._add(Select(question, digest, name, connection.alias, place, sql, params, instants))
+            self._add(
+                Select(question, digest, name, not rows, connection.alias, place, sql, params, instants)
+            )
         return None
 
     def _instants_in(self, params: list[object], connection: Connection) -> dict[int, int]:
@@ -205,4 +207,7 @@ class Trace:
             return self.refuse(Cause.UNKEYABLE, f"a value in the cache ({error})")
         tenant = str(cache.make_key(""))
         question = (alias, tenant, version, key)
-        return self._add(CacheRead(question, digest, f"the cache {alias!r}", alias, version, key, tenant))
+        name = f"the cache {alias!r}"
+        return self._add(
+            CacheRead(question, digest, name, value is reads.ABSENT, alias, version, key, tenant)
+        )

@@ -129,7 +129,7 @@ class Result(Plan):
         compiled = select.compile()
         self.cached = root
         self._template = template = _template_of(root, select, compiled)
-        self._params = params = compiled.params
+        self.params = params = compiled.params
         self._is_cut_short = select.limit is not None
         self.selection = compiled.selection
         if self.selection is not template.selection and template.selection.is_like(self.selection):
@@ -153,7 +153,7 @@ class Result(Plan):
     @property
     def _source(self) -> Source:
         template, names = self._template, self.cached.database.slots
-        generations = [*template.row_generations, *names.read_by(template.read_set(self._params))]
+        generations = [*template.row_generations, *names.read_by(template.read_set(self.params))]
         return _source_of(self.cached, tuple(dict.fromkeys(generations)))
 
     def assemble(self, reading: ReadThrough) -> Answer:
@@ -226,14 +226,14 @@ class Result(Plan):
         intervals: Value = ()
         if self._instants:
             sql, params = instants.neighbours_query(
-                self._instants, self._params, connections[self.cached.alias]
+                self._instants, self.params, connections[self.cached.alias]
             )
             (neighbours,) = self.cached.execute(sql, params, self.tables, generations)
             intervals = instants.intervals_around(self.instants, neighbours)
         if template.assembly is not None:
             template.assembly.prefill(reading, rows)
         return {
-            self._name: template.layout.pack(rows, intervals, template.sql, self._params, source.generations)
+            self._name: template.layout.pack(rows, intervals, template.sql, self.params, source.generations)
         }
 
     def _can_keep(self, rows: list[Value]) -> bool:
@@ -253,7 +253,7 @@ class Result(Plan):
         stamp = list(generations.values())
         footprint = partial(Footprint, self._name, list(generations), stamp) if stamp else None
         rows = self.cached.execute(
-            self._template.sql, self._params, self.tables, generations, reason, footprint
+            self._template.sql, self.params, self.tables, generations, reason, footprint
         )
         width = self.selection.width  # DISTINCT also selects what it is ordered by
         return [row[:width] for row in rows] if rows and len(rows[0]) > width else rows

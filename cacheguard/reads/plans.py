@@ -38,6 +38,8 @@ class Plan(ABC):
     tables: list[Table]
     # Equal for plans that give the same rows, if the answer's intervals hold for both.
     key: Hashable
+    # Those of its SQL, unless it asks only for rows by their keys.
+    params: Sequence[object] = ()
     # The query's values of the current time, which `key` leaves out.
     instants: Sequence[datetime] = ()
     # Whether `key` names one slot's value in the local tier, so that the answer needs no entry of its own.

@@ -1,6 +1,7 @@
 """Output is reused only while running the code would give the same."""
 
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -22,7 +23,7 @@ from cacheguard import computed
 from cacheguard.backend import cached
 from cacheguard.computed import blocks
 from shop.models import Category, Offer, Product
-from tests.app.models import Book, Item, Sale
+from tests.app.models import Book, Item, Sale, Ticket
 from tests.computed.support import later, never_reused, outcome, page, reused, serve, template, warm
 from tests.helpers import PATIENT, no_queries, queries, redis_trips
 from tools.servers import wait_until
@@ -334,6 +335,26 @@ def test_a_write_inside_a_fragment_keeps_the_page_from_being_kept_too(book):
 def test_output_that_differs_between_runs_is_never_reused():
     serve(lambda request: uuid.uuid4())
     assert never_reused(page()).reason == "output differs between runs"
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_a_filter_by_the_requests_own_uuid_does_not_keep_a_page_from_reuse(book, is_served):
+    books = Book.objects.all() if is_served else Book.objects.uncached()
+    serve(lambda request: (titles(), list(books.filter(title=str(uuid.uuid4())))))
+    before = warm(page())
+    rename("new")
+    assert page()() == before.replace("old", "new") != before
+
+
+def test_a_filter_by_a_uuid_column_may_have_the_requests_own_too():
+    serve(lambda request: Ticket.objects.filter(pk=uuid.uuid4()).exists())
+    assert warm(page()) == "False"
+
+
+@pytest.mark.parametrize("draw", [uuid.uuid1, time.time_ns])
+def test_a_filter_by_any_other_new_value_may_follow_the_clock(draw):
+    serve(lambda request: list(Book.objects.filter(title=str(draw()))))
+    assert never_reused(page()).reason == "reads differ between runs"
 
 
 @pytest.mark.once
