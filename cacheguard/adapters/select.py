@@ -12,6 +12,7 @@ from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.datastructures import BaseTable, Join
 
 from cacheguard.adapters import analysis
+from cacheguard.adapters.context import is_restricted
 from cacheguard.adapters.determinism import refusal_of, require_stock
 from cacheguard.adapters.selection import Selection
 from cacheguard.adapters.where import Values, conditions_of, conjuncts, operator_of, walk
@@ -40,6 +41,14 @@ class Compiled(NamedTuple):
     sql: str
     params: Sequence[object]
     selection: Selection
+
+
+class Empty(Bypass):
+    """The query is valid, and `none()` was called on it. So it has no rows, for any caller."""
+
+    def __init__(self, selection: Selection) -> None:
+        super().__init__(Reason.EMPTY)
+        self.selection = selection
 
 
 class Select:
@@ -124,6 +133,8 @@ class Select:
             compiler = self._finished(query).get_compiler(self._alias, elide_empty=self._elide_empty)
             sql, params = compiler.as_sql()
         except EmptyResultSet:
+            if _is_none(compiler):
+                raise Empty(Selection(compiler)) from None
             raise Bypass(Reason.EMPTY) from None
         except (OperationalError, InterfaceError):
             raise
@@ -154,6 +165,19 @@ def copy_to_compile(query: Query) -> Query:
     if clone.selected:  # compiling a union adds the columns that it is ordered by
         clone.selected = dict(clone.selected)
     return clone
+
+
+def _is_none(compiler: SQLCompiler) -> bool:
+    """A join's own condition has to run for each caller, since it may raise."""
+    query = compiler.query
+    joins = (each for each in query.alias_map.values() if isinstance(each, Join))
+    return (
+        query.is_empty()
+        and "col_count" in vars(compiler)
+        and query.compiler == "SQLCompiler"
+        and not query.combinator
+        and not any(is_restricted(getattr(each.join_field, "field", each.join_field)) for each in joins)
+    )
 
 
 def _is_to_parent(join: Join) -> bool:

@@ -17,7 +17,7 @@ from django.db.models.sql.constants import GET_ITERATOR_CHUNK_SIZE, MULTI, SINGL
 from cacheguard.adapters.determinism import require_stock
 from cacheguard.adapters.obstacles import obstacles_in
 from cacheguard.adapters.querysets import UNCACHED
-from cacheguard.adapters.select import Select
+from cacheguard.adapters.select import Empty, Select
 from cacheguard.core.errors import Bypass
 from cacheguard.profiling.profiler import note_select
 from cacheguard.profiling.shadow import Forecast
@@ -26,14 +26,13 @@ from cacheguard.reads.admission import Admission, bypassing
 from cacheguard.reads.executor import Served, answer
 from cacheguard.reads.explain import listeners
 from cacheguard.reads.forecast import Bypassed, forecast
-from cacheguard.reads.planner import plan_for
 from cacheguard.reads.plans import Plan
 from cacheguard.reads.reporting import report_bypass
 from cacheguard.reads.routing import admitted, require_serving, through_replica
 from cacheguard.reasons import Reason
 from cacheguard.recipes import aggregates
 from cacheguard.recipes.deferred import DeferredQuery
-from cacheguard.recipes.plans import plan_by_recipe
+from cacheguard.recipes.plans import plan_of
 from cacheguard.recipes.state import own_attributes
 from cacheguard.schema.stock import foreign_methods
 from cacheguard.schema.tables import registry
@@ -135,10 +134,10 @@ def serve(
         _refuse_unsent(query, alias)
         raise
     limit = chunk_size and cached.policy.max_rows + 1
-    if type(query) is DeferredQuery and not RECIPES.cause:
-        plan = plan_by_recipe(cached, query, elide_empty, limit)
-    else:
-        plan = plan_for(cached, Select(query, cached.alias, elide_empty, limit))
+    try:
+        plan = plan_of(cached, query, elide_empty, limit)
+    except Empty as empty:
+        return Served((), empty.selection)
     served = answer_for(alias, plan, admission, allows_stand_ins=is_marked)
     if is_for_write and not served.rows:  # only the database can say that a row has to be created
         raise Bypass(Reason.FOR_A_WRITE)
@@ -256,7 +255,7 @@ def get_aggregation(
     try:
         require_stock(connections[alias].ops.compiler(final.compiler))
         served = serve(final, alias, evaluating.get(), getattr(final, aggregates.ELIDE_EMPTY))
-        if not served.selection.has_composite_values:
+        if served.rows and not served.selection.has_composite_values:
             return served.selection.aggregates(served.rows, alias)
     except Bypass as bypass:
         if not bypass.culprit:  # one that has a culprit is found again without asking Redis

@@ -20,6 +20,7 @@ from cacheguard.reads.fallbacks import StandIns
 from cacheguard.reads.instances import mark
 from cacheguard.reads.routing import policy_of
 from cacheguard.recipes.deferred import DeferredQuery, deferred
+from cacheguard.recipes.origins import recipe_of
 from cacheguard.recipes.recipe import Recipe
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import ModelClass
@@ -52,8 +53,33 @@ def _blank_of(model: ModelClass | None) -> Recipe | None:
         return None
     blank = None
     with suppress(Bypass):
-        blank = Recipe.blank(model) if policy_of(model).serve else None
+        blank = Recipe.starting_at(sql.Query(model)) if policy_of(model).serve else None
     return blanks.setdefault(model, blank)
+
+
+def chain_query(
+    method: Callable[..., sql.Query], query: sql.Query, /, *args: Any, **kwargs: Any
+) -> sql.Query:
+    if args or kwargs or (clone := _deferred_clone(query)) is None:
+        return method(query, *args, **kwargs)
+    return clone.chain()
+
+
+def copy_query(method: Callable[..., sql.Query], query: sql.Query, /, memo: dict[int, object]) -> sql.Query:
+    """A form copies its fields' querysets in this way."""
+    if (clone := _deferred_clone(query)) is None:
+        return method(query, memo)
+    memo[id(query)] = clone
+    return clone
+
+
+def _deferred_clone(query: sql.Query) -> DeferredQuery | None:
+    if type(query) is not sql.Query or RECIPES.cause or sql.Query is not DeferredQuery.__base__:
+        return None
+    model = query.model
+    blank = blanks[model] if model in blanks else _blank_of(model)
+    recipe = blank and recipe_of(query)
+    return deferred(recipe.state) if recipe else None
 
 
 def marked(instances: Iterator[Model], evaluation: Evaluation) -> Iterator[Model]:

@@ -45,6 +45,7 @@ from cacheguard.patches import (
 )
 from cacheguard.patches.patching import Patch
 from cacheguard.reads.by_query import forget_analyses
+from cacheguard.recipes.origins import forget_origins
 from cacheguard.recipes.plans import forget_plans
 from cacheguard.recipes.recipe import forget_recipes
 from cacheguard.shortcuts import COMPUTED, NAMED_WRITES, QUICK_HITS, RECIPES, SERVING, Skipped
@@ -99,6 +100,8 @@ def _of_reads() -> Iterator[Patch]:
     yield Patch(BaseHandler, "resolve_request", "", requests.around_resolve, SERVING)
 
     yield Patch(QuerySet, "__init__", "self model query", querysets.initialise, RECIPES, stands_in=True)
+    yield Patch(Query, "chain", "self", querysets.chain_query, RECIPES, stands_in=True)
+    yield Patch(Query, "__deepcopy__", "self memo", querysets.copy_query, RECIPES, stands_in=True)
     yield Patch(Query, "get_aggregation", "self using", compilers.get_aggregation, RECIPES, stands_in=True)
     yield Patch(RegisterLookupMixin, "_clear_cached_class_lookups", "cls", _lookups_changed, RECIPES)
     for name in ("register_lookup", "_unregister_lookup"):
@@ -180,6 +183,7 @@ def forget() -> None:
     quick_hits.compiles_plainly.cache_clear()
     forget_classes()
     forget_recipes()
+    forget_origins()
     forget_plans()
     forget_analyses()
 

@@ -20,6 +20,17 @@ from cacheguard.recipes.state import VALUES, set_state, state_of
 _CACHES = frozenset({"_annotation_select_cache", "base_table", "convert_value", "identity"})
 
 
+def is_node(value: Any) -> bool:
+    """Return whether this is a query or a part of one. Django shares a field's own column between all."""
+    kind = type(value)
+    return (
+        (hasattr(kind, "resolve_expression") or hasattr(kind, "as_sql"))
+        and is_known_class(kind)
+        and not issubclass(kind, QuerySet)
+        and not (kind is Col and value is value.target.cached_col)
+    )
+
+
 def unshared(value: Any, fill: Callable[[Any], None], copies: dict[int, Any]) -> Any:
     """Copy a query and all that it holds, since a caller may change any part of it.
 
@@ -32,13 +43,7 @@ def unshared(value: Any, fill: Callable[[Any], None], copies: dict[int, Any]) ->
         return kind([unshared(each, fill, copies) for each in value])
     if id(value) in copies:
         return copies[id(value)]
-    # Django itself shares a field's own column between all queries.
-    is_node = hasattr(kind, "resolve_expression") or hasattr(kind, "as_sql")
-    if (
-        not (is_node and is_known_class(kind))
-        or issubclass(kind, QuerySet)
-        or (kind is Col and value is value.target.cached_col)
-    ):
+    if not is_node(value):
         return value
     copied = copies[id(value)] = object.__new__(kind)
     state = {name: each for name, each in vars(value).copy().items() if name not in _CACHES}

@@ -1,7 +1,8 @@
 """Remembers what a recipe's query compiles to, and the plan that it has for each set of values."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from django.db import connections
@@ -9,7 +10,7 @@ from django.db.models.sql import Query
 from msgspec import Struct
 
 from cacheguard.adapters.context import Context, capture, is_current
-from cacheguard.adapters.select import Compiled, Select
+from cacheguard.adapters.select import Compiled, Empty, Select
 from cacheguard.adapters.selection import Selection
 from cacheguard.adapters.where import Values
 from cacheguard.core.errors import Bypass
@@ -23,6 +24,7 @@ from cacheguard.recipes.contents import can_be_shared, is_resolved_alike_again
 from cacheguard.recipes.parameters import Template
 from cacheguard.recipes.recipe import Recipe, is_check_due, report_difference
 from cacheguard.recipes.state import RECIPE, VALUES, state_of
+from cacheguard.shortcuts import RECIPES
 
 # The memory of all plans together, and that of all compiled recipes. Each is estimated by its values or SQL.
 MAX_BYTES = 16 * 2**20
@@ -52,8 +54,8 @@ class _Choice(NamedTuple):
     shape: _Shape
     context: Context
     plan: Plan | None
-    # Without a plan: the reason and the culprit.
-    refusal: Sequence[str] = ()
+    # Without a plan: what makes the exception to raise.
+    refusal: Callable[..., Bypass] = Bypass
 
 
 _shapes: Memo[_Shape] = Memo(MAX_BYTES)
@@ -120,10 +122,10 @@ class _RecipeSelect(Select):
         return None
 
 
-def plan_by_recipe(cached: CachedModel, query: Query, elide_empty: bool, limit: int | None) -> Plan:
-    """Return the plan of a deferred query, or raise `Bypass`."""
+def plan_of(cached: CachedModel, query: Query, elide_empty: bool, limit: int | None) -> Plan:
+    """Return the query's plan, by its recipe if it has one, or raise `Bypass`."""
     state = state_of(query)
-    if RECIPE not in state:  # another thread has just built it
+    if RECIPE not in state or RECIPES.cause:
         return plan_for(cached, Select(query, cached.alias, elide_empty, limit))
     recipe, values = state[RECIPE], state[VALUES]
     key = (recipe, values, cached, limit, id(cached.model._meta.ordering))
@@ -136,7 +138,7 @@ def plan_by_recipe(cached: CachedModel, query: Query, elide_empty: bool, limit: 
         choice = _choose(key, cached, _RecipeSelect(recipe, values, cached.alias, elide_empty, limit))
     shape, _, plan, refusal = choice
     if plan is None:
-        raise Bypass(*refusal)
+        raise refusal()
     shape.uses += 1
     if is_check_due(shape.uses) and shape.is_repeatable:
         djangos = plan_for(cached, Select(recipe.build(values), cached.alias, elide_empty, limit))
@@ -152,8 +154,10 @@ def _choose(key: Hashable, cached: CachedModel, select: _RecipeSelect) -> _Choic
     """Choose a plan, and keep it if it holds for every caller. A refusal is right for anyone."""
     try:
         plan = plan_for(cached, select)
+    except Empty as empty:
+        choice, is_lasting = _Choice(select.shape, (), None, partial(Empty, empty.selection)), True
     except Bypass as bypass:
-        choice = _Choice(select.shape, select.context, None, (bypass.reason, bypass.culprit))
+        choice = _Choice(select.shape, select.context, None, partial(Bypass, bypass.reason, bypass.culprit))
         is_lasting = bypass.reason != Reason.INVALID
     else:
         choice, is_lasting = _Choice(select.shape, select.context, plan), not plan.instants

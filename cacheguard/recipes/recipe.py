@@ -79,12 +79,13 @@ class Recipe:
         self.uses = 0
 
     @classmethod
-    def blank(cls, model: ModelClass) -> "Recipe | None":
-        """Return the recipe that a model's querysets begin with, unless their query has an unknown part."""
-        query = Query(model).chain()
-        if not _can_be_kept(query):
+    def starting_at(cls, query: Query) -> "Recipe | None":
+        """Return a recipe that builds a clone of the query, unless that has an unknown part."""
+        clone = query.clone()
+        clone.filter_is_sticky = query.filter_is_sticky  # as an attribute of its own, for `chain()` to read
+        if not _can_be_kept(clone):
             return None
-        recipe = cls(query)
+        recipe = cls(unshared(clone, lambda lookup: None, {}))
         recipe.uses = 1
         return recipe
 
