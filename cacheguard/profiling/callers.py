@@ -39,7 +39,7 @@ def find_caller() -> Caller:
             match = frame.f_code.co_name == "_get_response" and frame.f_locals["request"].resolver_match
             view = match._func_path if match else ""
             break
-        if frame.f_code is Node.render_annotated.__code__:
+        if module == Node.__module__ and frame.f_code.co_name == "render_annotated":
             path, line = _in_template(frame)
         elif module.partition(".")[0] not in _PLUMBING and not _is_execute_wrapper(frame):
             path, line = frame.f_code.co_filename, _in_code(frame)

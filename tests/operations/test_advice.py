@@ -16,7 +16,7 @@ from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
 from django.db.models.signals import post_migrate
 from django.shortcuts import render
-from django.template import Context, Engine
+from django.template import Context, Engine, Node
 from django.test import Client
 from django.urls import path
 from django.utils import timezone
@@ -404,7 +404,11 @@ def test_a_query_of_djangos_own_is_traced_to_its_view_and_not_to_a_wrapper(advis
 
 
 @once
-def test_a_query_that_a_template_runs_is_traced_to_its_line(advise):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_query_that_a_template_runs_is_traced_to_its_line(advise, is_wrapped, monkeypatch):
+    if is_wrapped:  # as a profiler of templates does
+        render = Node.render_annotated
+        monkeypatch.setattr(Node, "render_annotated", lambda *args: render(*args))  # noqa: PLW0108
     loader = "django.template.loaders.locmem.Loader", {"page.html": "\n{{ orders.count }}"}
     Engine(loaders=[loader]).get_template("page.html").render(Context({"orders": Order.objects.all()}))
     assert only(advise()["queries"], name="shop.Order")["callers"] == ["page.html:2"]
