@@ -5,7 +5,8 @@ A call's *key* holds the inputs that are known before the run, such as a URL. Un
 shape and those inputs' values, so only a caller for whom every input that it read is the same finds it.
 
 Output is kept only if the run's shape, holes and kinds of read are *proven* under its key: two runs that had
-them had one trace and gave one output.
+them had one trace and gave one output. With other values, output with a CSRF token might also show it in a
+form that we can't find. So until two runs with those values agree, it goes only to the token's *owner*.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from hmac import compare_digest
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -50,6 +52,8 @@ class Output(Struct):
     holes: frozenset[str] = frozenset()
     # What filled its holes. Only runs in which that differs show that the output holds no other form of it.
     fillings: Hashable = None
+    # The CSRF secret that its holes were filled from, if that is all they were filled from.
+    owner: bytes = b""
 
 
 class _Listing(Struct):
@@ -79,6 +83,8 @@ class _Entry(Struct, eq=False):
     trace: Trace | None = None
     check: Check | None = None
     value: Any = None
+    # If there is one, the output is only for callers with this CSRF secret.
+    owner: bytes = b""
 
 
 class Call(ABC):
@@ -123,6 +129,10 @@ class Call(ABC):
     @abstractmethod
     def result_of(self, value: Any) -> Any:
         """Return the caller's own result, from the value of an `Output`."""
+
+    def csrf_secret(self) -> bytes:
+        """Return the caller's, if it is known."""
+        return b""
 
     def tokens(self) -> str:
         """Return a text with those inputs that may be tokens which expire."""
@@ -199,6 +209,8 @@ class Call(ABC):
             self._why = Why(Cause.SURROUNDINGS, first_of(others))
         elif changed := _first_change(entry.check, parent):
             self._why, self._suspect = Why(Cause.CHANGED, changed.name), changed.question
+        elif entry.owner and not self._may_use_as_owner(entry.owner, parent):
+            self._why = Why(Cause.SECOND_RUN)
         elif entry.block.is_due_for_sample(entry.seconds):
             self._why = Why(Cause.SAMPLE)
         else:
@@ -207,6 +219,10 @@ class Call(ABC):
             entry.block.hit(entry.seconds - (monotonic() - started))
             return True
         return False
+
+    def _may_use_as_owner(self, owner: bytes, parent: Trace | None) -> bool:
+        """Inside another block, the output would be the same in two runs, and so seem fit for everyone."""
+        return not (parent and parent.is_recording) and compare_digest(owner, self.csrf_secret())
 
     def _join(self) -> Future[None] | None:
         """Return another caller's run that is worth waiting for, or else announce our own."""
@@ -284,10 +300,10 @@ class Call(ABC):
         entry = _Entry(listing.block, signature, output.digest, output.fillings, state, sets, *times)
         last: _Entry | None = store.peek(place)
         is_proof, size = last is not None and self._agrees(entry, last), size_of(state)
-        # With other values, output with a hole might also show what fills it in a form that we can't find.
-        is_repeat = last is not None and last.check is not None and last.signature == signature
-        may_borrow = listing.proven and (is_repeat or not output.holes)
-        if (is_proof or may_borrow) and not listing.block.is_off():
+        is_repeat = last is not None and last.check and not last.owner and last.signature == signature
+        is_for_all = is_proof or is_repeat or not (output.holes or output.fillings)
+        entry.owner = b"" if is_for_all else output.owner
+        if (is_proof or listing.proven) and (is_for_all or entry.owner) and not listing.block.is_off():
             # A read that gave two answers stays twice, so that no check passes.
             trace.reads = list({read.identity(): read for read in trace.reads}.values())
             patterns = {

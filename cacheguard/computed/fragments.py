@@ -1,6 +1,7 @@
 """The `{% computed %}` tag. A fragment's inputs are the variables that it reads."""
 
-from collections.abc import Collection, Hashable, Iterator, MutableMapping
+from collections import ChainMap
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from sys import getsizeof
@@ -10,6 +11,7 @@ from typing import Any
 from django.http import HttpRequest
 from django.template import Context, Node, NodeList, TemplateSyntaxError
 from django.template.base import FilterExpression, Parser, Token, token_kwargs
+from django.template.context import ContextDict
 from django.template.library import InclusionNode
 from django.template.loader_tags import BLOCK_CONTEXT_KEY, BlockNode, ExtendsNode, IncludeNode
 from django.urls import ResolverMatch
@@ -24,7 +26,14 @@ from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.contents import Contents, Unkeyable, serial
 from cacheguard.computed.surroundings import holds_request
 from cacheguard.computed.trace import under
-from cacheguard.computed.watching import EVERY_HEADER, EVERY_KEY, WatchedDict, WatchedHeaders, headers_in
+from cacheguard.computed.watching import (
+    EVERY_HEADER,
+    EVERY_KEY,
+    WatchedDict,
+    WatchedHeaders,
+    headers_in,
+    unwatched,
+)
 from cacheguard.conf import SECONDS
 
 # A variable's name, followed by the attributes and the key that lead to the input.
@@ -165,12 +174,19 @@ class _Rendering(Call):
 
     def read(self, path: Path) -> Any:
         """Return a variable or an attribute to the fragment."""
-        if path[0].lstrip(".") in self._stand_ins:
+        if self._has_stand_in(path):
             return self._find(path)
         self.note(path)
         with under(self.trace.parent) if len(path) > 1 else nullcontext():  # it may be a property
             value = self._find(path)
-        return _Watched(self, path, value) if _is_watched(value) else value
+        return self.given(path, value)
+
+    def given(self, path: Path, value: Any) -> Any:
+        """Return a value as the fragment gets it."""
+        return _Watched(self, path, value) if not self._has_stand_in(path) and _is_watched(value) else value
+
+    def _has_stand_in(self, path: Path) -> bool:
+        return str(path[0]).lstrip(".") in self._stand_ins
 
     def watch(self, path: Path, original: dict[str, Any]) -> WatchedDict:
         """Return `META` or `COOKIES` to the fragment."""
@@ -224,7 +240,12 @@ class _Rendering(Call):
             return None
         parts = holes.cut(result, fillings)
         filled_with = hash(tuple(fillings)) if fillings else None
-        return Output(parts, getsizeof(result), hash(parts), frozenset(parts[1::2]), filled_with)
+        found = frozenset(parts[1::2])
+        owner = self.csrf_secret() if found == set(fillings.values()) == {"csrf_token"} else b""
+        return Output(parts, getsizeof(result), hash(parts), found, filled_with, owner)
+
+    def csrf_secret(self) -> bytes:
+        return holes.secret_in(str(self.variable("csrf_token")))
 
     def result_of(self, value: tuple[str, ...]) -> str:
         return SafeString(holes.fill(value, {name: escape(self.variable(name)) for name in value[1::2]}))
@@ -236,6 +257,31 @@ def _is_watched(value: object) -> bool:
 
 def _in_words(path: Path) -> str:
     return ".".join(step for step in path if isinstance(step, str)).lstrip(".")
+
+
+def flattened(context: Any) -> WatchedDict | None:
+    """Return `context.flatten()` inside a fragment, such that only the variables in use are inputs."""
+    if not any(type(each) in (_Variables, WatchedDict) for each in context.dicts):
+        return None
+    dicts = [dict(each) if type(each) in (dict, ContextDict) else each for each in context.dicts]
+    written: set[object] = set()
+
+    def on_read(name: Any) -> None:
+        """The same read of the context tells each fragment that it concerns."""
+        if name is EVERY_KEY:
+            list(ChainMap(*dicts))
+        elif name not in written:
+            any(name in each for each in reversed(dicts))
+
+    return WatchedDict(_unnoted(dicts), on_read, written.add)
+
+
+def _unnoted(dicts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge a context's dicts, without it counting as a read."""
+    merged: dict[str, Any] = {}
+    for each in dicts:
+        merged |= each.unnoted() if type(each) is _Variables else unwatched(each)
+    return merged
 
 
 class _Variables(MutableMapping[str, Any]):
@@ -251,6 +297,10 @@ class _Variables(MutableMapping[str, Any]):
         if value is _MISSING:
             raise KeyError(name)
         return value
+
+    def unnoted(self) -> dict[str, Any]:
+        rendering = self._rendering
+        return {name: rendering.given((name,), each) for name, each in _unnoted(rendering.dicts).items()}
 
     def _unnamed(self, key: object) -> Any:
         """Some tags keep their state under a key of another type."""

@@ -3,7 +3,7 @@
 import secrets
 import string
 from collections.abc import Iterator, Mapping
-from operator import add
+from operator import add, sub
 from typing import Any
 
 # Django's format: a token is a random mask, followed by the secret with the mask added to it.
@@ -33,6 +33,15 @@ def token_for(secret: bytes, mask: bytes = b"") -> bytes:
     mask = mask or new_secret()
     sums = bytes(map(add, secret.translate(_TO_NUMBERS), mask.translate(_TO_NUMBERS)))
     return mask + sums.translate(_TO_LETTERS)
+
+
+def secret_in(token: str) -> bytes:
+    """Return nothing for a text that is no token."""
+    mask, masked = token[:SECRET_LENGTH], token[SECRET_LENGTH:]
+    if not (is_secret(mask) and is_secret(masked)):
+        return b""
+    numbers = map(sub, masked.encode().translate(_TO_NUMBERS), mask.encode().translate(_TO_NUMBERS))
+    return bytes(number % _BASE for number in numbers).translate(_TO_LETTERS)
 
 
 def tokens_in(content: bytes, secret: bytes) -> Iterator[bytes]:

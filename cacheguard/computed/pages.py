@@ -165,7 +165,14 @@ class _Visit(Call):
         lasting = [re.sub(r"\d+", "", repr(each)) if key in _TIMED else each for key, each in headers.items()]
         rest = repr((page.status, page.reason, lasting, with_holes, page.flags, page.cookie, page.secret))
         found = frozenset([*fillings.values(), *response.cookies])
-        return Output(page, len(content) + 4 * len(rest), hash((page.parts, rest)), found)
+        size, owner = len(content) + 4 * len(rest), b"" if page.has_nonce else secret
+        return Output(page, size, hash((page.parts, rest)), found, owner=owner)
+
+    def csrf_secret(self) -> bytes:
+        cookie = (
+            "" if settings.CSRF_USE_SESSIONS else self._request.COOKIES.get(settings.CSRF_COOKIE_NAME, "")
+        )
+        return cookie.encode()
 
 
 def _why_not(request: Any, response: HttpResponseBase) -> tuple[Cause, str] | None:

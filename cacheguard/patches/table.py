@@ -139,6 +139,7 @@ def _of_computed_output() -> Iterator[Patch]:
     for name in ("_executemany", "callproc"):
         yield Patch(CursorWrapper, name, "", tracing.execute_otherwise, COMPUTED)
     yield Patch(BaseDatabaseWrapper, "connect", "", tracing.connect, COMPUTED)
+    yield Patch(BaseContext, "flatten", "self", tracing.flatten, COMPUTED)
     yield Patch(TimestampSigner, "unsign", "self value max_age", tracing.unsign, COMPUTED)
     yield Patch(CacheHandler, "create_connection", "self alias", tracing.create_cache, COMPUTED)
     yield Patch(Thread, "start", "", tracing.start_work, COMPUTED)

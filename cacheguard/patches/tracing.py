@@ -15,8 +15,9 @@ from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache
 from django.core.signing import b62_decode
 from django.db.backends.utils import CursorWrapper
+from django.template.context import BaseContext
 
-from cacheguard.computed import reads
+from cacheguard.computed import fragments, reads
 from cacheguard.computed.causes import Cause
 from cacheguard.computed.reads import ABSENT
 from cacheguard.computed.trace import Trace, running, under
@@ -76,6 +77,14 @@ def connect(original: Method, *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         trace.refuse(Cause.FAILED_READ)
         raise
+
+
+# Templates
+
+
+def flatten(original: Method, context: BaseContext, /, *args: Any, **kwargs: Any) -> Any:
+    watched = None if args or kwargs or running() is None else fragments.flattened(context)
+    return original(context, *args, **kwargs) if watched is None else watched
 
 
 # Time

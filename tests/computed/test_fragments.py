@@ -23,7 +23,15 @@ def add_to_block(context, text):
 
 @register.simple_tag(takes_context=True)
 def flattened(context):
-    return context.flatten()["a"]
+    return dict(context.flatten())["a"]
+
+
+@register.simple_tag(takes_context=True)
+def card(context, name, **more):
+    """As the tags of Oscar, Wagtail and crispy-forms render another template."""
+    flat = context.flatten()
+    flat.update(more)
+    return context.template.engine.get_template(name).render(Context(flat))
 
 
 @register.simple_tag(takes_context=True)
@@ -155,6 +163,42 @@ def test_a_fragment_with_state_outside_it_renders_as_without_the_tag(text, right
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(
+    "inner",
+    ["{{ a }}{{ b }}{{ c }}", "{% computed %}{{ a }}{{ b }}{{ c }}{% endcomputed %}", "{% card 'last' %}"],
+)
+def test_a_flattened_context_counts_by_the_variables_that_are_used(inner):
+    found = engine(
+        page="{% computed %}{% card 'inner' b='!' %}{% endcomputed %}",
+        inner=inner,
+        last="{% computed %}{{ a }}{{ b }}{{ c }}{% endcomputed %}",
+    )
+    assert warm(render(found, "page", a=1, b=object())) == "1!"
+    assert reused(render(found, "page", a=1, b=object(), unused=object())) == "1!"
+    assert render(found, "page", a=2)() == "2!"
+    assert render(found, "page", a=1, c=3)() == "1!3"
+
+
+@pytest.mark.once
+def test_a_request_in_a_flattened_context_counts_by_what_is_read_from_it():
+    found = engine(page="{% computed %}{% card 'inner' %}{% endcomputed %}", inner="{{ request.path }}")
+    for path in ("/a/", "/b/"):
+        assert warm(render(found, "page", request=RequestFactory().get(path))) == path
+
+
+@pytest.mark.once
+def test_a_flattened_context_keeps_the_values_that_it_had():
+    @register.simple_tag(takes_context=True)
+    def changing(context):
+        with context.push(a="old"):
+            flat = context.flatten()
+            context["a"] = "new"
+        return flat["a"]
+
+    assert warm(render(engine(page="{% computed %}{% changing %}{% endcomputed %}"), "page")) == "old"
+
+
+@pytest.mark.once
 def test_an_outer_fragment_depends_on_the_variables_of_a_warm_inner_one():
     found = engine(
         inner="{% computed %}{{ a }}{% endcomputed %}",
@@ -232,6 +276,49 @@ def test_a_token_in_another_form_is_never_reused(text):
         text = page(client)()
         last = text[-64:] if len(text) == 4 * 64 else text[0] + text[-63:]
         assert csrf._unmask_cipher_token(last) == client.cookies["csrftoken"].value
+
+
+def token_of(secret):
+    return csrf._mask_cipher_secret(secret * 32)
+
+
+def secrets_in(text):
+    """Return the first letter of each token's secret. A token may be written backwards, after a `<`."""
+    tokens = (each[:0:-1] if each[0] == "<" else each for each in text.split())
+    return "".join(csrf._unmask_cipher_token(each)[0] for each in tokens)
+
+
+BACKWARDS = "{% if n %} <{{ csrf_token|slice:'::-1' }}{% endif %}"
+
+
+@pytest.mark.once
+def test_one_run_with_a_token_is_reused_only_for_its_owner():
+    form = fragment("{{ csrf_token }}" + BACKWARDS)
+
+    def show(secret, n):
+        return lambda: secrets_in(form.render({"csrf_token": token_of(secret), "n": n}))
+
+    warm(show("a", 0))
+    assert [show("a", 1)(), reused(show("a", 1)), show("b", 1)(), show("c", 1)()] == ["aa", "aa", "bb", "cc"]
+
+
+@pytest.mark.once
+def test_an_owners_fragment_does_not_prove_the_block_around_it():
+    found = engine(
+        inner="{% computed %}{{ csrf_token }}" + BACKWARDS + "{% endcomputed %}",
+        outer="{% computed %}{% include 'inner' %}{% endcomputed %}",
+    )
+    for _ in range(3):
+        render(found, "inner", csrf_token=token_of("a"), n=0)()
+    shown = [secrets_in(render(found, "outer", csrf_token=token_of(each), n=1)()) for each in "aaaab"]
+    assert shown == ["aa"] * 4 + ["bb"]
+
+
+@pytest.mark.once
+def test_a_proof_without_a_token_does_not_cover_a_branch_that_has_one_only_in_another_form():
+    form = fragment("{% if csrf_token %}" + BACKWARDS + "{% endif %}")
+    warm(lambda: form.render({"csrf_token": token_of("a"), "n": 0}))
+    assert [secrets_in(form.render({"csrf_token": token_of(each), "n": 1})) for each in "ab"] == ["a", "b"]
 
 
 @pytest.mark.once

@@ -12,7 +12,7 @@ from django.test import Client
 
 from cacheguard import computed
 from cacheguard.computed import pages, surroundings
-from tests.computed.support import member, never_reused, page, serve, template, warm
+from tests.computed.support import member, never_reused, outcome, page, reused, serve, template, warm
 from tests.helpers import PATIENT
 
 local, by_thread = threading.local(), {}
@@ -118,6 +118,18 @@ def test_a_proof_does_not_cover_a_branch_that_encodes_a_token():
     for client in (Client() for _ in range(4)):
         token = base64.b64decode(page(client, headers={"X-App": "1"})().split()[1]).decode()
         assert _unmask_cipher_token(token) == client.cookies["csrftoken"].value
+
+
+@pytest.mark.once
+def test_a_proven_page_with_a_token_is_reused_for_its_owner_after_one_run():
+    serve(lambda request: get_token(request) + request.headers["X-App"])
+    warm(page(headers={"X-App": "0"}))
+    owner, other = Client(), Client()
+    page(owner, headers={"X-App": "1"})()
+    token = reused(page(owner, headers={"X-App": "1"}))[:-1]
+    assert _unmask_cipher_token(token) == owner.cookies["csrftoken"].value
+    assert outcome(page(other, headers={"X-App": "1"}))[1].reason == "second run"
+    reused(page(headers={"X-App": "1"}))
 
 
 @pytest.mark.once
