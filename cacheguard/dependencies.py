@@ -6,12 +6,16 @@ that a change which can alter an answer always locks a generation that the answe
 A table has one generation that everything depends on, and one for each of its *parts*: its set of rows,
 each column, and "any column". A read that is confined to a scope, such as `basket_id = 5`, uses that
 scope's own generations of those parts, so writes under other baskets leave it alone.
+
+A table in a tenant's schema has rows and generations of its own. A writer that doesn't know the schema locks
+the common ones, so all that is read from such a table depends on those too.
 """
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from urllib.parse import quote
 from zlib import crc32
 
 from cacheguard.schema.tables import Table
@@ -64,29 +68,54 @@ class Change:
     membership: bool = True
     # For each scope column, its non-null values in those rows before and after. One left out is not known.
     scopes: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # The tenant's schema that the write was confined to, if the database has said so.
+    schema: str = ""
 
 
 class SlotNames:
     """Names one database's slots. Every release must spell them alike, or it misses the others' values."""
 
-    def __init__(self, database: str) -> None:
+    def __init__(self, database: str, schemas: Mapping[str, str] | None = None) -> None:
+        """`schemas` has, by `Table.name`, the tenant's schema in which a reader finds that table."""
         self._database = database
+        self.schemas = schemas or {}
+        # Whether a query has shown that `schemas` is wrong.
+        self.is_outdated = False
+
+    def schema_of(self, table: Table) -> str:
+        return self.schemas.get(table.name, "")
+
+    def _place(self, table: Table) -> str:
+        schema = self.schemas.get(table.name)
+        return f"{self._database}/{quote(schema)}" if schema else self._database
+
+    def within(self, table: Table, schema: str) -> "SlotNames":
+        """Return the names of the table's slots in this tenant's schema, or the common ones."""
+        return SlotNames(self._database, {table.name: schema})
 
     def row_prefix(self, table: Table) -> str:
-        return f"{self._database}:{table.root}:row:"
+        return f"{self._place(table)}:{table.root}:row:"
 
     def row(self, table: Table, key: str) -> str:
         return self.row_prefix(table) + table.key.in_slot(key)
 
     def pointer_prefix(self, table: Table, columns: Iterable[str]) -> str:
-        return f"{self._database}:{table.root}:by:{','.join(columns)}:"
+        return f"{self._place(table)}:{table.root}:by:{','.join(columns)}:"
 
     def result_prefix(self, table: Table) -> str:
-        return f"{self._database}:{table.root}:result:"
+        return f"{self._place(table)}:{table.root}:result:"
 
     def generation(self, table: Table) -> str:
         """Return the generation that all of the table's rows and results depend on."""
-        return f"{self._database}:{table.root}:generation"
+        return f"{self._place(table)}:{table.root}:generation"
+
+    def read_by_rows(self, own: Table, *parents: Table) -> tuple[str, ...]:
+        """Return the generations of a model's rows. Not every parent's writers can name their slots."""
+        reads = [TableRead(own, membership=False)]
+        for table in parents:
+            is_named = self.row_prefix(table) == self.row_prefix(own)
+            reads.append(TableRead(table, frozenset(() if is_named else table.columns), None, not is_named))
+        return self.read_by(ReadSet(tuple(reads)))
 
     def read_by(self, read_set: ReadSet) -> tuple[str, ...]:
         """Return the generations that an answer has to be stamped with."""
@@ -95,6 +124,8 @@ class SlotNames:
     def locked_by(self, change: Change) -> set[str]:
         """Return the slots that a write has to lock: its rows, and generations."""
         table = change.table
+        if change.schema != self.schema_of(table):
+            return self.within(table, change.schema).locked_by(change)
         if change.keys is None:
             return {self.generation(table)}
         scopes = {**change.scopes, table.key_columns[0]: change.keys} if table.key.is_scope else change.scopes
@@ -109,6 +140,8 @@ class SlotNames:
     def _read_by(self, read: TableRead) -> Iterator[str]:
         table, scope, columns, suffixes = read.table, read.scope, read.columns, [""]
         membership = read.membership
+        if self.schema_of(table):
+            yield from self.within(table, "")._read_by(TableRead(table, frozenset(table.columns)))
         if scope is not None:
             columns |= {scope.column}  # a row can move into the scope, or out of it
             # It can also be deleted elsewhere and inserted here, while a deferred foreign key refers to it.
@@ -121,7 +154,8 @@ class SlotNames:
         yield from self._parts(table, [_ROWS] * membership + [_ANY_COLUMN] * bool(parts) + parts, suffixes)
 
     def _parts(self, table: Table, parts: Iterable[str], suffixes: Collection[str]) -> Iterator[str]:
-        return (f"{self._database}:{table.name}:{part}{suffix}" for part in parts for suffix in suffixes)
+        place = self._place(table)
+        return (f"{place}:{table.name}:{part}{suffix}" for part in parts for suffix in suffixes)
 
 
 def part_of(slot: str) -> tuple[str, str] | None:

@@ -1,13 +1,14 @@
 """One database as this process knows it: its slots, its audit, and which of its tables may be served."""
 
 import logging
+import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple
 
 from django.apps import apps
-from django.db import Error
+from django.db import Error, connections
 from msgspec import json
 
 from cacheguard.core.audit import Audit
@@ -20,6 +21,7 @@ from cacheguard.databases.base.connections import Row, in_test_case
 from cacheguard.databases.base.metadata import (
     Catalogue,
     Relation,
+    Relations,
     SessionState,
     digest,
     layout_of,
@@ -33,19 +35,24 @@ from cacheguard.databases.records import Records
 from cacheguard.databases.session import session_of
 from cacheguard.databases.tenants import Tenants
 from cacheguard.databases.vendors import triggers_of
-from cacheguard.dependencies import SlotNames
+from cacheguard.dependencies import Change, SlotNames
+from cacheguard.memo import Memo
 from cacheguard.reasons import Reason
 from cacheguard.schema.tables import Table, registry, table_of
 from cacheguard.schema.types import Connection
 
 logger = logging.getLogger("cacheguard")
 
-# How long a writer goes by what the catalogue said.
+# How long a writer goes by what the catalogue said, before it asks whether that has changed.
 CATALOGUE_LIFE = 30.0
 # How long a database or a table that was refused is left alone.
 REFUSAL_LIFE = 2.0
 # How long queries that are shared, but not stored, go by one look at a table's catalogue entry.
 VETTING_LIFE = 0.5
+# One for each tenant or role, and one for each of their tables.
+MAX_VIEWPOINTS, MAX_VETTED = 10_000, 50_000
+# One statement that names no schema, as those are with which `migrate` sets up a tenant.
+_PLAIN_DDL = re.compile(r"(?:create|alter) table [^.;]*;?")
 
 
 class Problem(NamedTuple):
@@ -103,8 +110,10 @@ class Database:
         self.audit = Audit(f"{self.name} at {host or 'localhost'}:{port} ({place})", ledger)
         self._catalogue = Catalogue()
         self._catalogue_until = 0.0
-        # By table: the generation in which its relations were read, and those relations.
-        self._vetted: dict[str, tuple[str | None, list[Relation]]] = {}
+        self._catalogue_version: object = None
+        self._slots_by_viewpoint: Memo[SlotNames] = Memo(MAX_VIEWPOINTS)
+        # By table and tenant's schema: the generations in which its relations were read, and those relations.
+        self._vetted: Memo[tuple[object, list[Relation]]] = Memo(MAX_VETTED)
         self._refused: dict[str, tuple[Reason, float]] = {}
         self._logged: dict[str, str] = {}
 
@@ -126,6 +135,20 @@ class Database:
         schemas = "" if self._tenants.exist else state.search_path
         return digest(self.name, self.server, state.role, state.settings, schemas) + tenant
 
+    def slots_for(self, viewpoint: str) -> SlotNames:
+        """Return the names under which the caller is believed to find its rows. Every fill checks them."""
+        if known := self._slots_by_viewpoint.get(viewpoint):
+            return known
+        schemas = {}
+        if self._tenants.exist:
+            names = {
+                relation_name(each): each for each in registry().tables.values() if not names_schema(each)
+            }
+            with suppress(Error):
+                found = self.vendor.ask_tenants(connections[self.alias], names, self._tenants.words())
+                schemas = {names[name].name: schema for name, schema in found}
+        return self._slots_by_viewpoint.put(viewpoint, SlotNames(self.name, schemas))
+
     # Writing
 
     def catalogue(self, connection: Connection) -> Catalogue:
@@ -137,26 +160,36 @@ class Database:
                 if isinstance(error, Error) and not self.vendor.is_answering(connection):
                     raise
                 self.runtime.warn(f"The catalogue of the database {self.alias!r} can't be read: {error}")
-                self._catalogue, life = Catalogue(is_known=False), REFUSAL_LIFE
+                self._catalogue, self._catalogue_version, life = Catalogue(is_known=False), None, REFUSAL_LIFE
             self._catalogue_until = monotonic() + life
         return self._catalogue
 
     def _read_catalogue(self, connection: Connection) -> Catalogue:
-        vendor, tables = self.vendor, registry().tables.values()
-        names = {relation_name(table) for table in tables}
-        answers = vendor.ask(connection, vendor.catalogue_sql(names), vendor.relations_sql(names))
-        catalogue, relations = vendor.catalogue(answers[0]), vendor.relations(names, answers[1])
-        recorded = frozenset(
-            table.name
-            for table in tables
-            if (found := relations[relation_name(table)])
-            and all(layout_of(table) in each.layouts for each in found)
+        vendor = self.vendor
+        names = {relation_name(table) for table in registry().tables.values()}
+        version_sql = "SELECT NULL" if vendor.version_lead else vendor.version_sql(connection, names)
+        if (known := self._catalogue_version) and vendor.ask(connection, version_sql)[0] == known:
+            return self._catalogue
+        version, found, relations = vendor.ask(
+            connection, version_sql, vendor.catalogue_sql(names), vendor.relations_sql(names)
         )
-        return catalogue._replace(recorded=recorded, indirect=catalogue.indirect | _misdeclared(catalogue))
+        self._catalogue = _with_triggers(vendor.catalogue(found), vendor.relations(names, relations))
+        self._catalogue_version = version
+        return self._catalogue
 
     def forget_catalogue(self) -> None:
-        self._catalogue_until = 0.0
+        self._catalogue_until, self._catalogue_version = 0.0, None
         self._refused.clear()
+
+    def redefinition(self, connection: Connection, table: Table, text: str) -> Change:
+        """Return what a statement, given in lower case, may do to a table that it names, before it runs."""
+        schema = ""
+        if self._tenants.exist and _PLAIN_DDL.fullmatch(text) and not names_schema(table):
+            with suppress(Error):
+                schema = self.vendor.ask_own_schema(
+                    connection, relation_name(table), text.startswith("create")
+                )
+        return Change(table, schema=schema)
 
     def marked(self, connection: Connection, table: Table, sql: str) -> AbstractContextManager[str]:
         """Yield a statement that leaves no record. The caller invalidates what it changes in `table`."""
@@ -186,10 +219,12 @@ class Database:
         tables: Iterable[Table],
         generations: Mapping[str, str],
         viewpoint: str,
+        slots: SlotNames,
     ) -> list[Row]:
         """Run a SELECT whose rows other callers may be given, or raise `Bypass` if they must not be.
 
-        `generations` has the values of those generations that were read before the SELECT.
+        `generations` has the values of those generations that were read before the SELECT, under the
+        names `slots`.
         """
         vendor, quote = self.vendor, connection.ops.quote_name
         if vendor.holds_snapshot(connection):
@@ -197,26 +232,48 @@ class Database:
         # A change in the catalogue invalidates a table's generation, so the catalogue is read once in each.
         # Without Redis there is no generation, and the time takes its place.
         period = f"period {monotonic() // VETTING_LIFE}"
-        stamps = {table: generations.get(self.slots.generation(table)) or period for table in tables}
-        known = {table: self._vetted.get(table.name, (None, [])) for table in stamps}
-        unvetted = {relation_name(each) for each, stamp in stamps.items() if known[each][0] != stamp}
+        stamps = {
+            table: [generations.get(each.generation(table)) or period for each in (self.slots, slots)]
+            for table in tables
+        }
+        # Where the key names a table's schema, the tables of other tenants don't matter.
+        own = {
+            table: name
+            for table in stamps
+            if (name := slots.schema_of(table)) and self._tenants.is_named(name)
+        }
+        known = {table: self._vetted.get((table.name, own.get(table))) or (None, []) for table in stamps}
+        unvetted = {relation_name(each): own.get(each) for each in stamps if known[each][0] != stamps[each]}
         parts = [
             vendor.as_text(vendor.session_sql(connection)),
-            vendor.as_text(vendor.relations_sql(unvetted)) if unvetted else "NULL",
+            vendor.as_text(self._relations_sql(unvetted)) if unvetted else "NULL",
             *(vendor.oid_sql(quote(table.db_table)) for table in stamps),
         ]
         rows, answer = self._select_with(connection, sql, params, parts)
         session, read, *oids = json.decode(answer)
-        self._verify_session(connection, vendor.session(connection, session), viewpoint)
+        state = vendor.session(connection, session)
+        self._verify_session(connection, state, viewpoint)
         relations = vendor.relations(unvetted, read) if unvetted else {}
         for (table, stamp), oid in zip(stamps.items(), oids, strict=True):
-            before = known[table][1]
-            found = relations.get(relation_name(table), before)
+            before, schema = known[table][1], own.get(table)
+            found = [
+                each for each in relations.get(relation_name(table), before) if schema in (None, each.schema)
+            ]
             if before and found != before:
                 self.forget_catalogue()
-            self._vetted[table.name] = stamp, found
-            self._verify_table(table, found, oid)
+            try:
+                self._verify_table(table, found, oid, state, viewpoint, slots)
+            except Bypass:
+                self._vetted.put((table.name, schema), (None, []))
+                raise
+            self._vetted.put((table.name, schema), (stamp, found))
         return rows
+
+    def _relations_sql(self, schemas: Mapping[str, str | None]) -> str:
+        """`schemas` has each table's name and, if only one tenant's matters, that schema."""
+        if None in schemas.values():
+            return self.vendor.relations_sql(schemas)
+        return self.vendor.tenants_relations_sql(schemas, set(filter(None, schemas.values())))
 
     def _select_with(
         self, connection: Connection, sql: str, params: Sequence[object], expressions: Iterable[str]
@@ -250,15 +307,32 @@ class Database:
         if state.may_have_records and self.triggers.has_records(connection):
             raise Bypass(Reason.UNSEEN_WRITE)
 
-    def _verify_table(self, table: Table, relations: list[Relation], oid: int) -> None:
+    def _verify_table(
+        self,
+        table: Table,
+        relations: list[Relation],
+        oid: int,
+        state: SessionState,
+        viewpoint: str,
+        slots: SlotNames,
+    ) -> None:
         meant = [each for each in relations if each.oid == oid]
-        problem = self._problem(table, meant)
-        if problem is None and len(relations) > 1 and not self._tenants.is_named(meant[0].schema):
-            problem = _ambiguity(table, relations)
+        believed, schema = slots.schema_of(table), meant[0].tenant_of(table) if meant else ""
+        problem = self._problem(table, meant) if meant or not believed else None
+        if meant and not problem and not self._tenants.is_current(meant[0].schema, state):
+            # `relations` lacks the other tenants' tables where the key names this one's schema.
+            problem = _ambiguity(table, relations, is_sure=bool(schema) and self._tenants.is_named(schema))
+        if problem is None and schema != believed:
+            slots.is_outdated = True
+            self._slots_by_viewpoint.put(
+                viewpoint, SlotNames(self.name, {**slots.schemas, table.name: schema})
+            )
+            raise Bypass(Reason.SESSION_CHANGED)
         if problem is None:
             return
-        self._vetted.pop(table.name, None)
-        if len(relations) <= 1 or not self._tenants.exist:  # or another tenant may still be served
+        if not self._tenants.exist or (
+            len(relations) <= 1 and not believed
+        ):  # or other tenants may be served
             self._refused[table.name] = problem.reason, monotonic() + REFUSAL_LIFE
         if self._logged.get(table.name) != problem.advice:
             self._logged[table.name] = problem.advice
@@ -294,6 +368,19 @@ class Database:
         return problems
 
 
+def _with_triggers(catalogue: Catalogue, relations: Relations) -> Catalogue:
+    """Add which tables have our triggers. Only those can tell which tenant's table a statement writes."""
+    recorded, indirect = {}, _misdeclared(catalogue)
+    for table in registry().tables.values():
+        found = relations[relation_name(table)]
+        lacking = [each.tenant_of(table) for each in found if layout_of(table) not in each.layouts]
+        if len(lacking) < len(found) and all(lacking):
+            recorded[table.name] = lacking
+            if any(each.tenant_of(table) for each in found):
+                indirect.add(table.name)
+    return catalogue._replace(recorded=recorded, indirect=catalogue.indirect | indirect)
+
+
 def _misdeclared(catalogue: Catalogue) -> set[str]:
     """Return the tables with a generated column that a model takes for an ordinary one."""
     return {
@@ -304,12 +391,12 @@ def _misdeclared(catalogue: Catalogue) -> set[str]:
     }
 
 
-def _ambiguity(table: Table, relations: Sequence[Relation]) -> Problem | None:
-    if len(relations) <= 1 or names_schema(table):
+def _ambiguity(table: Table, relations: Sequence[Relation], is_sure: bool = False) -> Problem | None:
+    if (len(relations) <= 1 and not is_sure) or names_schema(table):
         return None
     schemas = ", ".join(each.schema for each in relations[:3])
     return Problem(
         Reason.SCHEMAS,
-        f"Several schemas have its table ({schemas}), and the cache has no KEY_FUNCTION "
-        "that puts the current schema's name in its keys.",
+        f"Several schemas have its table, or may ({schemas}), and the cache has no KEY_FUNCTION "
+        "that puts the name of the search path's first schema in its keys.",
     )

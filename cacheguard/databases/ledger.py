@@ -3,9 +3,12 @@
 Each guarded table has a *watch*: a row that says which cache the database serves, and holds a fingerprint of
 the table's catalogue entry. A restore, a dropped trigger or row security changes that fingerprint. What
 leaves the catalogue as it was, such as a crash recovery, changes the *position* that is kept in Redis.
+
+A tenant's schema has one watch for all of its tables, whose own watches leave that schema out.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +28,7 @@ from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.base.metadata import (
     RECORDS,
     WATCHES,
+    Relation,
     Relations,
     SessionState,
     digest,
@@ -33,7 +37,7 @@ from cacheguard.databases.base.metadata import (
 from cacheguard.databases.base.triggers import ANY_RECORD, CLAIMED_COLUMNS, Triggers
 from cacheguard.databases.cache_identity import CacheIdentity, now_in_ms
 from cacheguard.dependencies import Change, SlotNames
-from cacheguard.schema.tables import registry
+from cacheguard.schema.tables import registry, table_name
 from cacheguard.schema.types import Connection
 
 logger = logging.getLogger("cacheguard")
@@ -43,8 +47,6 @@ PAGE = 500
 MAX_REPLAYED = 1000
 # An audit leaves the catalogue out while the last look at it is younger than this.
 CATALOGUE_INTERVAL = 0.5
-# The same, where the server counts its DDL statements and none has begun for this long.
-QUIET_INTERVAL = 10.0
 # How long a cache that has lost the database to another waits before it takes it back.
 CLAIM_LIFE_MS = 30_000
 # How long Redis remembers a database's position, in seconds.
@@ -54,6 +56,7 @@ Invalidate = Callable[[set[str]], object]
 
 
 class Watch(NamedTuple):
+    # A table's name and root, or a tenant's schema followed by a dot, and no root.
     name: str
     root: str
     cache_id: int
@@ -93,9 +96,12 @@ class DatabaseLedger:
         self._vendor = target.triggers.vendor
         # Includes the tables that only another release guards, so that either's audits serve both.
         self._watched: set[str] = set()
-        self._catalogue_read = float("-inf")
-        self._ddl_count: object = None
-        self._ddl_seen = monotonic()
+        # What the catalogue gave for each watch, when it was last read, and when its version was.
+        self._fingerprints: dict[str, str] = {}
+        self._catalogue_read = self._catalogue_asked = float("-inf")
+        # That version, and since when it has been the same.
+        self._version: object = None
+        self._version_seen = monotonic()
         self._position = ""
 
     def replay(self, invalidate: Invalidate) -> None:
@@ -116,38 +122,42 @@ class DatabaseLedger:
         vendor, began = self._vendor, monotonic()
         roots = {relation_name(table): table.root for table in registry().tables.values()}
         names = {*roots, *self._watched, RECORDS, WATCHES}
-        is_due = self.inline or began - self._catalogue_read > self._catalogue_interval(began)
+        is_due = self.inline or began - self._catalogue_asked > CATALOGUE_INTERVAL
+        must_read = self.inline or (is_due and not self._trusts_version(began))
         watch = f"{vendor.json_array}({', '.join(Watch._fields)})"
         parts = [
             vendor.session_sql(connection),
             f"SELECT CAST({vendor.json_aggregate}({watch}) AS {vendor.text_type}) FROM {WATCHES}",
-            vendor.relations_sql(names) if is_due else "SELECT NULL",
+            vendor.relations_sql(names) if must_read else "SELECT NULL",
             ANY_RECORD.format(""),
             vendor.pool_sql(connection),
             self._target.triggers.position_sql(connection),
-            vendor.ddl_count_sql(connection),
+            vendor.version_sql(connection, names) if is_due else "SELECT NULL",
         ]
-        session, watches, relations, first, pool, position, ddl_count = vendor.ask(connection, *parts)
+        session, watches, relations, first, pool, position, version = vendor.ask(connection, *parts)
         if cause := self._target.compare(vendor.session(connection, session)):
             raise LedgerError(f"{cause}.")
-        if ddl_count is None or ddl_count != self._ddl_count:
-            self._ddl_count, self._ddl_seen = ddl_count, began
         watched = {each.name: each for each in json.decode(watches or "[]", type=list[Watch])}
-        self._watched = set(watched)
         cache = self._own_cache(watched.values())
-        roots = {each.name: each.root for each in watched.values()} | roots
-        is_settled = watched.keys() == roots.keys() and all(
+        roots = {each.name: each.root for each in watched.values() if each.root} | roots
+        self._watched = set(roots)
+        is_settled = watched.keys() >= roots.keys() and all(
             each.cache_id == cache and each.version for each in watched.values()
         )
-        if is_due or not is_settled or began - self._catalogue_read > self._catalogue_interval(began):
-            is_complete = is_due and names >= roots.keys()
+        has_changed = is_due and version != self._version
+        is_as_left = is_settled and self._fingerprints == {name: watched[name].version for name in watched}
+        if must_read or has_changed or not is_as_left:
             found = (
                 vendor.relations(names, relations)
-                if is_complete
+                if must_read and names >= roots.keys()
                 else vendor.ask_relations(connection, {*roots, RECORDS, WATCHES})
             )
             self._follow_catalogue(connection, invalidate, cache, roots, watched, found)
             self._catalogue_read = began
+        if has_changed:
+            self._version, self._version_seen = version, began
+        if is_due:
+            self._catalogue_asked = began
         if (
             self._target.triggers.position(connection) if position is None else str(position)
         ) != self._position:
@@ -156,8 +166,11 @@ class DatabaseLedger:
             self._replay_records(connection, invalidate, cache, is_settled)
         self._connection.keep_place(*json.decode(pool or "[0, 0]"))
 
-    def _catalogue_interval(self, now: float) -> float:
-        return CATALOGUE_INTERVAL if now - self._ddl_seen < QUIET_INTERVAL else QUIET_INTERVAL
+    def _trusts_version(self, now: float) -> bool:
+        """Whether the catalogue can be taken to be the same for as long as its version is."""
+        lead = self._vendor.version_lead
+        is_quiet = not lead or now - self._catalogue_read < lead < now - self._version_seen
+        return self._version is not None and is_quiet
 
     def _follow_position(
         self, connection: Connection, invalidate: Invalidate, roots: Mapping[str, str]
@@ -207,37 +220,55 @@ class DatabaseLedger:
         ours = [*relations[RECORDS], *relations[WATCHES]]
         if problem := next((each.problem for each in ours if each.problem), ""):
             raise LedgerError(f"one of cacheguard's own tables is {problem}.")
-        # While one of our own tables was away or closed to somebody, records may have been lost.
-        fingerprints = {
-            name: digest([(each.oid, each.problem, each.version) for each in (*relations[name], *ours)])
-            for name in roots
-        }
+        fingerprints = _fingerprints(roots, relations, ours)
+        fingerprints |= {name: digest([]) for name in watched if name not in fingerprints}
         changed = sorted(
             name
-            for name in roots
-            if name not in watched
-            or (watched[name].cache_id, watched[name].version) != (cache, fingerprints[name])
+            for name, fingerprint in fingerprints.items()
+            if name not in watched or (watched[name].cache_id, watched[name].version) != (cache, fingerprint)
         )
-        if not changed:
-            return
-        literal, literals, now = self._vendor.literal, self._vendor.literals, now_in_ms()
-        rows = (f"({literal(name)}, {literal(roots[name])}, {cache}, {now}, false, '')" for name in changed)
+        if changed:
+            self._claim(connection, cache, {name: roots.get(name, "") for name in changed}, watched)
+            self._target.on_catalogue_change()
+            invalidate({slot for name in changed for slot in self._generations(name, roots)})
+            # A record has to say which tenant's table was written.
+            plain = [
+                name
+                for name in changed
+                if name in roots
+                and not any(each.has_side_effects or _tenant(name, each) for each in relations[name])
+            ]
+            literal, literals = self._vendor.literal, self._vendor.literals
+            cases = " ".join(f"WHEN {literal(name)} THEN '{fingerprints[name]}'" for name in changed)
+            execute_untracked(
+                connection,
+                f"UPDATE {WATCHES} SET version = CASE name {cases} END, "
+                f"accepts_marks = COALESCE(name IN ({literals(plain)}), false) "
+                f"WHERE cache_id = {cache} AND version = '' AND name IN ({literals(changed)})",
+            )
+        self._fingerprints = fingerprints
+
+    def _claim(
+        self, connection: Connection, cache: int, roots: Mapping[str, str], watched: Mapping[str, Watch]
+    ) -> None:
+        literal, now = self._vendor.literal, now_in_ms()
+        rows = (
+            f"({literal(name)}, {literal(root)}, {cache}, {now}, false, '')" for name, root in roots.items()
+        )
         self._target.triggers.claim(
             connection,
             f"INSERT INTO {WATCHES} (name, {', '.join(CLAIMED_COLUMNS)}) VALUES {', '.join(rows)}",
             from_another=any(each.cache_id != cache for each in watched.values()),
         )
         self._connection.commit()
-        self._target.on_catalogue_change()
-        invalidate({self._target.slots.generation(records.table_named(roots[name])) for name in changed})
-        cases = " ".join(f"WHEN {literal(name)} THEN '{fingerprints[name]}'" for name in changed)
-        plain = [name for name in changed if not any(each.has_side_effects for each in relations[name])]
-        execute_untracked(
-            connection,
-            f"UPDATE {WATCHES} SET version = CASE name {cases} END, "
-            f"accepts_marks = COALESCE(name IN ({literals(plain)}), false) "
-            f"WHERE cache_id = {cache} AND version = '' AND name IN ({literals(changed)})",
-        )
+
+    def _generations(self, watch: str, roots: Mapping[str, str]) -> set[str]:
+        """Return the generations of all that a watch stands for."""
+        slots = self._target.slots
+        if watch in roots:
+            return {slots.generation(records.table_named(roots[watch]))}
+        tables = map(records.table_named, roots.values())
+        return {slots.within(table, watch.removesuffix(".")).generation(table) for table in tables}
 
     def _replay_records(
         self, connection: Connection, invalidate: Invalidate, cache: int, counts: bool
@@ -280,3 +311,24 @@ class DatabaseLedger:
             if len(slots) > MAX_REPLAYED:
                 return {names.generation(each.table) for each in changes}
         return slots
+
+
+def _tenant(name: str, relation: Relation) -> str:
+    """The readers of a table that only another release guards may know it by the common names."""
+    table = registry().tables.get(table_name(name))
+    return relation.tenant_of(table) if table else ""
+
+
+def _fingerprints(names: Collection[str], relations: Relations, ours: Collection[Relation]) -> dict[str, str]:
+    """Return the fingerprint of each table's watch, and of each tenant's."""
+    entries: dict[str, list[object]] = defaultdict(list)
+    for name in sorted(names):
+        found = relations[name]
+        # While one of our own tables was away or closed to somebody, records may have been lost.
+        entries[name] += [(each.oid, each.problem, each.version) for each in ours]
+        # A name that is in one schema only is served to every tenant.
+        entries[name].append((len(found) > 1, any(_tenant(name, each) for each in found)))
+        for each in found:
+            schema = _tenant(name, each)
+            entries[f"{schema}." if schema else name].append((each.oid, each.problem, each.version))
+    return {name: digest(each) for name, each in entries.items()}

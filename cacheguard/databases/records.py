@@ -29,7 +29,7 @@ MAX_WAITING = 1000
 Part = int | str
 
 
-class Payload(Struct):
+class Payload(Struct, omit_defaults=True):
     """A `Change` as it is stored. Each key is a list of its columns' values."""
 
     keys: list[list[Part]]
@@ -37,6 +37,7 @@ class Payload(Struct):
     # Only PostgreSQL's JSON is sure to have booleans.
     membership: bool | int
     columns: list[str] | None = None
+    schema: str = ""
 
 
 def encode(change: Change) -> tuple[str, str, str | None]:
@@ -52,6 +53,7 @@ def encode(change: Change) -> tuple[str, str, str | None]:
             },
             change.membership,
             None if change.columns is None else list(change.columns),
+            change.schema,
         )
     return table.root, layout_of(table), json.encode(payload).decode() if payload else None
 
@@ -78,7 +80,7 @@ def _decode(table: Table, payload: Payload) -> Change:
         for column, values in payload.scopes.items()
     }
     keys = {_spell(table.key, parts) for parts in payload.keys}
-    return Change(table, keys, payload.columns, bool(payload.membership), scopes)
+    return Change(table, keys, payload.columns, bool(payload.membership), scopes, payload.schema)
 
 
 def _spell(key: Key, parts: Sequence[Part]) -> str:

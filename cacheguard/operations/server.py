@@ -161,7 +161,7 @@ def _describe(size: int, name: str) -> LargeValue:
             cached, _ = locate(model, None, {})
             if name.startswith(cached.rows.prefix):
                 return _describe_row(size, cached, name)
-            if name.startswith(cached.database.slots.result_prefix(cached.tables[0])):
+            if name.startswith(cached.slots.result_prefix(cached.tables[0])):
                 return LargeValue(size, f"{cached.label}, a query's result")
             if any(name.startswith(index.source.prefix) for index in cached.uniques):
                 return LargeValue(size, f"{cached.label}, a unique key")

@@ -152,7 +152,7 @@ class Result(Plan):
 
     @property
     def _source(self) -> Source:
-        template, names = self._template, self.cached.database.slots
+        template, names = self._template, self.cached.slots
         generations = [*template.row_generations, *names.read_by(template.read_set(self.params))]
         return _source_of(self.cached, tuple(dict.fromkeys(generations)))
 

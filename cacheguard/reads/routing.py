@@ -14,6 +14,7 @@ from cacheguard.core.errors import Bypass
 from cacheguard.databases.database import REFUSAL_LIFE, Database
 from cacheguard.databases.process import current
 from cacheguard.databases.replicas import is_replica
+from cacheguard.dependencies import SlotNames
 from cacheguard.memo import Memo
 from cacheguard.reads.admission import Admission, admit
 from cacheguard.reads.rows import CachedModel
@@ -94,7 +95,7 @@ def admitted(model: ModelClass, alias: str, hints: Hints | None) -> tuple[Cached
         with _trying(primary):
             admission = admit(alias, primary)
     cached = _models.get((model, primary, admission.viewpoint))
-    if cached is None or cached.database is not admission.database:
+    if cached is None or cached.database is not admission.database or cached.slots.is_outdated:
         cached = model_in(model, admission.database, admission.viewpoint)
     return cached, admission
 
@@ -122,21 +123,23 @@ def locate(model: ModelClass, using: str | None, hints: Hints) -> tuple[CachedMo
 
 def related_model(root: CachedModel, model: ModelClass) -> CachedModel:
     """Return another model as the same connection sees it."""
-    return model_in(model, root.database, root.viewpoint)
+    return model_in(model, root.database, root.viewpoint, root.slots)
 
 
-def model_in(model: ModelClass, database: Database, viewpoint: str) -> CachedModel:
+def model_in(
+    model: ModelClass, database: Database, viewpoint: str, slots: SlotNames | None = None
+) -> CachedModel:
     """Return the model's slots in this database, as connections with this viewpoint see them."""
-    key = (model, database.alias, viewpoint)
+    key, slots = (model, database.alias, viewpoint), slots or database.slots_for(viewpoint)
     cached = _models.get(key)
-    if cached is not None and cached.database is database:
+    if cached is not None and cached.slots is slots:
         return cached
     process, policy = current(), policy_of(model)
     assert process.runtime is not None
     if cause := registry().refusals.get(model):
         process.runtime.warn(f"{model._meta.label} is not cached: {cause}.")
         raise Bypass(Reason.UNCACHEABLE_MODEL, model._meta.label)
-    return _models.put(key, CachedModel(process, database, model, policy, viewpoint))
+    return _models.put(key, CachedModel(process, database, model, policy, viewpoint, slots))
 
 
 def guarded_tables(db_tables: Sequence[str]) -> list[Table]:

@@ -20,7 +20,7 @@ from cacheguard.core.slots.seal import project_seal
 from cacheguard.core.slots.source import SENTINEL, CodecError, Loader, Source, Value, Verdict
 from cacheguard.databases.database import Database
 from cacheguard.databases.process import Process
-from cacheguard.dependencies import ReadSet, TableRead
+from cacheguard.dependencies import ReadSet, SlotNames, TableRead
 from cacheguard.memo import Memo
 from cacheguard.profiling.profiler import note_select
 from cacheguard.profiling.shadow import Footprint
@@ -181,6 +181,7 @@ class CachedModel:
         model: ModelClass,
         policy: Policy,
         viewpoint: str,
+        slots: SlotNames,
         only: Collection[Field] | None = None,
     ) -> None:
         """With `only`, its rows hold just those fields. They are another variant in the same slots."""
@@ -194,6 +195,7 @@ class CachedModel:
         # A recalled answer would not renew the fallback's own copy.
         self.is_recalled = policy.fallback != "last_known"
         self.viewpoint = viewpoint
+        self.slots = slots
         self.label = model._meta.label
         self.tables = [registry().tables[table_of(member)] for member in family_of(model)]
         self.row_query = row_query(model, self.alias, only)
@@ -208,9 +210,7 @@ class CachedModel:
         self.rows = self._row_source()
         self.primary = Index(self, model._meta.pk_fields, self.rows)
         # Each result's own source is this one, with its generations.
-        self.results = replace(
-            self._derived(database.slots.result_prefix(self.tables[0]), None), is_result=True
-        )
+        self.results = replace(self._derived(slots.result_prefix(self.tables[0]), None), is_result=True)
         self.uniques = list(self._unique_indexes())
         # The keys of one column, by each name that get() takes for them.
         self.named_indexes = {
@@ -221,16 +221,12 @@ class CachedModel:
         }
 
     def _row_source(self) -> Source:
-        connection, names, own = connections[self.alias], self.database.slots, self.tables[0]
+        connection, names, own = connections[self.alias], self.slots, self.tables[0]
         kinds = [innermost(field).get_internal_type() for field in self.fields]
         driver = connection.Database.__name__ if connection.vendor == "postgresql" else ""  # type: ignore[attr-defined]
         settings_seen = (settings.USE_TZ, connection.timezone_name, driver, self.process.version)
         seen = (codec.FORMAT, self.row_query[:2], kinds, settings_seen, self.viewpoint)
-        # The writers of a second parent can't name our rows.
-        others = [
-            TableRead(table, frozenset(table.columns)) for table in self.tables if table.root != own.root
-        ]
-        generations = names.read_by(ReadSet((TableRead(own, membership=False), *others)))
+        generations = names.read_by_rows(*self.tables)
         seal = project_seal()
         return Source(
             prefix=names.row_prefix(own),
@@ -250,7 +246,7 @@ class CachedModel:
 
     def _absence(self, generations: Collection[str], *reads: TableRead) -> tuple[str, ...]:
         """Return what a sentinel depends on beyond `generations`, where no writer can name its slot."""
-        found = self.database.slots.read_by(ReadSet((*map(TableRead, self.tables), *reads)))
+        found = self.slots.read_by(ReadSet((*map(TableRead, self.tables), *reads)))
         return tuple(name for name in found if name not in generations)
 
     def _unique_indexes(self) -> Iterator[Index]:
@@ -259,7 +255,7 @@ class CachedModel:
                 table, columns = registry().tables[table_of(fields[0].model)], [str(f.column) for f in fields]
                 tested = table.columns if any(each.generated for each in fields) else columns
                 absence = self._absence(self.rows.generations, TableRead(table, frozenset(tested)))
-                prefix = self.database.slots.pointer_prefix(table, columns)
+                prefix = self.slots.pointer_prefix(table, columns)
                 yield Index(self, fields, replace(self._derived(prefix, 1), absence=absence))
 
     def _names_of(self, index: Index) -> set[str]:
@@ -291,7 +287,10 @@ class CachedModel:
             return self
         key = tuple(map(id, only))
         return self._partial.get(key) or self._partial.put(
-            key, CachedModel(self.process, self.database, self.model, self.policy, self.viewpoint, only)
+            key,
+            CachedModel(
+                self.process, self.database, self.model, self.policy, self.viewpoint, self.slots, only
+            ),
         )
 
     def pk_from(self, row_key: str) -> object:
@@ -313,7 +312,9 @@ class CachedModel:
     ) -> list[Value]:
         """Run a SELECT on the primary, whose rows other callers may be given."""
         began = perf_counter()
-        rows = self.database.select(connections[self.alias], sql, params, tables, generations, self.viewpoint)
+        rows = self.database.select(
+            connections[self.alias], sql, params, tables, generations, self.viewpoint, self.slots
+        )
         note_select(self.label, sql, params, perf_counter() - began, reason, footprint=footprint)
         return rows
 

@@ -18,6 +18,7 @@ from cacheguard.adapters.current_rows import CurrentRows, current_rows
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.local.sizes import unshared
 from cacheguard.databases import process
+from cacheguard.databases.session import session_of
 from cacheguard.exceptions import StaleInstanceError
 from cacheguard.schema.tables import Table, family_of, registry, table_of
 from cacheguard.schema.types import Connection, Field
@@ -149,8 +150,11 @@ def _may_have_been_stale(served: _Served, connection: Connection) -> bool:
     """Return False only if whatever has changed the row is known to have come after the read."""
     database, began = process.current().database(connection), served.read.began
     runtime, tracker, keys = database.runtime, tracker_of(connection), dict(_slots_of(served))
-    slots = {database.slots.generation(table) for table in keys}
-    slots.update(database.slots.row(table, key) for table, key in keys.items() if key is not None)
+    own = database.slots_for(database.viewpoint(session_of(connection).state(), served.read.place[1]))
+    slots: set[str] = set()
+    for names in (database.slots, own):
+        slots.update(names.generation(table) for table in keys)
+        slots.update(names.row(table, key) for table, key in keys.items() if key is not None)
     try:
         is_our_write = tracker.has_written(slots)
         # The records come first, since an audit deletes them only after it has noted its invalidation.
@@ -159,7 +163,9 @@ def _may_have_been_stale(served: _Served, connection: Connection) -> bool:
                 if change.keys is None or key is None or key in change.keys:
                     return True
         late = runtime.writers.late
-        if runtime.lease.may_have_missed(slots, began) or late.any_since(slots, began):
+        if runtime.lease.may_have_missed({*slots, *own.read_by_rows(*keys)}, began) or late.any_since(
+            slots, began
+        ):
             return True
         return not is_our_write and None not in keys.values() and late.is_unwritten_since(slots, began)
     except (RedisAway, Error):

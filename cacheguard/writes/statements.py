@@ -57,6 +57,7 @@ _ANY_CHANGE = re.compile(
 _TABLE_PARAMETER = re.compile(r"\b(?:update|into|delete\s+from)\s+%[s(]")
 _ROLLBACK_TO = re.compile(r"\bto\b")
 _INDEX = re.compile(r"(?:create|drop)\s+(?:unique\s+)?index\b")
+_EMPTY_SCHEMA = re.compile(r"""create schema (?:if not exists )?(?:\w+|"[^"]+");?""")
 _BOUNDARY = re.compile(r"(?:^|;)\s*(begin|start|commit|rollback)\b(?!\s+(?:to|not)\b)")
 
 _READS = frozenset(
@@ -170,7 +171,7 @@ def _classify_several(verb: str, text: str) -> Statement | None:
 
 def _reach(verb: str, text: str) -> Reach:
     if _OPAQUE.search(text):
-        return Reach.EVERYTHING
+        return Reach.NOTHING if _EMPTY_SCHEMA.fullmatch(text) else Reach.EVERYTHING
     if verb == "set" and text.split()[1:2] == ["statement"]:  # MariaDB's SET STATEMENT ... FOR UPDATE ...
         return Reach.MENTIONED
     if verb in _HARMLESS or verb in _COMMITS or _INDEX.match(text):

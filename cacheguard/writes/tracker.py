@@ -132,10 +132,12 @@ class Tracker(Transactions):
                 self.vendor.intend_to_write(connection, RECORDS)
         return self._database()
 
-    def _is_recorded(self, database: Database, table: Table) -> bool:
-        """Return whether the table's triggers will name the rows that an unmarked statement writes."""
-        is_in_doubt = self._changed_schema or self._begun_on_driver
-        return not is_in_doubt and table.name in database.catalogue(self.connection).recorded
+    def _unrecorded(self, database: Database, table: Table) -> list[Change]:
+        """Return what an unmarked statement may do to the table without its triggers naming the rows."""
+        if self._changed_schema or self._begun_on_driver:
+            return [Change(table)]
+        schemas = database.catalogue(self.connection).recorded.get(table.name, [""])
+        return [Change(table, schema=each) for each in schemas]
 
     # Statements that a compiler has described
 
@@ -264,14 +266,14 @@ class Tracker(Transactions):
     def _writing_unmarked(self, verb: str, database: Database, tables: Iterable[Table]) -> Iterator[None]:
         """Leave it to the triggers to name what the block writes. A table that has none is dropped whole."""
         is_alone = self._prepare_write(verb)
-        unrecorded = [table for table in tables if not self._is_recorded(database, table)]
+        unrecorded = [change for table in tables for change in self._unrecorded(database, table)]
         if not self._has_records and self.connection.vendor == "mysql":
             database.triggers.own_records(self.connection)  # there, the list outlives earlier transactions
         with self._writing(is_alone):
             if is_alone:
                 execute_untracked(self.connection, self.vendor.begin)
             self._has_records = True
-            self._add(map(Change, unrecorded))
+            self._add(unrecorded)
             yield
 
     def _execute_control(self, statement: Statement, text: str, call: Call) -> None:
@@ -316,7 +318,7 @@ class Tracker(Transactions):
             return
         if statement.may_commit and _are_indirect(words_in(text), database.catalogue(self.connection)):
             statement = statement._replace(reach=Reach.EVERYTHING)
-        self._add(map(Change, _reached(statement, text)))
+        self._add(database.redefinition(self.connection, table, text) for table in _reached(statement, text))
         self._has_records, self._changed_schema = True, database
 
     def _is_inner(self, statement: Statement, text: str) -> bool:

@@ -40,7 +40,7 @@ class WriteSet:
         self.generations[generation] = change.table.label
         rows = self._rows[generation]
         rows.update(change.keys or ())
-        if change.keys is None or len(rows) > MAX_ROWS:
+        if (change.keys is None and not change.schema) or len(rows) > MAX_ROWS:
             self._slots -= self._table_slots.pop(generation, set())
             self._changes[generation].clear()
             change = Change(change.table)

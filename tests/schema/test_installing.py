@@ -216,7 +216,7 @@ def test_the_catalogue_is_left_alone_until_the_server_counts_some_ddl(ddl, state
     auditor = database().audit.ledger
     audit()
     monkeypatch.setattr(auditor, "inline", False)
-    auditor._ddl_seen -= ledger.QUIET_INTERVAL
+    auditor._version_seen -= database().vendor.version_lead
     with statements() as sent:
         audit()
     assert "information_schema.triggers" not in str(sent)

@@ -324,7 +324,13 @@ def test_a_fill_returns_the_rows_of_any_select_in_one_statement(queryset, statem
     expected, admission = run(sql, params), admit("default", "default")
     with statements() as sent:
         rows = database().select(
-            connection, sql, params, [registry().tables["app_item"]], {}, admission.viewpoint
+            connection,
+            sql,
+            params,
+            [registry().tables["app_item"]],
+            {},
+            admission.viewpoint,
+            database().slots,
         )
     assert [tuple(row) for row in rows] == expected
     assert len(sent) == 1 + is_mysql() or connection.vendor == "sqlite"  # which has no round trips

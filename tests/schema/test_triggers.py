@@ -153,7 +153,7 @@ def test_a_comment_before_the_statement_leaves_the_mark_in_place():
 def test_a_low_group_concat_max_len_changes_nothing(reconnect):
     reconnect(OPTIONS={"init_command": "SET group_concat_max_len = 4"})
     Item.objects.filter(pk=1).update(stock=3)
-    assert (warm(), database().catalogue(connection).recorded >= {"app_item", "app_book"}) == (3, True)
+    assert (warm(), database().catalogue(connection).recorded.keys() >= {"app_item", "app_book"}) == (3, True)
 
 
 @postgresql

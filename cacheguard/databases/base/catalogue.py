@@ -52,6 +52,8 @@ class Vendor:
     # Whether a statement can change a session's role, schema or time zone.
     has_sessions = False
     supported = False
+    # For how many seconds DDL may still take effect after `version_sql` has shown it.
+    version_lead = 0.0
     # For the transaction that a write under autocommit is given.
     begin, commit = "BEGIN", "COMMIT"
     rollback: Sequence[str] = ("ROLLBACK",)
@@ -117,6 +119,10 @@ class Vendor:
     def relations_sql(self, names: Collection[str]) -> str:
         raise NotImplementedError
 
+    def tenants_relations_sql(self, names: Collection[str], schemas: Collection[str]) -> str:
+        """As `relations_sql`, but it may leave out the relations of other schemas."""
+        return self.relations_sql(names)
+
     def relations(self, names: Collection[str], answer: str) -> Relations:
         """Return the relations that have each of the names, in any schema."""
         raise NotImplementedError
@@ -124,8 +130,18 @@ class Vendor:
     def ask_relations(self, connection: Connection, names: Collection[str]) -> Relations:
         return self.relations(names, self.ask(connection, self.relations_sql(names))[0])
 
-    def ddl_count_sql(self, connection: Connection) -> str:
-        """Return a SELECT of how much DDL has begun, or of NULL where the catalogue is cheap to read."""
+    def ask_tenants(
+        self, connection: Connection, names: Collection[str], schemas: Collection[str]
+    ) -> list[Row]:
+        """Return the name and the schema of those tables that are in one of the schemas, as a tenant's."""
+        return []
+
+    def ask_own_schema(self, connection: Connection, name: str, is_new: bool) -> str:
+        """Return the tenant's schema that DDL on a table of this name is sure to be confined to, or ""."""
+        return ""
+
+    def version_sql(self, connection: Connection, names: Collection[str]) -> str:
+        """Return a SELECT of what changes whenever the catalogue does, or of NULL if it is cheap anyway."""
         return "SELECT NULL"
 
     def catalogue_sql(self, names: Collection[str]) -> str:

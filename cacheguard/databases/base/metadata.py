@@ -1,7 +1,7 @@
 """What a database says about itself, its sessions and its tables, as plain values."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -51,6 +51,12 @@ class Relation(NamedTuple):
     has_side_effects: bool
     # Changes with any DDL that may alter its rows, who may read them, or whether its writes were recorded.
     version: str
+    # Whether its schema may be a tenant's: on PostgreSQL, any but `public` and that of our own tables.
+    is_apart: bool = False
+
+    def tenant_of(self, table: Table) -> str:
+        """Return the schema under which the table's slots are named, or "" for the common names."""
+        return self.schema if self.is_apart and not names_schema(table) else ""
 
 
 Relations = Mapping[str, list[Relation]]
@@ -65,8 +71,8 @@ class Catalogue(NamedTuple):
     rules: frozenset[str] = frozenset()
     # Tables that a cascading foreign key refers to.
     cascading: frozenset[str] = frozenset()
-    # Guarded tables whose triggers are in place.
-    recorded: frozenset[str] = frozenset()
+    # Guarded tables whose triggers are in place, each with the tenants' schemas in which they are not yet.
+    recorded: Mapping[str, Sequence[str]] = {}
     # For each guarded table, the columns that exist and that this role may read.
     columns: Mapping[str, frozenset[str]] = {}
     # Whether some trigger of the user's waits until COMMIT.
@@ -102,7 +108,7 @@ def layout_of(table: Table) -> str:
     those of any outside writer.
     """
     columns = table.key_columns, table.key.exact, sorted(table.scope_columns)
-    return digest(TRIGGER_FORMAT, table.name, table.root, columns)
+    return digest(TRIGGER_FORMAT, table.db_table if names_schema(table) else table.name, table.root, columns)
 
 
 def wants_triggers(table: Table) -> bool:

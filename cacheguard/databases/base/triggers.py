@@ -139,9 +139,17 @@ class Triggers:
         return "".join(f"{each};\n" for each in ("BEGIN", *statements, "COMMIT"))
 
     def _payload(
-        self, table: Table, rows: Sequence[str], quote: Callable[[str], str], exact: str = "{}"
+        self,
+        table: Table,
+        rows: Sequence[str],
+        quote: Callable[[str], str],
+        exact: str = "{}",
+        schema: str = "",
     ) -> str:
-        """Return the payload for these versions of a row. `exact` makes a key comparable byte for byte."""
+        """Return the payload for these versions of a row.
+
+        `exact` makes a key comparable byte for byte. `schema` is an expression for the payload's last member.
+        """
         if not records_keys(table):
             return "NULL"
         literal = self.vendor.literal
@@ -161,9 +169,12 @@ class Triggers:
             parts += array((row, column) for row in rows), ","
         parts[-1] = parts[-1].removesuffix(",") + '},"membership":'
         if len(keys) > 1:
-            parts += f"CASE WHEN {' <> '.join(map(exact.format, keys))} THEN 1 ELSE 0 END", "}"
+            parts += f"CASE WHEN {' <> '.join(map(exact.format, keys))} THEN 1 ELSE 0 END", ""
         else:
-            parts[-1] += "1}"
+            parts[-1] += "1"
+        if schema:
+            parts += schema, ""
+        parts[-1] += "}"
         return self._joined([part if at % 2 else literal(part) for at, part in enumerate(parts)])
 
     def _joined(self, expressions: Sequence[str]) -> str:

@@ -91,6 +91,8 @@ class MySQL(Vendor):
     begin, commit = "SET autocommit = 0", "SET autocommit = 1"
     rollback = ("ROLLBACK", commit)
     audit_options = {"connect_timeout": 2, "read_timeout": 10}
+    # MariaDB counts a statement as it begins.
+    version_lead = 10.0
     json_array, json_aggregate = "JSON_ARRAY", "JSON_ARRAYAGG"
     text_type = "CHAR"
 
@@ -155,7 +157,7 @@ class MySQL(Vendor):
             )
         return found
 
-    def ddl_count_sql(self, connection: Connection) -> str:
+    def version_sql(self, connection: Connection, names: Collection[str]) -> str:
         return _DDL_COUNT if is_mariadb(connection) else "SELECT NULL"
 
     def catalogue_sql(self, names: Collection[str]) -> str:

@@ -17,6 +17,8 @@ ROW_EVENTS = ("insert", "change")
 
 _USERS_TRIGGER = "NOT tgisinternal AND NOT starts_with(tgname, 'cacheguard_')"
 _SYSTEM = "('pg_catalog'::regnamespace, 'information_schema'::regnamespace)"
+_IS_APART = f"""n.nspname <> 'public' AND n.oid <> ALL (
+  ARRAY(SELECT relnamespace FROM pg_class WHERE relname = '{RECORDS}'))"""
 
 _SESSION = f"""SELECT json_build_array(
 current_database(), extract(epoch FROM pg_postmaster_start_time())::text,
@@ -41,7 +43,7 @@ coalesce(json_agg(json_build_array(
   triggers.ours, triggers.users OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid),
   md5(concat_ws(' ', c.xmin, n.xmin, triggers.version,
     (SELECT sum(xmin::text::bigint) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0))),
-  relispartition
+  relispartition, {_IS_APART}
 ) ORDER BY c.oid), '[]'))::text
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN (
   SELECT r.oid, r.relnamespace AS schema, s.oid AS sequence,
@@ -62,9 +64,32 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN (
 WHERE c.oid = ANY (ARRAY(
   WITH RECURSIVE family(oid) AS (
     SELECT oid FROM pg_class
-    WHERE relname IN ({{names}}) AND relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't'
+    WHERE relname IN ({{names}}) AND relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't' {{only}}
     UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
   ) SELECT oid FROM family))"""
+
+_TENANTS = f"""SELECT relname, nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relname IN ({{names}}) AND nspname IN ({{schemas}}) AND {_IS_APART}"""
+
+# A new table hides none that was served, once its name is in several schemas.
+_OWN_SCHEMA = f"""SELECT nspname FROM pg_namespace n WHERE nspname = current_schema() AND {_IS_APART} AND (
+  SELECT bool_or(relnamespace = n.oid) OR {{is_new}} AND count(*) > 1
+  FROM pg_class WHERE relname = {{name}})"""
+
+# Each new version of a row has a new xmin. This covers every row that the two queries beside it read.
+_SUM = "(SELECT concat(count(*), '/', sum(xmin::text::bigint)) FROM {})"
+_VERSIONED = (
+    "pg_class WHERE relpersistence <> 't'",
+    """pg_attribute WHERE attnum > 0 AND attrelid IN (
+      SELECT oid FROM pg_class WHERE relname IN ({names}) AND relpersistence <> 't'
+      UNION ALL SELECT inhrelid FROM pg_inherits)""",
+    "pg_namespace WHERE NOT starts_with(nspname, 'pg_')",
+    "pg_constraint WHERE contype = 'f'",
+    *"pg_trigger pg_proc pg_rewrite pg_inherits pg_subscription_rel pg_auth_members".split(),
+)
+_VERSION = f"""SELECT concat_ws(' ', current_user, {", ".join(map(_SUM.format, _VERSIONED))},
+(SELECT concat(oid, '/', datdba) FROM pg_database WHERE datname = current_database()),
+(SELECT sum(oid::bigint * (rolsuper::int + 2 * rolinherit::int)) FROM pg_roles))"""
 
 _CATALOGUE = f"""SELECT json_build_array(
 ARRAY(
@@ -84,7 +109,8 @@ ARRAY(
   SELECT json_build_array(relname, attname) FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
   WHERE relname IN ({{names}}) AND relkind IN ('r', 'p') AND attnum > 0
   GROUP BY relname, attname
-  HAVING bool_and(NOT relrowsecurity AND has_column_privilege(c.oid, attnum, 'SELECT'))
+  HAVING bool_and(NOT relrowsecurity
+      AND (has_table_privilege(c.oid, 'SELECT') OR has_column_privilege(c.oid, attnum, 'SELECT')))
     AND count(*) = (SELECT count(*) FROM pg_class o WHERE o.relname = c.relname AND o.relkind IN ('r', 'p'))),
 EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND {_USERS_TRIGGER}),
 (SELECT min(relnamespace::regnamespace::text) FROM pg_class WHERE relname = '{RECORDS}'),
@@ -119,6 +145,7 @@ class _Member(NamedTuple):
     has_side_effects: bool
     version: str
     is_partition: bool
+    is_apart: bool
 
     def layouts(self) -> frozenset[str]:
         """A new partition inherits only the triggers for rows. Its TRUNCATE shows in its version."""
@@ -163,7 +190,11 @@ class PostgreSQL(Vendor):
         return json.decode(answer.replace('"read uncommitted"', '"read committed"'), type=SessionState)
 
     def relations_sql(self, names: Collection[str]) -> str:
-        return _RELATIONS.format(names=self.literals(names))
+        return _RELATIONS.format(names=self.literals(names), only="")
+
+    def tenants_relations_sql(self, names: Collection[str], schemas: Collection[str]) -> str:
+        only = f"SELECT oid FROM pg_namespace WHERE nspname IN ({self.literals(schemas)})"
+        return _RELATIONS.format(names=self.literals(names), only=f"AND relnamespace = ANY (ARRAY({only}))")
 
     def relations(self, names: Collection[str], answer: str) -> Relations:
         shared, members = json.decode(answer, type=tuple[str, list[_Member]])
@@ -181,6 +212,8 @@ class PostgreSQL(Vendor):
         for member in (each for each in members if each.name in found):
             family = list(family_of(member))
             problem = "a partition, which is written through its parent" if member.parents else member.problem
+            if any(each.name == member.name for each in family[1:]):  # whose records would name their schema
+                problem = "the parent of a table with the same name"
             found[member.name].append(
                 Relation(
                     member.oid,
@@ -189,9 +222,22 @@ class PostgreSQL(Vendor):
                     frozenset.intersection(*(each.layouts() for each in family)),
                     any(each.has_side_effects for each in family),
                     digest(shared, family),
+                    member.is_apart,
                 )
             )
         return found
+
+    def ask_tenants(
+        self, connection: Connection, names: Collection[str], schemas: Collection[str]
+    ) -> list[Row]:
+        sql = _TENANTS.format(names=self.literals(names), schemas=self.literals(schemas))
+        return self.select_safely(connection, sql)
+
+    def ask_own_schema(self, connection: Connection, name: str, is_new: bool) -> str:
+        return self.ask(connection, _OWN_SCHEMA.format(name=self.literal(name), is_new=is_new))[0] or ""
+
+    def version_sql(self, connection: Connection, names: Collection[str]) -> str:
+        return _VERSION.format(names=self.literals(names))
 
     def catalogue_sql(self, names: Collection[str]) -> str:
         return _CATALOGUE.format(names=self.literals(names))

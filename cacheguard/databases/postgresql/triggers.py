@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 from django.db import transaction
 from msgspec import json
@@ -136,6 +137,13 @@ class PostgreSQLTriggers(Triggers):
 
     def _source(self, connection: Connection, home: str, table: Table) -> str:
         literal, quote = self.vendor.literal, connection.ops.quote_name
+        # A partition's schema need not be its table's.
+        schema = (
+            f"CASE WHEN TG_TABLE_SCHEMA <> 'public' AND quote_ident(TG_TABLE_SCHEMA) <> {literal(home)} "
+            f"AND TG_TABLE_NAME = {literal(relation_name(table))} "
+            """THEN concat(',"schema":', to_json(TG_TABLE_SCHEMA)) END"""
+        )
+        payload = partial(self._payload, exact="{}::text", schema="" if names_schema(table) else schema)
         return function.BODY.format(
             home=home,
             sequence=literal(f"{home}.{LISTENING}"),
@@ -143,7 +151,7 @@ class PostgreSQLTriggers(Triggers):
             root=literal(table.root),
             names=literal(f',{json.encode(table.root).decode()},"{layout_of(table)}",'),
             layout=layout_of(table),
-            **{verb: self._payload(table, rows, quote, "{}::text") for verb, rows in VERSIONS.items()},
+            **{verb: payload(table, rows, quote) for verb, rows in VERSIONS.items()},
         )
 
     def preparation(self, connection: Connection, tables: Collection[Table], everything: bool) -> list[str]:
