@@ -106,12 +106,13 @@ ARRAY(
   SELECT DISTINCT relname FROM pg_class c JOIN pg_constraint ON confrelid = c.oid
   WHERE confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')),
 ARRAY(
-  SELECT json_build_array(relname, attname) FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
-  WHERE relname IN ({{names}}) AND relkind IN ('r', 'p') AND attnum > 0
-  GROUP BY relname, attname
-  HAVING bool_and(NOT relrowsecurity
-      AND (has_table_privilege(c.oid, 'SELECT') OR has_column_privilege(c.oid, attnum, 'SELECT')))
-    AND count(*) = (SELECT count(*) FROM pg_class o WHERE o.relname = c.relname AND o.relkind IN ('r', 'p'))),
+  SELECT json_build_array(relname, attname) FROM (
+    SELECT oid, relname, relrowsecurity, count(*) OVER (PARTITION BY relname) AS namesakes FROM pg_class
+    WHERE relname IN ({{names}}) AND relkind IN ('r', 'p')
+  ) c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0
+  GROUP BY relname, attname, namesakes
+  HAVING bool_and(NOT relrowsecurity AND has_column_privilege(c.oid, attnum, 'SELECT'))
+    AND count(*) = namesakes),
 EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND {_USERS_TRIGGER}),
 (SELECT min(relnamespace::regnamespace::text) FROM pg_class WHERE relname = '{RECORDS}'),
 EXISTS (SELECT FROM pg_class WHERE relname = '{RECORDS}'
