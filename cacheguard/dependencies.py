@@ -141,7 +141,7 @@ class SlotNames:
         table, scope, columns, suffixes = read.table, read.scope, read.columns, [""]
         membership = read.membership
         if self.schema_of(table):
-            yield from self.within(table, "")._read_by(TableRead(table, frozenset(table.columns)))
+            yield from self.within(table, "").read_by(ReadSet((TableRead(table, frozenset(table.columns)),)))
         if scope is not None:
             columns |= {scope.column}  # a row can move into the scope, or out of it
             # It can also be deleted elsewhere and inserted here, while a deferred foreign key refers to it.

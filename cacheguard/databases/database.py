@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.apps import apps
 from django.db import Error, connections
@@ -244,13 +244,16 @@ class Database:
         }
         known = {table: self._vetted.get((table.name, own.get(table))) or (None, []) for table in stamps}
         unvetted = {relation_name(each): own.get(each) for each in stamps if known[each][0] != stamps[each]}
-        parts = [
-            vendor.as_text(vendor.session_sql(connection)),
-            vendor.as_text(self._relations_sql(unvetted)) if unvetted else "NULL",
-            *(vendor.oid_sql(quote(table.db_table)) for table in stamps),
-        ]
-        rows, answer = self._select_with(connection, sql, params, parts)
-        session, read, *oids = json.decode(answer)
+        oid_parts = [vendor.oid_sql(quote(table.db_table)) for table in stamps]
+        try:
+            rows, (session, read, *oids) = self._select_with(connection, sql, params, unvetted, oid_parts)
+        except Error as error:
+            session_of(connection).forget()  # so that the next read looks whether its transaction has failed
+            if not (unvetted and vendor.is_forbidden(error)) or vendor.has_failed(connection):
+                raise
+            # If it is the caller's own table that this role may not read, Django will say so.
+            self._refused |= {table.name: (Reason.DATABASE, monotonic() + REFUSAL_LIFE) for table in stamps}
+            raise Bypass(Reason.DATABASE) from None
         state = vendor.session(connection, session)
         self._verify_session(connection, state, viewpoint)
         relations = vendor.relations(unvetted, read) if unvetted else {}
@@ -269,26 +272,37 @@ class Database:
             self._vetted.put((table.name, schema), (stamp, found))
         return rows
 
-    def _relations_sql(self, schemas: Mapping[str, str | None]) -> str:
-        """`schemas` has each table's name and, if only one tenant's matters, that schema."""
-        if None in schemas.values():
-            return self.vendor.relations_sql(schemas)
-        return self.vendor.tenants_relations_sql(schemas, set(filter(None, schemas.values())))
-
     def _select_with(
-        self, connection: Connection, sql: str, params: Sequence[object], expressions: Iterable[str]
-    ) -> tuple[list[Row], str]:
-        """Return the SELECT's rows, and a JSON array of the expressions' values in the same session."""
-        vendor = self.vendor
-        check = f"SELECT CAST({vendor.json_array}({', '.join(expressions)}) AS {vendor.text_type})"
-        try:
-            found = vendor.select_with(connection, sql, params, check)
-        except Error:
-            session_of(connection).forget()  # so that the next read looks whether its transaction has failed
-            raise
+        self,
+        connection: Connection,
+        sql: str,
+        params: Sequence[object],
+        unvetted: Mapping[str, str | None],
+        oid_parts: Iterable[str],
+    ) -> tuple[list[Row], list[Any]]:
+        """Return the SELECT's rows and, from the same session, its state, the relations, and the oids.
+
+        `unvetted` names the relations, each with a schema if only that tenant's matters.
+        """
+        vendor, relations, read = self.vendor, "NULL", None
+        if unvetted:
+            select = (
+                vendor.relations_sql(unvetted)
+                if None in unvetted.values()
+                else vendor.tenants_relations_sql(unvetted, set(filter(None, unvetted.values())))
+            )
+            if vendor.errors_end_transactions and session_of(connection).in_transaction():
+                (read,) = vendor.ask(connection, select)
+            else:
+                relations = vendor.as_text(select)
+        parts = ", ".join([vendor.as_text(vendor.session_sql(connection)), relations, *oid_parts])
+        check = f"SELECT CAST({vendor.json_array}({parts}) AS {vendor.text_type})"
+        found = vendor.select_with(connection, sql, params, check)
         if found is None:
             raise Bypass(Reason.REWRITTEN)
-        return found
+        answers = json.decode(found[1])
+        answers[1] = read or answers[1]
+        return found[0], answers
 
     def _verify_session(self, connection: Connection, state: SessionState, viewpoint: str) -> None:
         session = session_of(connection)
@@ -318,10 +332,11 @@ class Database:
     ) -> None:
         meant = [each for each in relations if each.oid == oid]
         believed, schema = slots.schema_of(table), meant[0].tenant_of(table) if meant else ""
+        # Where the key names a tenant's schema, `relations` leaves out the tables of the others.
+        is_named = any(self._tenants.is_named(name) for each in relations if (name := each.tenant_of(table)))
         problem = self._problem(table, meant) if meant or not believed else None
-        if meant and not problem and not self._tenants.is_current(meant[0].schema, state):
-            # `relations` lacks the other tenants' tables where the key names this one's schema.
-            problem = _ambiguity(table, relations, is_sure=bool(schema) and self._tenants.is_named(schema))
+        if not (problem or (meant and self._tenants.is_current(meant[0].schema, state))):
+            problem = _ambiguity(table, relations, is_named)
         if problem is None and schema != believed:
             slots.is_outdated = True
             self._slots_by_viewpoint.put(
@@ -330,9 +345,8 @@ class Database:
             raise Bypass(Reason.SESSION_CHANGED)
         if problem is None:
             return
-        if not self._tenants.exist or (
-            len(relations) <= 1 and not believed
-        ):  # or other tenants may be served
+        is_for_one_tenant = self._tenants.exist and (len(relations) > 1 or believed)
+        if not is_for_one_tenant:
             self._refused[table.name] = problem.reason, monotonic() + REFUSAL_LIFE
         if self._logged.get(table.name) != problem.advice:
             self._logged[table.name] = problem.advice
@@ -391,8 +405,8 @@ def _misdeclared(catalogue: Catalogue) -> set[str]:
     }
 
 
-def _ambiguity(table: Table, relations: Sequence[Relation], is_sure: bool = False) -> Problem | None:
-    if (len(relations) <= 1 and not is_sure) or names_schema(table):
+def _ambiguity(table: Table, relations: Sequence[Relation], is_tenants: bool = False) -> Problem | None:
+    if (len(relations) <= 1 and not is_tenants) or names_schema(table):
         return None
     schemas = ", ".join(each.schema for each in relations[:3])
     return Problem(

@@ -1,14 +1,16 @@
 """A DBA's ordinary work fails no write and leaves no row stale. These sites run in processes of their own."""
 
+import math
 import os
 import re
 import secrets
 import signal
+from contextlib import nullcontext
 from time import monotonic
 
 import pytest
 
-from tests.schema.steps import assert_shows, configure, deploy, manage, sql, until_bypassed
+from tests.schema.steps import assert_shows, configure, deploy, labels, manage, sql, until_bypassed
 from tests.writes.project.steps import disconnect, migrate, read, save, warm
 from tools.servers import PostgreSQL, Redis, ServerError, wait_until
 
@@ -217,6 +219,32 @@ def test_a_refused_catalogue_stops_the_cache_and_nothing_else(site, dba, account
     writer.call(save, name="wall")
     assert writer.call(read) == (["wall"], False)
     reader.call(until_bypassed)
+
+
+@postgresql
+@pytest.mark.parametrize("is_atomic", [False, True])
+def test_a_catalogue_that_is_revoked_just_before_a_fill_fails_no_read(site, dba, account, is_atomic):
+    role = account("site")
+    dba(f"GRANT ALL ON SCHEMA public TO {role}")
+    reader = deploy(site(USER=role))
+    reader.call(stop_auditing)
+    dba("REVOKE SELECT ON pg_trigger FROM PUBLIC")
+    assert reader.call(count_labels, is_atomic) == 0
+
+
+def stop_auditing():
+    from tests.helpers import runtime
+
+    runtime().heartbeat._beating.acquire()
+    for audit in runtime().audits.values():
+        audit.trusted_until = math.inf
+
+
+def count_labels(is_atomic):
+    from django.db import transaction
+
+    with transaction.atomic() if is_atomic else nullcontext():
+        return len(labels().in_bulk(["a"]))
 
 
 def save_in_a_transaction(name):

@@ -1,6 +1,7 @@
 """What happens in one tenant's schema drops nothing of another's, and all that it should of its own."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 from django.db import connection, transaction
@@ -13,7 +14,7 @@ from cacheguard.dependencies import Change
 from cacheguard.schema.tables import registry
 from cacheguard.writes.tracker import tracker_of
 from tests.app.models import Item, Shelf
-from tests.helpers import PATIENT, cached
+from tests.helpers import PATIENT, cached, runtime
 from tests.schema.support import SERVING, audit, database, insert_item, outcome, outside, stock, warm
 from tests.schema.test_sessions import naming_key, schemas, tenant  # noqa: F401
 from tests.writes.support import run
@@ -204,11 +205,11 @@ def test_a_lone_table_in_another_schema_is_served_without_a_key_function(ddl, se
 
 def test_neither_an_audit_nor_a_writer_reads_the_catalogue_until_it_has_changed(statements, monkeypatch):
     monkeypatch.setattr(ledger, "CATALOGUE_INTERVAL", 0)
-    monkeypatch.setattr(database().audit.ledger, "inline", False)
+    auditor = database().audit.ledger
 
     def catalogue_reads():
         database()._catalogue_until = 0
-        with statements() as sent:
+        with runtime().heartbeat._beating, mock.patch.object(auditor, "inline", False), statements() as sent:
             audit()
             Shelf.objects.update(name="")
         return sum("relrowsecurity" in sql for sql in sent)

@@ -47,6 +47,8 @@ class Vendor:
     returns_changed_rows = False
     # Whether statements such as DDL commit the open transaction.
     commits_implicitly = False
+    # Whether a transaction can only be rolled back once a statement has failed.
+    errors_end_transactions = False
     # Whether the driver knows if a transaction is open.
     reports_transactions = False
     # Whether a statement can change a session's role, schema or time zone.
@@ -92,6 +94,10 @@ class Vendor:
     def is_missing(self, error: Error) -> bool:
         """Whether the error says that a table or a column does not exist."""
         return str(error).startswith("no such")
+
+    def is_forbidden(self, error: Error) -> bool:
+        """Whether the error may say that this role is not allowed to read the catalogue."""
+        return False
 
     def connected(self, connection: Connection) -> None:
         """Prepare a connection that has just been opened."""

@@ -154,7 +154,7 @@ class _Member(NamedTuple):
 
 
 class PostgreSQL(Vendor):
-    returns_changed_rows = reports_transactions = has_sessions = supported = True
+    returns_changed_rows = reports_transactions = errors_end_transactions = has_sessions = supported = True
     audit_options = {"connect_timeout": 2, "tcp_user_timeout": 5000}
     json_array, json_aggregate = "json_build_array", "json_agg"
     _IDLE, _FAILED = 0, 3
@@ -179,6 +179,9 @@ class PostgreSQL(Vendor):
 
     def is_missing(self, error: Error) -> bool:
         return type(error.__cause__).__name__ in ("UndefinedTable", "UndefinedColumn")
+
+    def is_forbidden(self, error: Error) -> bool:
+        return type(error.__cause__).__name__ == "InsufficientPrivilege"
 
     def lineage(self, connection: Connection) -> object:
         return self.ask(connection, "SELECT system_identifier FROM pg_control_system()")
