@@ -369,6 +369,12 @@ class GuardedCache(RedisCache):  # type: ignore[misc]
             self.logger.error("Exception ignored", exc_info=error)
 
 
+def stock_client(cache: BaseCache) -> GuardedClient | None:
+    """Return the cache's client if equal bytes in Redis are sure to give equal values."""
+    client = cache._guarded if type(cache) is GuardedCache else None
+    return client if client is not None and client.has_stock_pickles else None
+
+
 def _passed_on(name: str) -> Callable[..., object]:
     signature = inspect.signature(getattr(DefaultClient, name)) if name in _WRITES else None
 

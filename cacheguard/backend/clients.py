@@ -1,6 +1,7 @@
 """The alias's django-redis client class, on two kinds of connection."""
 
 import os
+import pickle
 from decimal import Decimal
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,8 +11,10 @@ from django.conf import settings
 from django.core.cache.backends.base import BaseCache
 from django.utils.module_loading import import_string
 from django_redis.client import DefaultClient, ShardClient
+from django_redis.compressors.identity import IdentityCompressor
 from django_redis.exceptions import ConnectionInterrupted
 from django_redis.pool import ConnectionFactory
+from django_redis.serializers.pickle import PickleSerializer
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode
 from redis.exceptions import ResponseError
@@ -77,7 +80,20 @@ class GuardedClient(_Mixin):
     def servers(self) -> list[Commands]:
         return list(self._serverdict.values()) if isinstance(self, ShardClient) else [self.get_client()]
 
+    @cached_property
+    def has_stock_pickles(self) -> bool:
+        """Whether its values are pickles or integers on one server, which no code of a project's reads."""
+        return (
+            type(self).__bases__[1] is DefaultClient
+            and type(self._serializer) is PickleSerializer
+            and type(self._compressor) is IdentityCompressor
+            and self._django_serializer is None
+            and not self._options.get("CONNECTION_POOL_KWARGS", {}).get("decode_responses")
+        )
+
     def decode(self, value: object) -> Any:
+        if self.has_stock_pickles and type(value) is bytes and value.startswith(pickle.PROTO):
+            return self._serializer.loads(value)  # django-redis first tries int(), which is slow to fail
         as_text = self._options.get("CONNECTION_POOL_KWARGS", {}).get("decode_responses")
         return super().decode(value.decode() if as_text and isinstance(value, bytes) else value)
 

@@ -97,6 +97,9 @@ class Store:
         self.lock = threading.Lock()
         self._blocks: dict[str, Block] = {}
 
+    def excludes(self, path: str) -> bool:
+        return path.startswith(tuple(self.project.computed_exclude))
+
     def block(self, kind: str, name: str) -> Block:
         label = f"{kind}:{name}" if len(self._blocks) < MAX_BLOCKS else f"{kind}:others"
         known = self._blocks.get(f"{kind}:{name}") or self._blocks.get(label)

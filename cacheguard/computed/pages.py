@@ -56,7 +56,7 @@ def _store_for(request: HttpRequest) -> Store | None:
     """Return None for a request that is left alone."""
     if request.method not in ("GET", "HEAD") or (found := store()) is None:
         return None
-    if request.path_info.startswith(tuple(found.project.computed_exclude)):
+    if found.excludes(request.path_info):
         return None
     # Django replaces such a cookie, even on a page that has no form.
     if (secret := request.COOKIES.get(settings.CSRF_COOKIE_NAME)) is not None and not holes.is_secret(secret):

@@ -14,6 +14,7 @@ from django.db import Error, connections
 from django.utils import timezone
 from msgspec import Struct, msgpack
 
+from cacheguard.backend.cache import stock_client
 from cacheguard.computed import clock
 from cacheguard.computed.causes import Cause
 from cacheguard.computed.contents import FLAT, Contents
@@ -46,6 +47,8 @@ _HARMLESS_CALLS = frozenset(
 # What Django sends around reads. With tenants, `SET search_path` is among them.
 _HOUSEKEEPING = re.compile(r"BEGIN( \w+)?$|(RELEASE |ROLLBACK TO )?SAVEPOINT \S+$|\s*SELECT VERSION\(\),")
 _SIDE_EFFECT = re.compile(r"\binto\b|\bnext\s+value\b|:=", re.IGNORECASE)
+# The name and columns of a common table expression, which look like a call.
+_CTE_HEAD = re.compile(r"\b\w+[\"`]?\s*\([\w\s\"`,]*\)\s*AS\s*\((?=\s*SELECT\b)", re.IGNORECASE)
 _TABLE = re.compile(r"\b(?:INTO|UPDATE|FROM) [\"`](\w+)[\"`]")
 _RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 
@@ -78,7 +81,8 @@ def cause_against(sql: str) -> Cause | None:
     if statement.lock is not Lock.NONE:
         return Cause.LOCK
     is_select = statement.kind is Kind.READ and statement.verb in ("select", "with")
-    is_harmless = all(name in _HARMLESS_CALLS or name.startswith("django_") for name in statement.calls)
+    calls = classify(_CTE_HEAD.sub("AS (", sql)).calls if statement.verb == "with" else statement.calls
+    is_harmless = all(name in _HARMLESS_CALLS or name.startswith("django_") for name in calls)
     return None if is_select and is_harmless and not _SIDE_EFFECT.search(sql) else Cause.SQL
 
 
@@ -260,17 +264,28 @@ class _Cached:
     def __init__(self, reads: list[CacheRead]) -> None:
         self._reads = reads
         self._keys = [read.key for read in reads]
+        # Of the stored bytes that last gave the trace's values. Decoding them takes longer than reading them.
+        self._digest: int | None = None
 
     def first_change(self) -> Read | None:
         first = self._reads[0]
         cache = caches[first.alias]
         if str(cache.make_key("")) != first.tenant:
             return first
-        found = cache.get_many(self._keys, version=first.version)
-        for read in self._reads:
-            if digest_of_value(found.get(read.key, ABSENT)) != read.digest:
-                return read
-        return None
+        if (client := stock_client(cache)) is None:
+            found = cache.get_many(self._keys, version=first.version)
+            return self._first_other(found.get(key, ABSENT) for key in self._keys)
+        payloads = client.get_client().mget([cache.make_key(key, first.version) for key in self._keys])
+        if (digest := hash(tuple(payloads))) == self._digest:
+            return None
+        changed = self._first_other(ABSENT if each is None else client.decode(each) for each in payloads)
+        if changed is None:
+            self._digest = digest
+        return changed
+
+    def _first_other(self, values: Iterable[object]) -> Read | None:
+        pairs = zip(self._reads, values, strict=True)
+        return next((read for read, value in pairs if digest_of_value(value) != read.digest), None)
 
 
 class _Selected:

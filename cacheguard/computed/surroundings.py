@@ -139,7 +139,7 @@ def _holders_in(owner: str, names: dict[str, object], by_thread: bool, depth: in
             inner = _holders_in("", _attributes(value), False)
             yield from ((key, (f"{owner}.{name}", holder)) for key, (_, holder) in inner)
         elif kind is dict:
-            if by_thread:
+            if by_thread and not str(name).endswith("__"):
                 yield id(value), (f"{owner}.{name}", value)
         elif depth and kind.__module__ != "django.conf":  # the settings hold the project's own
             inside = dict(vars(value)) if issubclass(kind, type) else _attributes(value)

@@ -6,7 +6,6 @@ for a checksum and a count, and each of its templates for one look at a context 
 
 import re
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from time import perf_counter
@@ -23,9 +22,10 @@ from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.checks import PAGES
 from cacheguard.computed.fragments import ComputedNode
 from cacheguard.computed.pages import _why_not
-from cacheguard.computed.trace import Trace, running, under
+from cacheguard.computed.trace import Trace, running
+from cacheguard.core.trace import tracing
 from cacheguard.memo import Memo
-from cacheguard.profiling.profiler import profiler, unserved_selects
+from cacheguard.profiling.profiler import Profiler, profiler, unserved_selects
 from cacheguard.profiling.samples import REFUSED, REPEATED, SAMPLED, Need, PageViews, Remedy, saved_by
 from cacheguard.reasons import in_words
 
@@ -137,54 +137,65 @@ def _visitor_of(request: Any) -> Hashable:
     return session, request.META.get("HTTP_AUTHORIZATION")
 
 
-@contextmanager
-def _watching(request: Any) -> Iterator[list[Any]]:
-    """Yield a list, to which the caller adds the response."""
-    responses: list[Any] = []
-    active = profiler() if request.method == "GET" and running() is None else None
-    if (
-        active is None
-        or (found := store()) is None
-        or request.path_info.startswith(tuple(found.project.computed_exclude))
-    ):
-        yield responses
-        return
-    page = _SampledPage(request, found) if (weight := active.weight_of_page(_url_of(request))) else None
-    tokens = _sampled.set(page), unserved_selects.set(page.selects if page else None)
-    began = perf_counter()
-    try:
-        with under(page.trace if page else None):
-            yield responses
-    finally:
-        if page is not None:  # a task that it left running still sees it
-            page.is_over = True
-        _sampled.reset(tokens[0])
-        unserved_selects.reset(tokens[1])
-    seconds, match = perf_counter() - began, request.resolver_match
-    if match is None or "admin" in match.app_names:  # a hit has no match
-        return
-    if (counts := active.count(PageViews(match._func_path), seconds)) is not None and page is not None:
+class _Visit:
+    """Times one GET, and watches it if it is a sample. The caller sets `response`."""
+
+    response: Any = None
+
+    def __init__(self, request: Any, active: Profiler, found: Store) -> None:
+        self._request, self._active = request, active
+        self._weight = active.weight_of_page(_url_of(request))
+        self._page = _SampledPage(request, found) if self._weight else None
+
+    def __enter__(self) -> None:
+        if page := self._page:
+            self._tokens = _sampled.set(page), unserved_selects.set(page.selects), tracing.set(page.trace)
+        self._began = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        seconds, match = perf_counter() - self._began, self._request.resolver_match
+        if page := self._page:
+            page.is_over = True  # a task that it left running still sees it
+            for token in self._tokens:
+                token.var.reset(token)  # type: ignore[arg-type]
+        if self.response is not None and match and "admin" not in match.app_names:  # a hit has no match
+            self._count(match._func_path, seconds)
+
+    def _count(self, view: str, seconds: float) -> None:
+        if (counts := self._active.count(PageViews(view), seconds)) is None or self._page is None:
+            return
         try:
-            for name, amount in page.outcomes(responses[0], seconds):
-                counts[name] += int(amount * weight * 1e6)
+            for name, amount in self._page.outcomes(self.response, seconds):
+                counts[name] += int(amount * self._weight * 1e6)
         except Exception as error:  # the page is made, and no fault of ours may fail it now
-            active.runtime.warn(f"{match._func_path} is left out of the forecast: {type(error).__name__}.")
+            self._active.runtime.warn(f"{view} is left out of the forecast: {type(error).__name__}.")
+
+
+def _visit_of(request: Any) -> _Visit | None:
+    active = profiler() if request.method == "GET" and running() is None else None
+    if active is None or (found := store()) is None or found.excludes(request.path_info):
+        return None
+    return _Visit(request, active, found)
 
 
 def around_respond(
     respond: Callable[..., object], handler: object, /, request: Any, *args: Any, **kwargs: Any
 ) -> object:
-    with _watching(request) as responses:
-        responses.append(respond(handler, request, *args, **kwargs))
-    return responses[0]
+    if (visit := _visit_of(request)) is None:
+        return respond(handler, request, *args, **kwargs)
+    with visit:
+        visit.response = respond(handler, request, *args, **kwargs)
+    return visit.response
 
 
 async def around_respond_async(
     respond: Callable[..., Awaitable[object]], handler: object, /, request: Any, *args: Any, **kwargs: Any
 ) -> object:
-    with _watching(request) as responses:
-        responses.append(await respond(handler, request, *args, **kwargs))
-    return responses[0]
+    if (visit := _visit_of(request)) is None:
+        return await respond(handler, request, *args, **kwargs)
+    with visit:
+        visit.response = await respond(handler, request, *args, **kwargs)
+    return visit.response
 
 
 def around_render(render: Callable[..., str], template: Template, /, *args: object, **kwargs: object) -> str:

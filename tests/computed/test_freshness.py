@@ -1,11 +1,13 @@
 """Output is reused only while running the code would give the same."""
 
+import pickle
 import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from decimal import Decimal
+from unittest import mock
 
 import pytest
 from django.contrib.auth.models import User
@@ -18,6 +20,7 @@ from django.test import Client
 from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django_redis import get_redis_connection
+from django_redis.serializers.pickle import PickleSerializer
 
 from cacheguard import computed
 from cacheguard.backend import cached
@@ -250,6 +253,49 @@ def test_a_setting_that_changes_through_the_cache_api_shows_at_once(read, alias,
     before = warm(page())
     caches[alias].set("banner", ["sale"])
     assert page()() == warm(page()) == str(READS[read](caches[alias])) != before
+
+
+@pytest.mark.once
+def test_a_value_in_the_cache_is_not_decoded_while_its_bytes_are_the_same():
+    cache.set("banner", ["sale"])
+    serve(lambda request: cache.get("banner"))
+    warm(page())
+    with mock.patch("pickle.loads", side_effect=AssertionError):
+        assert reused(page()) == "['sale']"
+    get_redis_connection().set(cache.make_key("banner"), pickle.dumps(["sale"], protocol=2))
+    assert reused(page()) == "['sale']"
+    cache.delete("banner")
+    assert [page()(), page()()] == ["None"] * 2
+
+
+class Shouting(PickleSerializer):
+    is_loud = False
+
+    def loads(self, value):
+        return super().loads(value) + "!" * self.is_loud
+
+
+@pytest.mark.once
+def test_a_projects_own_serializer_reads_the_bytes_for_every_hit(settings, monkeypatch):
+    options = {"OPTIONS": {"SERIALIZER": f"{__name__}.Shouting"}}
+    settings.CACHES = {**settings.CACHES, "own": settings.CACHES["default"] | options}
+    caches["own"].set("banner", "sale")
+    serve(lambda request: caches["own"].get("banner"))
+    assert warm(page()) == "sale"
+    monkeypatch.setattr(Shouting, "is_loud", True)
+    assert page()() == "sale!"
+
+
+def test_a_recursive_query_is_run_again_for_a_hit(book):
+    @serve
+    def view(request):
+        with connection.cursor() as cursor:
+            cursor.execute("WITH RECURSIVE tree (name) AS (SELECT title FROM app_book) SELECT name FROM tree")
+            return cursor.fetchone()[0]
+
+    assert warm(page()) == "old"
+    rename("new")
+    assert page()() == "new"
 
 
 @pytest.mark.once
