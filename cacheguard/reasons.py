@@ -58,6 +58,7 @@ class Reason(StrEnum):
     NEW_PRIMARY = "new primary"
     NOT_AUDITED = "not audited"
     WRITE_LOCK = "write lock"
+    DORMANT = "dormant table"
     SLOW_REBUILD = "slow rebuild"
     CONCURRENT_WRITE = "concurrent write"
     REBUILD_LIMIT = "rebuild limit"

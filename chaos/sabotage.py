@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -54,7 +55,22 @@ def _ignore_the_log() -> None:
 
 
 def _let_statements_wait() -> None:
-    patch("cacheguard.writes.hot_rows.STATEMENT_SECONDS", 3600).start()
+    patch("cacheguard.writes.kept_locks.STATEMENT_SECONDS", 3600).start()
+
+
+def _keep_no_lock() -> None:
+    from cacheguard.writes.kept_locks import KeptLock
+
+    def only_pretend(_: object, kept: KeptLock) -> bool:
+        return kept.until > monotonic()
+
+    patch("cacheguard.writes.kept_locks.Keeper._tend", only_pretend).start()
+    patch.object(KeptLock, "join", lambda _: True).start()
+    patch.object(KeptLock, "leave", lambda *_: None).start()
+
+
+def _let_no_record_stand() -> None:
+    patch("cacheguard.writes.kept_locks.KeptLock.record", lambda *_: None).start()
 
 
 def _replay_no_record() -> None:
@@ -79,6 +95,8 @@ SABOTAGES = {
     "leases": Sabotage(_wait_for_no_lease, "lost-messages"),
     "log": Sabotage(_ignore_the_log, "slots-evicted"),
     "deadline": Sabotage(_let_statements_wait, "blocked-writer"),
+    "dormancy": Sabotage(_keep_no_lock, "dormant"),
+    "standing": Sabotage(_let_no_record_stand, "flash-sale"),
     "connection": Sabotage(_let_every_lock_run_out, "frozen"),
     "recheck": Sabotage(_save_unchecked, "relay"),
     "revocation": Sabotage(_tell_no_holder_of_a_value, "plain-values"),

@@ -21,6 +21,7 @@ from cacheguard.computed.contents import FLAT, Contents
 from cacheguard.core.local.tier import LocalEntry
 from cacheguard.databases.process import current
 from cacheguard.databases.session import session_of
+from cacheguard.reads import balance
 from cacheguard.reads.admission import Admission
 from cacheguard.reads.executor import answer
 from cacheguard.reads.plans import Plan
@@ -205,6 +206,7 @@ class _Served:
         self._reads = reads
         self._expires = expires
         self._seal = object()
+        self._tables = {table for read in reads for table in read.plan.tables}
 
     def first_change(self) -> Read | None:
         first = self._reads[0]
@@ -215,10 +217,13 @@ class _Served:
         is_alike = admission.viewpoint.removesuffix(admission.tenant) == first.viewpoint.removesuffix(
             first.tenant
         )
-        if admission.database is not cached.database or not is_alike or admission.waiting:
+        if admission.database is not cached.database or not is_alike:
             return first
+        if admission.waiting:
+            admission.refuse_waiting(self._tables)
         seal = self._recall(self._seal, admission)
         if seal is not None and (seal.value == math.inf or clock.now() < seal.value):
+            balance.note_hit(cached.runtime, self._tables)
             return None
         return self._compare(admission, is_here)
 

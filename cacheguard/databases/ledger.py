@@ -287,15 +287,18 @@ class DatabaseLedger:
             if not rows:
                 return
             changes = list(records.decode(row[2:] for row in rows))
+            # Judged before the replay, since a write may count on a standing record for as long as it stands.
+            done = [row[0] for row in rows if not records.is_standing(row[1])]
             try:
                 invalidate(self._slots_of(changes))
             except RedisAway:  # one shard may be down, and a table's generation on another does as well
                 invalidate({target.slots.generation(each.table) for each in changes})
             for row, change in zip(rows, changes, strict=True):
-                if counts and row[1] is not None and change.table.label:
+                if counts and row[1] is not None and row[1] >= 0 and change.table.label:
                     target.runtime.stats.counts[change.table.label, "outside"] += 1
             try:
-                target.triggers.delete(connection, [row[0] for row in rows])
+                if done:
+                    target.triggers.delete(connection, done)
             except Error as error:  # they will be replayed again, which does no harm
                 logger.warning("Could not delete from %s: %s", RECORDS, error)
             if len(rows) < PAGE:

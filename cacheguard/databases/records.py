@@ -14,9 +14,10 @@ from msgspec import DecodeError, Struct, json
 from cacheguard.databases.base.connections import end_driver_transaction, execute_untracked
 from cacheguard.databases.base.metadata import RECORDS, WATCHES, Catalogue, layout_of
 from cacheguard.databases.base.triggers import ANY_RECORD, MAX_KEYS, MAX_RECORDS, Triggers
-from cacheguard.databases.cache_identity import CacheIdentity
+from cacheguard.databases.cache_identity import CacheIdentity, now_in_ms
 from cacheguard.databases.session import session_of
 from cacheguard.dependencies import Change
+from cacheguard.reasons import Reason
 from cacheguard.schema.keys import Key
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
@@ -25,6 +26,11 @@ logger = logging.getLogger("cacheguard")
 
 # With more records than this waiting, every table is taken to have some.
 MAX_WAITING = 1000
+# A standing record is replayed by every audit for this many milliseconds. Its origin is that end, negated.
+STANDING = 4000
+# The machines' clocks are taken to agree this well. If they don't, the watchdog still mends a lost lock.
+SKEW = 1000
+_IS_ORDINARY = "COALESCE(origin, 0) >= 0"
 
 Part = int | str
 
@@ -66,6 +72,10 @@ def decode(records: Iterable[Sequence[Any]]) -> Iterator[Change]:
             yield _decode(tables[layout], json.decode(payload or "", type=Payload))
         except (DecodeError, LookupError, ValueError):
             yield Change(table_named(root))
+
+
+def is_standing(origin: int | None) -> bool:
+    return now_in_ms() < -(origin or 0) < now_in_ms() + STANDING + SKEW
 
 
 def table_named(root: str) -> Table:
@@ -115,25 +125,28 @@ class Records:
         return f"{home}." if home else ""
 
     def backlog(self, connection: Connection) -> int:
-        return int(
-            execute_untracked(connection, f"SELECT COUNT(*) FROM {self._prefix(connection)}{RECORDS}")[0][0]
-        )
+        sql = f"SELECT COUNT(*) FROM {self._prefix(connection)}{RECORDS} WHERE {_IS_ORDINARY}"
+        return int(execute_untracked(connection, sql)[0][0])
 
-    def waiting(self, connection: Connection) -> frozenset[str] | None:
-        """Return the `Table.root` of each table with a commit that this cache may not have heard of.
+    def waiting(self, connection: Connection) -> dict[str, Reason] | None:
+        """Return a reason for each `Table.root` with a commit that this cache may not have heard of.
 
         Return None if that has to be assumed of every table. It is one query, whose cost is bounded.
         """
         prefix = self._prefix(connection)
         sql = f"""
-            SELECT root FROM (SELECT root FROM {prefix}{RECORDS} LIMIT {MAX_WAITING + 1}) waiting
-            UNION ALL SELECT NULL WHERE NOT (
+            SELECT root, origin < 0 AND payload IS NULL
+            FROM (SELECT root, origin, payload FROM {prefix}{RECORDS} LIMIT {MAX_WAITING + 1}) waiting
+            UNION ALL SELECT NULL, NULL WHERE NOT (
               EXISTS (SELECT 1 FROM {prefix}{WATCHES})
               AND {self._triggers.recording_sql(prefix)}
               AND {self._triggers.serves_sql(self._cache.number(), prefix)})
         """
-        roots = [root for (root,) in self._vendor.select_safely(connection, sql)]
-        return None if len(roots) > MAX_WAITING or None in roots else frozenset(roots)
+        rows = self._vendor.select_safely(connection, sql)
+        waiting = {
+            root: Reason.DORMANT if is_dormant else Reason.PENDING_RECORDS for root, is_dormant in rows
+        }
+        return None if len(rows) > MAX_WAITING or None in waiting else waiting
 
     def waiting_changes(self, connection: Connection, table: Table) -> list[Change]:
         """Return the changes that are waiting under the table's root. Many are given as the whole table."""
@@ -193,23 +206,37 @@ class Records:
         with _by_itself(connection):
             self._insert(connection, changes)
 
+    def stand(self, connection: Connection, change: Change) -> float:
+        """See that the change has a standing record, and return for how many seconds that is certain."""
+        end = now_in_ms()
+        with _by_itself(connection):
+            root, _, payload = encode(change)
+            source = self._prefix(connection) + RECORDS
+            sql = f"SELECT origin, payload FROM {source} WHERE origin < %s AND root = %s"
+            found = execute_untracked(connection, sql, [-end - 2 * SKEW, root])
+            ends = [-origin for origin, other in found if other == payload and is_standing(origin)]
+            if not ends:
+                self._insert(connection, [change], -(end + STANDING))
+            end = max(ends, default=end + STANDING)
+        return (end - SKEW - now_in_ms()) / 1000
+
     def compact(self, connection: Connection) -> None:
         """Merge a long backlog. The merged records are in before the others go, so an audit sees either."""
         with _by_itself(connection):
             if self.backlog(connection) > MAX_RECORDS:
                 prefix = self._prefix(connection)
-                sql = f"SELECT id, root FROM {prefix}{RECORDS} ORDER BY id LIMIT {10 * MAX_RECORDS}"
-                if rows := execute_untracked(connection, sql):
+                sql = f"SELECT id, root FROM {prefix}{RECORDS} WHERE {_IS_ORDINARY} ORDER BY id"
+                if rows := execute_untracked(connection, f"{sql} LIMIT {10 * MAX_RECORDS}"):
                     self._insert(connection, (Change(table_named(root)) for root in {row[1] for row in rows}))
                     self._triggers.delete(connection, [row[0] for row in rows], prefix)
 
-    def _insert(self, connection: Connection, changes: Iterable[Change]) -> None:
-        if records := [encode(change) for change in changes]:
+    def _insert(self, connection: Connection, changes: Iterable[Change], origin: int | None = None) -> None:
+        if records := [(*encode(change), origin) for change in changes]:
             table, values = (
                 self._prefix(connection) + RECORDS,
-                ", ".join([f"({self._triggers.new_id}, %s, %s, %s)"] * len(records)),
+                ", ".join([f"({self._triggers.new_id}, %s, %s, %s, %s)"] * len(records)),
             )
-            sql = f"INSERT INTO {table} (id, root, layout, payload) VALUES {values}"
+            sql = f"INSERT INTO {table} (id, root, layout, payload, origin) VALUES {values}"
             execute_untracked(connection, sql, [value for record in records for value in record])
 
 

@@ -7,7 +7,7 @@ from time import time
 
 from cacheguard.core.hotkeys.heat import parse_ranking
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.stats import BUCKET_SECONDS
+from cacheguard.core.stats import BALANCE, BUCKET_SECONDS
 
 # The ranking covers a minute, and is renewed only while some process has traffic.
 RANKING_LIFE = 60
@@ -101,7 +101,7 @@ def history(runtime: Runtime, minutes: int, step: int, blocks: bool = False) -> 
     for start, reply in zip(starts, runtime.link.pipeline(runtime.fleet, commands), strict=True):
         for name, count in _hash_in(reply).items():
             label, _, event = name.decode().partition(" ")
-            if (":" in label) == blocks:
+            if (":" in label) == blocks and not label.startswith(BALANCE):
                 found[label][(start - first) // step][event] += int(count)
     return dict(found)
 

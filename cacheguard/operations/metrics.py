@@ -47,6 +47,7 @@ SENTINELS = _counter("sentinel_hits", "Rows that the cache knew not to exist.", 
 WAITS = _counter("waits", "Readers' waits for a fill, and writers' for leases.", "model", "kind")
 INVALIDATIONS = _counter("invalidations", "Rows and whole tables invalidated.", "model", "scope")
 RECORDED = _counter("recorded_writes", "Commits that could not lock in Redis.", "model")
+DORMANT = _counter("dormant_writes", "Commits to a table that was dormant.", "model")
 OUTSIDE = _counter("outside_writes", "Writes that the database's triggers reported.", "model")
 RECIPES_OFF = _counter("recipes_off", "Recipes that differed from the query that Django built.", "model")
 COMPUTED_HITS = _counter("computed_hits", "Pages, fragments and results that were reused.", "block")
@@ -62,6 +63,7 @@ _EVENTS: dict[str, tuple[Counter, *tuple[str, ...]]] = {
     "invalidated:row": (INVALIDATIONS, "row"),
     "invalidated:table": (INVALIDATIONS, "table"),
     "recorded": (RECORDED,),
+    "dormant": (DORMANT,),
     "outside": (OUTSIDE,),
     "recipe_off": (RECIPES_OFF,),
 }

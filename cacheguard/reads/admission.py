@@ -5,7 +5,7 @@ reason, `admit` is one function.
 """
 
 from asyncio import _get_running_loop
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -30,7 +30,6 @@ from cacheguard.writes.write_set import WriteSet
 PAUSE = 0.01
 # A thread that has found records waiting looks this often whether they have been replayed.
 LOOK_AGAIN = 0.1
-_NONE: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
@@ -38,7 +37,7 @@ class _Look:
     """A caller's last look at one database's records."""
 
     # The roots of the tables with a commit that the cache had not heard of, or None for all.
-    waiting: frozenset[str] | None = frozenset()
+    waiting: Mapping[str, Reason] | None = field(default_factory=dict)
     at: float = 0.0
     last_read: float = 0.0
 
@@ -66,13 +65,13 @@ class Admission(Struct, frozen=True):
     written: WriteSet | None
     tenant: str = ""
     # The roots of the tables with a commit that the cache had not heard of when this caller looked.
-    waiting: frozenset[str] = frozenset()
+    waiting: Mapping[str, Reason] = {}
 
     def refuse_waiting(self, tables: Iterable[Table]) -> None:
         """Raise `Bypass` if a read of these tables could miss such a commit."""
         for table in tables:
-            if table.root in self.waiting:
-                raise Bypass(Reason.PENDING_RECORDS, table.label)
+            if reason := self.waiting.get(table.root):
+                raise Bypass(reason, table.label * (reason != Reason.DORMANT))
 
     def stamp(self, began: float) -> Stamp:
         """Return what a served instance remembers of its read, once that has its rows."""
@@ -127,7 +126,7 @@ def admit(alias: str, primary: str, for_request: bool = True) -> Admission:  # n
     if not for_request or (asking is not None and not asking.may_write):
         return admission
     look = known.look if asking is None else asking.looks.get(known.database)
-    if look is None or now - look.last_read > PAUSE or (look.waiting != _NONE and now - look.at > LOOK_AGAIN):
+    if look is None or now - look.last_read > PAUSE or (look.waiting != {} and now - look.at > LOOK_AGAIN):
         look = _Look(_find_waiting(known.database, session), now := monotonic())
         if asking is None:
             known.look = look
@@ -183,10 +182,10 @@ def _through_replica(admission: Admission, primary: Session, replica: Connection
     )
 
 
-def _find_waiting(database: Database, session: Session) -> frozenset[str] | None:
+def _find_waiting(database: Database, session: Session) -> Mapping[str, Reason] | None:
     """Return the tables with a commit that the cache won't have heard of when it answers, or None for all."""
     audit = database.audit
-    waiting: frozenset[str] | None = None
+    waiting: Mapping[str, Reason] | None = None
     # Another role may not be allowed to read the records.
     may_ask = not audit.failure and database.audit_role in ("", session.state().role)
     try:
@@ -194,12 +193,11 @@ def _find_waiting(database: Database, session: Session) -> frozenset[str] | None
     except Error:
         may_ask = False
     if waiting is None or waiting:
-        audit.used = now = (
-            monotonic()
-        )  # so that the records are replayed, though these reads pass the cache by
+        # So that the records are replayed, though these reads pass the cache by.
+        audit.used = now = monotonic()
         if not may_ask or now > audit.trusted_until:  # the read will wait for an audit that begins after now
             audit.doubt()
-            waiting = frozenset()
+            waiting = {}
     # A writer can't wait for this process if Redis has lost its slot. The invalidation log tells of those.
     database.runtime.lease.lapse()
     return waiting

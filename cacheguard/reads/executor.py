@@ -11,10 +11,10 @@ from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass, Contended, Overloaded, RedisAway
 from cacheguard.core.local.sizes import is_immutable, unshared
 from cacheguard.core.read.read_slots import Kept
-from cacheguard.core.read.read_through import ReadThrough
+from cacheguard.core.read.read_through import DATABASE, ReadThrough
 from cacheguard.core.slots.source import Value
 from cacheguard.core.trace import tracing
-from cacheguard.reads import fallbacks, instants
+from cacheguard.reads import balance, fallbacks, instants
 from cacheguard.reads.admission import Admission
 from cacheguard.reads.by_key import RowLookup
 from cacheguard.reads.explain import Tier
@@ -69,9 +69,14 @@ def answer(
     With `allows_stand_ins`, the caller wants instances, so the model's fallback may raise `StandIns`. With
     `has_replica`, Django would read from a replica, which then answers whatever won't be stored.
     """
-    if (trace := tracing.get()) is not None:
-        return trace.served(_answer, plan, admission, allows_stand_ins, has_replica)
-    return _answer(plan, admission, allows_stand_ins, has_replica)
+    try:
+        if (trace := tracing.get()) is not None:
+            return trace.served(_answer, plan, admission, allows_stand_ins, has_replica)
+        return _answer(plan, admission, allows_stand_ins, has_replica)
+    except Bypass as bypass:
+        if bypass.reason == Reason.DORMANT:
+            balance.note_bypass(plan)
+        raise
 
 
 def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replica: bool) -> Served:
@@ -80,9 +85,12 @@ def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replic
         admission.refuse_waiting(plan.tables)
     if (rows := recall(cached, plan.key, admission, plan.instants)) is not None:
         report(plan, "memory", "memory")
+        balance.note_hit(cached.runtime, plan.tables)
         if not rows and isinstance(plan, RowLookup):
             cached.runtime.stats.counts[cached.label, "sentinel"] += 1
         return Served(rows, plan.selection, False, admission.stamp(began))
+    if cached.dormant_until:
+        balance.refuse_dormant(plan)
     may_lag = bool(policy.max_stale) and plan.may_be_stale and not admission.in_transaction
     if may_lag and (rows := fallbacks.within_max_stale(plan)) is not None:
         report(plan, "memory", "memory", Reason.MAX_STALE)
@@ -108,6 +116,10 @@ def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> tuple[Sequenc
     except Loaded as loaded:
         report(plan, f"bypass:{loaded.reason}", "database", loaded.reason)
         return loaded.rows, False
+    except Bypass as bypass:
+        if bypass.reason == Reason.DORMANT:
+            balance.note_dormant(plan)
+        raise
     except Contended as contended:
         # No stand-in shows a transaction its own writes.
         if isinstance(contended, RedisAway) and policy.fallback is not None and reading.written is None:
@@ -115,6 +127,8 @@ def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> tuple[Sequenc
         shed = policy.shed or policy.fallback is not None
         return _share(plan, reading, contended.reason, has_replica, shed), False
     report(plan, *_OUTCOMES[reading.tier])
+    if reading.tier != DATABASE:
+        balance.note_hit(plan.cached.runtime, plan.tables)
     return _remember(plan, reading, assembled), True
 
 

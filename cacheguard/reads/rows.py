@@ -206,6 +206,8 @@ class CachedModel:
         while pk.remote_field and pk.remote_field.parent_link:
             parent_pk = pk.remote_field.model._meta.pk
             self.positions[id(parent_pk)], pk = self.positions[id(pk)], parent_pk
+        # Until when the reads that join each set of tables pass the cache by, since one of those is dormant.
+        self.dormant_until: dict[tuple[Table, ...], float] = {}
         self._partial: Memo[CachedModel] = Memo(MAX_PARTIAL_MODELS)
         self.rows = self._row_source()
         self.primary = Index(self, model._meta.pk_fields, self.rows)

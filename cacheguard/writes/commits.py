@@ -14,6 +14,8 @@ from cacheguard.core.slots.source import Source
 from cacheguard.databases.database import Database
 from cacheguard.profiling.profiler import note_commit
 from cacheguard.schema.types import Connection
+from cacheguard.writes.dormancy import dormancy
+from cacheguard.writes.kept_locks import keeper
 from cacheguard.writes.write_set import WriteSet
 
 logger = logging.getLogger("cacheguard")
@@ -35,13 +37,27 @@ class Commit:
     """The write lock around one COMMIT."""
 
     def __init__(
-        self, runtime: Runtime, database: Database, connection: Connection, write_set: WriteSet
+        self,
+        runtime: Runtime,
+        database: Database,
+        connection: Connection,
+        write_set: WriteSet,
+        is_atomic: bool,
     ) -> None:
+        """With `is_atomic`, the COMMIT does nothing else, so a record made by `prepare` lands with it."""
         self._runtime = runtime
         self._database = database
         self._connection = connection
         self._write_set = write_set
-        self._lock = runtime.write_lock(write_set)
+        # By their generations, the dormant tables, which need no other lock.
+        locks = keeper(runtime).locks
+        self._kept = {
+            generation: kept
+            for generation in (write_set.generations if locks and is_atomic else ())
+            if (kept := locks.get(generation)) and kept.join()
+        }
+        self._is_atomic = is_atomic
+        self._lock = runtime.write_lock(write_set.without(self._kept))
         self._locked = False
         self._seconds = 0.0
 
@@ -55,36 +71,45 @@ class Commit:
         began = perf_counter()
         try:
             self._locked = _succeeds(self._acquire)
+            if not self._locked:
+                records = self._database.records
+                record = records.add_within if in_transaction else records.add_alone
+                record(self._connection, self._write_set.changes())
         except BaseException:
-            self._lock.abandon()
+            self._abandon()
             raise
-        if not self._locked:
-            records = self._database.records
-            record = records.add_within if in_transaction else records.add_alone
-            record(self._connection, self._write_set.changes())
         self._seconds = perf_counter() - began
 
     def _acquire(self) -> None:
         self._runtime.start()
         self._lock.acquire()
 
-    def run(self, commit: Callable[[], object], is_over: Callable[[], bool], is_atomic: bool) -> None:
-        """With `is_atomic`, `commit` does nothing but commit, so a record made by `prepare` lands with it."""
+    def run(self, commit: Callable[[], object], is_over: Callable[[], bool]) -> None:
         try:
             commit()
         except Error:
             # A server that still answers has decided. Otherwise the COMMIT may yet land, so the lock stays.
             if self._is_answering():
-                self._finish({}, is_over() and not is_atomic, is_atomic)
+                self._finish({}, is_over() and not self._is_atomic)
             else:
-                self._lock.abandon()
+                self._abandon()
             raise
         except BaseException:
-            self._lock.abandon()
+            self._abandon()
             raise
         began = perf_counter()
-        self._finish(dict(self._rows_to_store()) if is_atomic else {}, is_over(), is_atomic)
+        self._finish(dict(self._rows_to_store()) if self._is_atomic else {}, is_over())
+        for kept in self._kept.values():
+            kept.record(self._connection)
         self._count(self._seconds + perf_counter() - began)
+
+    def _abandon(self) -> None:
+        self._leave(is_in_doubt=True)
+        self._lock.abandon()
+
+    def _leave(self, is_in_doubt: bool) -> None:
+        for kept in self._kept.values():
+            kept.leave(is_in_doubt)
 
     def _rows_to_store(self) -> Iterator[tuple[str, tuple[Source, bytes]]]:
         for slot, row in self._write_set.returned.items():
@@ -97,21 +122,24 @@ class Commit:
         connection = self._connection
         return connection.connection is not None and self._database.vendor.is_answering(connection)
 
-    def _finish(self, rows: dict[str, tuple[Source, bytes]], may_record: bool, is_atomic: bool) -> None:
+    def _finish(self, rows: dict[str, tuple[Source, bytes]], may_record: bool) -> None:
+        self._leave(is_in_doubt=False)
         if _succeeds(partial(self._lock.release, rows)) and self._locked:
             return
         if may_record:
-            if self._locked or not is_atomic:
+            if self._locked or not self._is_atomic:
                 self._database.records.add_alone(self._connection, self._write_set.changes())
             self._database.records.compact(self._connection)
         self._database.audit.doubt()
 
     def _count(self, seconds: float) -> None:
-        counts = self._runtime.stats.counts
-        for event, count in self._write_set.events():
-            counts[event] += count
+        counts, tables = self._runtime.stats.counts, self._write_set.generations
+        for generation, table in tables.items():
+            event, count = ("dormant", 1) if generation in self._kept else self._write_set.event(generation)
+            counts[table.label, event] += count
             if self._lock.waited:
-                counts[event[0], "lease_wait"] += 1
+                counts[table.label, "lease_wait"] += 1
             if not self._locked:
-                counts[event[0], "recorded"] += 1
-        note_commit(self._write_set.generations.values(), self._write_set, seconds)
+                counts[table.label, "recorded"] += 1
+            dormancy(self._runtime).note_commit(self._database, generation, table)
+        note_commit([table.label for table in tables.values()], self._write_set, seconds)

@@ -13,15 +13,18 @@ from cacheguard.databases.base.metadata import RECORDS, Catalogue
 from cacheguard.databases.base.statement import Write
 from cacheguard.databases.base.writes import Execution
 from cacheguard.databases.database import Database
-from cacheguard.databases.postgresql.writes import PostgreSQLExecution
 from cacheguard.databases.session import session_of
 from cacheguard.databases.test_runner import tests
 from cacheguard.databases.vendors import EXECUTIONS
 from cacheguard.dependencies import Change
+from cacheguard.profiling.profiler import note_commit
 from cacheguard.reasons import Reason
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
-from cacheguard.writes.hot_rows import hot_row, hot_rows
+from cacheguard.writes import kept_locks
+from cacheguard.writes.dormancy import dormancy
+from cacheguard.writes.hot_rows import hot_row
+from cacheguard.writes.kept_locks import KeptLock, keeper
 from cacheguard.writes.statements import Kind, Lock, Reach, Statement, classify, leaves_open, words_in
 from cacheguard.writes.transactions import Transactions
 from cacheguard.writes.write_set import WriteSet
@@ -160,10 +163,12 @@ class Tracker(Transactions):
             self._execute_unmarked(write, call, database)
             return
         try:
-            if is_alone:
-                self._execute_alone(execution, write, table, database)
+            if (generation := database.slots.generation(table)) in keeper(database.runtime).locks:
+                self._execute_dormant(execution, write, generation, database, is_alone)
+            elif is_alone:
+                self._execute_alone(execution, write, database)
             else:
-                self._execute_marked(execution, table, False)
+                self._execute_marked(execution, False)
         except (ProgrammingError, NotSupportedError):
             # What we added may have failed, if another process has just dropped a column or made a rule.
             database.forget_catalogue()
@@ -187,13 +192,13 @@ class Tracker(Transactions):
         with self._writing_unmarked(write.verb, database, filter(None, (write.table, *cascades))):
             self._run_to_the_end(call)
 
-    def _execute_marked(self, execution: Execution, table: Table, is_alone: bool) -> Change | None:
+    def _execute_marked(self, execution: Execution, is_alone: bool) -> Change | None:
         with self._writing(is_alone):
             try:
                 change = execution.run(is_alone)
             except BaseException as error:
                 if execution.has_run or not isinstance(error, Error):
-                    self._add([Change(table)])
+                    self._add([Change(execution.table)])
                 raise
             if change is not None:
                 self._add([change])
@@ -201,23 +206,46 @@ class Tracker(Transactions):
                     self.write_set.keep(execution.returned)
         return change
 
-    def _execute_alone(self, execution: Execution, write: Write, table: Table, database: Database) -> None:
-        runtime = process.current().runtime
-        if (
-            runtime is None
-            or not isinstance(execution, PostgreSQLExecution)
-            or not (row := hot_row(write, database))
-        ):
-            self._execute_marked(execution, table, True)
+    def _execute_dormant(
+        self, execution: Execution, write: Write, generation: str, database: Database, is_alone: bool
+    ) -> None:
+        kept, table = keeper(database.runtime).locks.get(generation), execution.table
+        if is_alone and kept and self._execute_under(kept, execution):
+            database.runtime.stats.counts[table.label, "dormant"] += 1
+            dormancy(database.runtime).note_commit(database, generation, table)
+        else:
+            write.is_whole = True  # nothing in it is cached, so there is no use in asking what has changed
+            self._execute_marked(execution, is_alone)
+
+    def _execute_alone(self, execution: Execution, write: Write, database: Database) -> None:
+        row = hot_row(write, database) if execution.can_run_in_time() else None
+        kept = row and keeper(database.runtime).locks.get(row)
+        if row and kept and self._execute_under(kept, execution):
+            database.runtime.stats.counts[row.table.label, "invalidated:row"] += execution.rowcount
+            note_commit([row.table.label], kept.slots, 0.0)
+            if kept.lock.rivals:
+                row.keep()
             return
-        rows, self._last_commit = hot_rows(runtime), None
-        if not (rows.is_hot(row) and rows.write(row, execution, self.connection)):
-            change = self._execute_marked(execution, table, True)
+        self._last_commit = None
+        change = self._execute_marked(execution, True)
+        if row and self._last_commit and change:
             # A kept lock covers every column that the statement sets. That is too much for most saves.
-            is_exact = change is not None and len(change.columns or ()) == len(write.columns)
-            rows.note(
-                row, is_exact and self._last_commit is not None and row.slot in self._last_commit.contended
-            )
+            is_exact = len(change.columns or ()) == len(write.columns)
+            row.note_write(is_exact and row.slot in self._last_commit.contended)
+
+    def _execute_under(self, kept: KeptLock, execution: Execution) -> bool:
+        """Let the statement commit by itself. Return False if it still has to be run in the usual way."""
+        if not (execution.can_run_in_time() and kept.join()):
+            return False
+        try:
+            has_run = execution.run_in_time(kept_locks.STATEMENT_SECONDS)
+        except BaseException as error:
+            kept.leave(not (isinstance(error, Error) and self.vendor.is_answering(self.connection)))
+            raise
+        kept.leave()
+        if has_run:
+            kept.record(self.connection)
+        return has_run
 
     # All other statements
 

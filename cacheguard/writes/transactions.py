@@ -163,7 +163,7 @@ class Transactions:
         """Run what may commit the transaction's writes, under their write locks."""
         self._last_commit = None
         try:
-            locked = self._lock() if self.write_set or self._has_records else None
+            locked = self._lock(is_atomic) if self.write_set or self._has_records else None
         except BaseException:
             # Django leaves the transaction open on most errors here, and SQLite would then commit it.
             with suppress(Error):
@@ -175,10 +175,10 @@ class Transactions:
         if locked is None:
             commit()
             return
-        locked.run(commit, (lambda: ends) if is_atomic else self._is_over, is_atomic)
+        locked.run(commit, (lambda: ends) if is_atomic else self._is_over)
         self._last_commit = locked
 
-    def _lock(self) -> Commit | None:
+    def _lock(self, is_atomic: bool) -> Commit | None:
         connection, current = self.connection, process.current()
         flush_pipeline(connection)
         if current.runtime is None or self.vendor.has_failed(connection):
@@ -190,7 +190,7 @@ class Transactions:
             self._add(database.records.take(connection))
         if not self.write_set:
             return None
-        locked = Commit(current.runtime, database, connection, self.write_set)
+        locked = Commit(current.runtime, database, connection, self.write_set, is_atomic)
         locked.prepare(in_transaction=not is_over)
         return locked
 

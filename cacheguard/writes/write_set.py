@@ -1,10 +1,11 @@
 """The slots that a transaction's writes have to lock, and the saved rows to store afterwards."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from cacheguard.databases.base.statement import ReturnedRow
 from cacheguard.dependencies import MAX_ROWS, Change, SlotNames
+from cacheguard.schema.tables import Table
 
 # A transaction stores no more of its saved rows than this.
 MAX_SAVED = 100
@@ -19,8 +20,8 @@ class WriteSet:
         self._table_slots: dict[str, set[str]] = defaultdict(set)
         self._changes: dict[str, list[Change]] = defaultdict(list)
         self._rows: dict[str, set[str]] = defaultdict(set)
-        # The generation of each table that was written, and that table's label.
-        self.generations: dict[str, str] = {}
+        # The generation of each table that was written, and that table.
+        self.generations: dict[str, Table] = {}
         # By slot: a saved row as the database returned it, for as long as nothing may have changed it again.
         self.returned: dict[str, ReturnedRow] = {}
 
@@ -37,7 +38,7 @@ class WriteSet:
         generation = names.generation(change.table)
         if generation in self._slots:
             return
-        self.generations[generation] = change.table.label
+        self.generations[generation] = change.table
         rows = self._rows[generation]
         rows.update(change.keys or ())
         if (change.keys is None and not change.schema) or len(rows) > MAX_ROWS:
@@ -62,9 +63,11 @@ class WriteSet:
         if (slot := row.source.slot(row.key)) in self._slots and len(self.returned) < MAX_SAVED:
             self.returned[slot] = row
 
-    def events(self) -> Iterator[tuple[tuple[str, str], int]]:
-        for generation, label in self.generations.items():
-            if generation in self._slots:
-                yield (label, "invalidated:table"), 1
-            else:
-                yield (label, "invalidated:row"), len(self._rows[generation])
+    def without(self, generations: Collection[str]) -> set[str]:
+        """Return the slots of the other tables."""
+        return self._slots.difference(*(self._table_slots[each] for each in generations))
+
+    def event(self, generation: str) -> tuple[str, int]:
+        """Return what to count for one table, and how often."""
+        is_whole = generation in self._slots
+        return ("invalidated:table", 1) if is_whole else ("invalidated:row", len(self._rows[generation]))

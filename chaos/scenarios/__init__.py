@@ -30,6 +30,7 @@ SCENARIOS: dict[str, type[Scenario]] = {
     "slots-evicted": redis_faults.SlotsEvicted,
     "deposits": redis_faults.Deposits,
     "flash-sale": redis_faults.FlashSale,
+    "dormant": redis_faults.Dormant,
     "cut-off": redis_faults.CutOff,
     "relay": redis_faults.Relay,
     "mixed": redis_faults.Mixed,

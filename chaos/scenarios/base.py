@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
+from time import monotonic
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from chaos.catalogue import BESTSELLER
@@ -17,14 +18,28 @@ OUTAGE = BOUND + 1.5
 RECOVERY = BOUND + 1
 PAST_A_LEASE = 0.5
 PAST_A_WRITE_LOCK = 12
+# Long enough for a dormant table's standing record to end, and for the table to be cached again.
+DORMANCY_CYCLE = 8
 
 
-def _is_bestseller(_: object, row: Any) -> bool:
-    return bool(row.key == str(BESTSELLER))
+def _keep_bestseller(row: Any, is_contended: bool) -> None:
+    if row.key == str(BESTSELLER):
+        row.keep()
 
 
 # A writer then keeps the bestseller's lock between sales, as it does by itself only among many rivals.
-ALWAYS_HOT: dict[str, object] = {"cacheguard.writes.hot_rows.HotRows.is_hot": _is_bestseller}
+ALWAYS_HOT: dict[str, object] = {"cacheguard.writes.hot_rows.HotRow.note_write": _keep_bestseller}
+
+
+def _sleeps_by_the_clock(_: object) -> bool:
+    return monotonic() % DORMANCY_CYCLE < 2.5
+
+
+# Every table then falls dormant at the start of each cycle, however much it is read.
+OFTEN_DORMANT: dict[str, object] = {
+    "cacheguard.writes.dormancy._Account.is_dormant": property(_sleeps_by_the_clock),
+    "cacheguard.writes.dormancy.INTERVAL": 0.2,
+}
 
 
 class Stage(NamedTuple):

@@ -11,7 +11,7 @@ from redis import OutOfMemoryError, RedisError
 from chaos.catalogue import BESTSELLER, FEATURED, ORDER, POPULAR
 from chaos.fleet import TIMEOUT, Fleet, Member
 from chaos.history import Cause
-from chaos.scenarios.base import ALWAYS_HOT, OUTAGE, RECOVERY, Scenario, Stage
+from chaos.scenarios.base import ALWAYS_HOT, DORMANCY_CYCLE, OFTEN_DORMANT, OUTAGE, RECOVERY, Scenario, Stage
 from tools.servers import Proxy, Redis, RedisCluster, RedisSentinelGroup, wait_until
 
 JUNK = bytes(10_000)
@@ -125,6 +125,23 @@ class FlashSale(Scenario):
                 for _ in range(4):
                     client.flushall()
                     fleet.work(0.4)
+        fleet.work(RECOVERY)
+
+
+class Dormant(Scenario):
+    """Tables fall dormant and wake. Then Redis loses their locks, just as a writer is killed."""
+
+    on_mariadb = "always"
+    replaced = OFTEN_DORMANT
+
+    def play(self, fleet: Fleet) -> None:
+        fleet.work(DORMANCY_CYCLE)
+        fleet.work(1.5 - time.monotonic() % DORMANCY_CYCLE + DORMANCY_CYCLE)
+        with fleet.posting(POPULAR[0]), fleet.fault(), self.redis.client() as client:
+            client.flushall()
+            fleet.work(0.2)
+            fleet.writers[0].change(POPULAR)
+            fleet.writers[0].kill()
         fleet.work(RECOVERY)
 
 

@@ -24,6 +24,12 @@ def items(serving):
 
 
 @pytest.fixture
+def long_standing(monkeypatch):
+    """One standing record lasts for the whole test, so round trips can be counted."""
+    monkeypatch.setattr("cacheguard.databases.records.STANDING", 600_000)
+
+
+@pytest.fixture
 def reconnect(serving):
     """Reconnects with other entries in the database's settings, until the test ends."""
 

@@ -13,8 +13,11 @@ from django.db.models.deletion import Collector
 from django.test import override_settings
 
 from cacheguard.core.runtime.write_lock import WriteLock
+from cacheguard.reads import admission
+from cacheguard.writes.kept_locks import keeper
 from tests.app.models import Item
-from tests.helpers import cached, no_queries, redis_trips, tier_of
+from tests.helpers import cached, no_queries, redis_trips, runtime, tier_of
+from tools.servers import wait_until
 
 
 def serving_marks(*databases):
@@ -158,6 +161,30 @@ def before_unlock(look):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(WriteLock, "release", lambda *args: (seen.append(elsewhere(look)), release(*args))[1])
         yield seen
+
+
+def in_get(read):
+    """Return `read` as a GET request would make it, with no look at the records."""
+
+    def within(*args):
+        token = admission.request.set(admission.Request(may_write=False))
+        try:
+            return read(*args)
+        finally:
+            admission.request.reset(token)
+
+    return within
+
+
+def kept_locks_taken():
+    return [kept.change.table.label for kept in list(keeper(runtime()).locks.values()) if kept.is_taken]
+
+
+def end_keeping():
+    locks = keeper(runtime())
+    for key in list(locks.locks):
+        locks.let_go(key)
+    wait_until(lambda: not locks.locks, "the kept locks to be released")
 
 
 def round_trips(call):

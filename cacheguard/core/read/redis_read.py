@@ -244,6 +244,8 @@ class RedisRead:
         for state, detail in others.values():
             if state in _REASONS:
                 raise Contended(_REASONS[state])
+            if state == State.DORMANT:
+                raise Bypass(Reason.DORMANT)
             if state == State.ABSENT:
                 raise Bypass(Reason.UNCACHEABLE_VALUE if self._may_fill else Reason.HAS_WRITTEN)
             if isinstance(detail, int):

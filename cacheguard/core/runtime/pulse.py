@@ -1,7 +1,7 @@
 """One call of lua/pulse.lua: this process reports to the fleet, and hears from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from time import time
 from typing import NamedTuple
 
@@ -9,13 +9,14 @@ from msgspec.msgpack import encode
 
 from cacheguard.core.audit import Audit
 from cacheguard.core.client.link import Link
+from cacheguard.core.client.node import Command
 from cacheguard.core.clock import monotonic
 from cacheguard.core.hotkeys.heat import Heat, parse_ranking, sample
 from cacheguard.core.hotkeys.pins import Pins
 from cacheguard.core.local.tier import LocalTier
 from cacheguard.core.slots import scripts
 from cacheguard.core.slots.quotas import Quotas
-from cacheguard.core.stats import Stats
+from cacheguard.core.stats import BALANCE, BUCKET_SECONDS, Stats, current_bucket
 
 # Reads are ranked over this many periods of this many milliseconds. pulse.lua has the same figures.
 PERIODS, PERIOD = 12, 5000
@@ -112,6 +113,19 @@ class Pulse:
             self._heat.hear(parse_ranking(ranking))
         self._pins.hear(exist=bool(pins), our_turn=bool(tends))
         return [(self.no_later_than(latest), bool(is_auditor)) for latest, is_auditor in audited]
+
+    def balances(self, roots: Collection[str]) -> dict[str, dict[int, int]]:
+        """Return what the fleet has reported for each table, in the current bucket and in the one before."""
+        link, fields = self._link, [BALANCE + root for root in roots]
+        buckets = [(latest := current_bucket()) - BUCKET_SECONDS, latest]
+        commands: list[Command] = [
+            ("HMGET", link.key(f"{self._fleet}:counts:{bucket}"), *fields) for bucket in buckets
+        ]
+        replies = dict(zip(buckets, link.pipeline(self._fleet, commands, repeatable=True), strict=True))
+        return {
+            root: {bucket: int(reply[at] or 0) for bucket, reply in replies.items() if type(reply) is list}
+            for at, root in enumerate(roots)
+        }
 
     def _date(self, audit: Audit) -> int:
         return 0 if self._offset is None or not audit.began else int(audit.began * 1000 + self._offset)

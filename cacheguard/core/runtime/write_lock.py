@@ -15,7 +15,8 @@ from cacheguard.core.slots.log import LOG, InvalidationLog, Rows, Wakeup
 from cacheguard.core.slots.quotas import QUOTA_PREFIX
 from cacheguard.core.slots.tokens import Tokens
 
-EXTEND_AFTER = 3.0
+# A lock lasts for 10 s. It is extended from the first of these ages on, and counts as fresh until the second.
+EXTEND_AFTER, FRESH = 1.5, 4.0
 # A process that stood still this long while it took a lock can't count on that lock any more.
 STALLED = 5.0
 # A lock that was never released is disowned from this age on, when a call that timed out has arrived if it
@@ -29,9 +30,10 @@ _NOT_SLOTS = ("{fleet", LOG, QUOTA_PREFIX, "fill:", "signal:")
 class WriteLock:
     """Writers never wait for each other here, only for holders, so there is no deadlock."""
 
-    def __init__(self, writers: "Writers", names: Iterable[str]) -> None:
+    def __init__(self, writers: "Writers", names: Iterable[str], is_dormant: bool = False) -> None:
         self._names = list(names)
-        self._token = writers.tokens.new()
+        # read.lua tells readers of a dormant table's lock, which it knows by this letter.
+        self._token = writers.tokens.new() + "z" * is_dormant
         self._log = writers.log
         self._local = writers.local
         self._listener = writers.listener
@@ -50,17 +52,17 @@ class WriteLock:
         self.stored: set[str] = set()
         # Whether another process had to drop something from its memory.
         self.waited = False
+        # How many other writers had all of its slots locked when it was last extended.
+        self.rivals = 0
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it is sure to last for 6 s more, unless Redis fails."""
+        return self._has_waited and monotonic() < self._extended + FRESH and not self._link.breaker.is_open
 
     def acquire(self) -> None:
         """Return once no process can serve these slots. Call `release` even after `RedisAway`."""
         self.take()
-        self._log.refuse_new_primary()
-
-    def confirm(self) -> None:
-        """As `acquire`, for a lock that is held already. It is taken again only if Redis has lost it."""
-        if not (self._log.is_intact(self._names, self._token) and self._has_waited):
-            self.take()
-            self._late.note(self._names)
         self._log.refuse_new_primary()
 
     def take(self) -> None:
@@ -92,8 +94,13 @@ class WriteLock:
 
     def extend_if_due(self) -> None:
         with self._extending:
-            if self in self._held and monotonic() - self._extended > EXTEND_AFTER:
+            if self not in self._held or (now := monotonic()) - self._extended <= EXTEND_AFTER:
+                return
+            if self._has_waited and (writers := self._log.extend(self._names, self._token)):
+                self._extended, self.rivals = now, writers - 1
+            else:  # a reader may have stored an old row meanwhile
                 self._lock_and_wait()
+                self._late.note(self._names)
 
     def abandon(self) -> None:
         """Leave the lock to run out."""
@@ -150,8 +157,8 @@ class Writers:
         # And it disowns these, which were not released.
         self.orphans: set[WriteLock] = set()
 
-    def lock(self, names: Iterable[str]) -> WriteLock:
-        return WriteLock(self, names)
+    def lock(self, names: Iterable[str], is_dormant: bool = False) -> WriteLock:
+        return WriteLock(self, names, is_dormant)
 
     def invalidate(self, names: Iterable[str]) -> None:
         """Drop slots whose write has committed already, and return once no process serves them."""

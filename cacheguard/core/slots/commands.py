@@ -43,6 +43,7 @@ class State(IntEnum):
     ABSENT = 5
     FULL = 6
     LARGE = 7
+    DORMANT = 8
 
 
 class SlotRead(Struct):

@@ -111,11 +111,11 @@ class InvalidationLog:
         """`has_waited` says that the caller has waited for every holder that its lock found."""
         return self._revoke(scripts.UNLOCK, names, token, has_waited, rows)
 
-    def is_intact(self, names: Sequence[str], token: str) -> bool:
-        """Return whether Redis still has this lock on every slot."""
+    def extend(self, names: Sequence[str], token: str) -> int:
+        """Return how many writers have locked all of these slots, or 0 if Redis has lost this lock."""
         size = 1 if self._link.sharded else scripts.BATCH
-        calls = [(scripts.INTACT, names[at : at + size], [token]) for at in range(0, len(names), size)]
-        return all(self._link.run_all(calls))
+        calls = [(scripts.EXTEND, names[at : at + size], [token]) for at in range(0, len(names), size)]
+        return min(self._link.run_all(calls), default=1)
 
     def _revoke(
         self, script: Script, names: Iterable[str], token: str, has_waited: bool, rows: Rows

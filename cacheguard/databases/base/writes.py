@@ -56,7 +56,7 @@ class Execution:
         self, write: Write, table: Table, call: Call, connection: Connection, database: WrittenDatabase
     ) -> None:
         self._write = write
-        self._table = table
+        self.table = table
         self._call = call
         self._connection = connection
         self._database = database
@@ -80,6 +80,17 @@ class Execution:
             execute_untracked(self._connection, self._database.vendor.begin)
         return self._ask() if self.can_ask() else self._run_as_it_is()
 
+    def can_run_in_time(self) -> bool:
+        return False
+
+    def run_in_time(self, seconds: float) -> bool:
+        """Execute the statement under autocommit. Return False if it took this long, and so was undone."""
+        raise NotImplementedError
+
+    @property
+    def rowcount(self) -> int:
+        return self._call.rowcount
+
     def can_ask(self) -> bool:
         write, features = self._write, self._connection.features
         if write.is_whole or not self._may_ask:
@@ -102,9 +113,9 @@ class Execution:
             return None
         keys = [str(self._call.lastrowid)] if write.keys is None and write.has_row_id else write.keys
         if keys is None or write.is_whole:
-            return Change(self._table)
+            return Change(self.table)
         columns = None if write.verb is Verb.DELETE else write.columns
-        return Change(self._table, keys, columns, write.verb is not Verb.UPDATE)
+        return Change(self.table, keys, columns, write.verb is not Verb.UPDATE)
 
     def _from_rows(self, before: Sequence[Row] | None, written: Sequence[Row] | None) -> Change | None:
         """`written` is the rows as the statement left them or, for a DELETE, found them."""
@@ -127,7 +138,7 @@ class Execution:
 
     def _send_marked(self, sql: str, params: Sequence[object]) -> None:
         """The mark tells the table's triggers that they need not record this statement."""
-        with self._database.marked(self._connection, self._table, sql) as marked:
+        with self._database.marked(self._connection, self.table, sql) as marked:
             self._call.send(marked, params)
             self.has_run = True
             if self._connection.vendor == "sqlite":
@@ -147,7 +158,7 @@ class Execution:
     def _save(self) -> Save | None:
         """Return how to keep the row, if this is a `save()` whose row can be stored after the COMMIT."""
         save = self._write.saving() if self._write.saving and self._write.is_few else None
-        return save if save and save.table is self._table and self._present.issuperset(save.columns) else None
+        return save if save and save.table is self.table and self._present.issuperset(save.columns) else None
 
     def _with_saved(self, save: Save | None) -> Columns:
         """Return the watched columns, followed by the others of the saved row."""

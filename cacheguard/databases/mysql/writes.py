@@ -42,7 +42,7 @@ class MySQLExecution(Execution):
         return self._from_rows(before, after if len(after) == len(before) else None)
 
     def _among(self, rows: Sequence[Row]) -> Sql:
-        columns = tuple(self._table.key_columns)
+        columns = tuple(self.table.key_columns)
         one = f"({', '.join(['%s'] * len(columns))})"
         params = [value for row in rows for value in row[: len(columns)]]
         return f"({self._listed(columns)}) IN ({', '.join([one] * len(rows))})", params

@@ -1,11 +1,15 @@
 """Finds out what a statement changed, on PostgreSQL."""
 
+from django.db import DataError
+
 from cacheguard.databases.base.connections import Row, flush_pipeline
 from cacheguard.databases.base.cursors import Sql
 from cacheguard.databases.base.driver import has_djangos_time_zone
 from cacheguard.databases.base.statement import Verb
 from cacheguard.databases.base.writes import LIMIT, Columns, Execution, select_list
 from cacheguard.dependencies import Change
+
+DIVISION_BY_ZERO = "22012"
 
 
 class PostgreSQLExecution(Execution):
@@ -33,11 +37,28 @@ class PostgreSQLExecution(Execution):
             self._keep(save, written)
         return self._from_rows(before, written)
 
-    def run_in_time(self, seconds: float) -> int:
-        """Execute the statement and count its rows. If it takes this long, a division by zero undoes it."""
+    def can_run_in_time(self) -> bool:
+        """Without a second statement, a foreign key's check could wait at COMMIT, past the time limit."""
+        write = self._write
+        if write.is_whole or not write.is_few:  # it may well need more time
+            return False
+        is_plain = write.verb is Verb.UPDATE and not (write.has_returning or write.may_cascade)
+        return self._call.takes_several_statements() or (
+            is_plain and self.table.scope_columns.keys().isdisjoint(write.columns)
+        )
+
+    def run_in_time(self, seconds: float) -> bool:
+        is_one_trip = self._call.takes_several_statements()
+        tail = "; SET CONSTRAINTS ALL IMMEDIATE; SELECT" if is_one_trip else " RETURNING"
         check = f"1 / (clock_timestamp() - statement_timestamp() < '{seconds} s')::int"
-        self._send_after([], f"{self._write.sql} RETURNING {check}", None)
-        return self._call.rowcount
+        try:
+            self._send(f"{self._write.sql}{tail} {check}")
+            flush_pipeline(self._connection)
+        except DataError as error:
+            if getattr(getattr(error.__cause__, "diag", None), "sqlstate", "") != DIVISION_BY_ZERO:
+                raise
+            return False  # if the division was the caller's own, it will come again
+        return True
 
     def _run_bounded(self, statements: list[Sql], old_values_at: int | None) -> Change | None:
         """However many rows are written, the client is sent no more than are worth naming, and a count."""

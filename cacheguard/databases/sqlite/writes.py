@@ -30,4 +30,4 @@ class SQLiteExecution(Execution):
         The driver converts a bare column in the first alone, and the second gives 2.0 as an integer.
         """
         value = """iif(typeof("{0}") = 'real', quote("{0}"), "{0}")"""
-        return select_list(columns, '"{0}"', value, len(self._table.key_columns))
+        return select_list(columns, '"{0}"', value, len(self.table.key_columns))

@@ -53,6 +53,7 @@ class ModelCard:
     # The query string of its buttons. A table that is only tracked has none.
     target: str
     figures: fleet.Figures
+    is_dormant: bool
     reads_chart: charts.Chart | None = None
     rows_chart: charts.Chart | None = None
     tiers: list[tuple[str, str, int]] = field(default_factory=list)
@@ -119,10 +120,10 @@ def _shown(name: RowName, visible: dict[RowName, str]) -> ShownRow:
 
 
 def _card(label: str, buckets: list[Counter[str]]) -> ModelCard:
-    figures = fleet.figures(fleet.total(buckets))
+    figures, is_dormant = fleet.figures(fleet.total(buckets)), any(each["dormant"] for each in buckets[-2:])
     if model := guarded_models().get(label):
-        return ModelCard(label, why_not_served(model), urlencode({"model": label}), figures)
-    return ModelCard(label, "", "", figures)
+        return ModelCard(label, why_not_served(model), urlencode({"model": label}), figures, is_dormant)
+    return ModelCard(label, "", "", figures, is_dormant)
 
 
 def _add_charts(card: ModelCard, buckets: list[Counter[str]], step: int) -> None:

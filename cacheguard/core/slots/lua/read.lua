@@ -5,7 +5,7 @@
 -- (-1: past its logical expiry, and the caller now holds the fill token); or a state, a detail of that state
 -- or 0, and 0. Then, if a fill token was granted, the log's position.
 -- `cap` is the size of the largest value to send: 0 for any, -1 for none. commands.py describes the modes.
-local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL, LARGE = 1, 2, 3, 4, 5, 6, 7
+local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL, LARGE, DORMANT = 1, 2, 3, 4, 5, 6, 7, 8
 local token, holder, longest, earned, mode, generations, absence, first, last, cap, ignored, draw, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
 local variant, wait = policy[VARIANT], policy[WAIT]
@@ -45,7 +45,10 @@ local function generation(key, is_wanted)
   local fill, value, _, deadline = current(key, 'v', 'm', identity)
   if mode == 'look' then return fill or ABSENT, value or 0, 0 end
   if not fill then
-    local _, live, doubtful = locks_of(key)
+    local locks, live, doubtful = locks_of(key)
+    for other in pairs(live and locks or {}) do
+      if string.sub(other, -1) == 'z' then return DORMANT, 0, 0 end
+    end
     if live then return LOCKED, 0, 0 end
     fill, value, deadline = token, token, doubtful and now + BRIEF or 0
     if not set_unless_full(key, 'v', value, 'm', fill .. ' 0 ' .. deadline .. ' ' .. identity) then
