@@ -209,10 +209,10 @@ def _save_of(model: ModelClass, database: Database, state: SessionState) -> Save
     return Save(cached.tables[0], cached.rows, tuple(str(field.column) for field in cached.fields))
 
 
-def store_created(instance: object = None, created: bool = False, using: str = "", **_: object) -> None:
-    """Warm a new row once it has committed, if its policy says so. A signal by hand may lack anything."""
-    model = _served_model(instance) if created and using and isinstance(instance, Model) else None
-    if model is None or not isinstance(instance, Model) or not policy_of(model).store_created:
+def store_created(instance: Model) -> None:
+    """Warm a new row once it has committed, if its policy says so."""
+    model, using = _served_model(instance), instance._state.db
+    if model is None or using is None or not policy_of(model).store_created:
         return
     connection, warm_row = connections[using], partial(_warm_row, model, using, instance.pk)
     if not tracker_of(connection).in_transaction:

@@ -140,6 +140,7 @@ class _UpdateOrDelete(_Naming):
             write.is_whole |= not query.where
             if table and fields and (instance := being_saved.get()) is not None:
                 write.saving = partial(describe_save, instance, self.connection)
+                write.values = [value for _, _, value in values]
             if table and chosen and not write.is_whole:
                 write.only_counts = bool(values) and all(_counts(field, new) for field, _, new in values)
                 write.keys = chosen.named_keys()

@@ -170,7 +170,6 @@ def install() -> None:
         shortcut.skips += skips
     for patch in patches():
         patch.install()
-    writes.connect_receivers()
     tracing.watch_caches_and_greenlets()
     models.guard_related_managers()
     quick_hits.prepare()

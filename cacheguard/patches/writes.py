@@ -1,23 +1,19 @@
 """Patches to how Django writes: it gets the compilers of `dml`, and protects instances from the cache."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from django.db import connections, router
 from django.db.models import Model, QuerySet
-from django.db.models.signals import post_save, pre_save
 
 from cacheguard.orm import maintenance
 from cacheguard.patches.dml import being_saved, naming
 from cacheguard.writes import staleness
 from cacheguard.writes.lost_updates import Writing, protect
+from cacheguard.writes.predictions import save_protected
 
 SAVE_PARAMETERS = ("raw", "force_insert", "force_update", "using", "update_fields")
-
-
-def connect_receivers() -> None:
-    pre_save.connect(staleness.refuse_old_values)
-    post_save.connect(maintenance.store_created)
 
 
 def find_compiler(find: Callable[..., type], operations: object, /, *args: Any, **kwargs: Any) -> type:
@@ -26,20 +22,25 @@ def find_compiler(find: Callable[..., type], operations: object, /, *args: Any, 
 
 
 def save_base(save: Callable[..., object], instance: Model, /, *args: Any, **kwargs: Any) -> object:
-    if staleness.reads_of(instance):
-        given = dict(zip(SAVE_PARAMETERS, args, strict=False), **kwargs)
-        if not given.get("force_insert"):
-            using = given.get("using") or router.db_for_write(type(instance), instance=instance)
-            fields = given.get("update_fields")
-            # Django itself names the fields of an instance that has deferred ones.
-            is_deliberate = fields is not None and not instance.get_deferred_fields()
-            may_insert = fields is None and not given.get("force_update")
-            protect([instance], connections[using], Writing(fields, may_insert, is_deliberate))
+    given = dict(zip(SAVE_PARAMETERS, args, strict=False), **kwargs)
+    fields, is_new = given.get("update_fields"), instance._state.adding
+    staleness.refuse_old_values(instance, fields)
     token = being_saved.set(instance)
     try:
-        return save(instance, *args, **kwargs)
+        if staleness.reads_of(instance) and not given.get("force_insert"):
+            using = given.get("using") or router.db_for_write(type(instance), instance=instance)
+            # Django itself names the fields of an instance that has deferred ones.
+            is_deliberate = fields is not None and not instance.get_deferred_fields()
+            writing = Writing(fields, fields is None and not given.get("force_update"), is_deliberate)
+            return save_protected(
+                partial(save, instance, *args, **kwargs), instance, connections[using], writing
+            )
+        result = save(instance, *args, **kwargs)
     finally:
         being_saved.reset(token)
+    if is_new:
+        maintenance.store_created(instance)
+    return result
 
 
 def reusable_argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:

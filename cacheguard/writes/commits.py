@@ -71,6 +71,8 @@ class Commit:
         began = perf_counter()
         try:
             self._locked = _succeeds(self._acquire)
+            if not self._locked and self._write_set.is_tentative:
+                raise RedisAway  # its record could not commit together with it
             if not self._locked:
                 records = self._database.records
                 record = records.add_within if in_transaction else records.add_alone
@@ -82,7 +84,7 @@ class Commit:
 
     def _acquire(self) -> None:
         self._runtime.start()
-        self._lock.acquire()
+        self._lock.acquire(self._write_set.is_tentative)
 
     def run(self, commit: Callable[[], object], is_over: Callable[[], bool]) -> None:
         try:
@@ -98,7 +100,7 @@ class Commit:
             self._abandon()
             raise
         began = perf_counter()
-        self._finish(dict(self._rows_to_store()) if self._is_atomic else {}, is_over())
+        self._finish(dict(self._rows_to_store()), is_over())
         for kept in self._kept.values():
             kept.record(self._connection)
         self._count(self._seconds + perf_counter() - began)
@@ -124,7 +126,7 @@ class Commit:
 
     def _finish(self, rows: dict[str, tuple[Source, bytes]], may_record: bool) -> None:
         self._leave(is_in_doubt=False)
-        if _succeeds(partial(self._lock.release, rows)) and self._locked:
+        if _succeeds(partial(self._lock.release, rows, self._write_set.is_tentative)) and self._locked:
             return
         if may_record:
             if self._locked or not self._is_atomic:

@@ -30,7 +30,7 @@ class _Account:
     database: Database
     table: Table
     commits: int = 0
-    written: float = 0.0
+    written: float = field(default_factory=monotonic)
     looked: float = 0.0
     debt: int = 0
     in_debt_since: float = field(default_factory=monotonic)
@@ -44,7 +44,6 @@ class _Account:
         if gain > 0:
             self.debt, self.in_debt_since = 0, monotonic()
 
-    @property
     def is_dormant(self) -> bool:
         return self.debt >= DEBT and self.looked - self.in_debt_since >= PATIENCE
 
@@ -72,7 +71,7 @@ class Dormancy:
         for generation, account in self._accounts.copy().items():
             if now - account.written > IDLE:
                 del self._accounts[generation]
-            elif account.is_dormant or (account.written > account.looked and _may_sleep(account)):
+            elif (account.written > account.looked or generation in locks.locks) and _may_sleep(account):
                 due[generation] = account
         try:
             balances = self._runtime.pulse.balances({each.table.root for each in due.values()}) if due else {}
@@ -80,7 +79,7 @@ class Dormancy:
             return
         for generation, account in due.items():
             account.settle(balances[account.table.root])
-            if account.is_dormant:
+            if account.is_dormant():
                 locks.keep(generation, account.database, Change(account.table), 2.5 * INTERVAL)
             else:
                 locks.let_go(generation)

@@ -54,13 +54,13 @@ class _Served(NamedTuple):
     values: Values
 
 
-def protect(instances: Iterable[Model], connection: Connection, writing: Writing) -> None:
+def protect(instances: Iterable[Model], connection: Connection, writing: Writing) -> bool:
     """Bring out-of-date instances up to date in the fields that they left alone, or raise.
 
-    No field is set if it raises.
+    Return whether there were any. No field is set if it raises.
     """
     if connection.needs_rollback or not process.current().tracks(connection):
-        return
+        return False
     groups: dict[CurrentRows, list[_Served]] = defaultdict(list)
     for instance in {id(each): each for each in instances}.values():
         for served in _served_as(instance, connection):
@@ -79,6 +79,7 @@ def protect(instances: Iterable[Model], connection: Connection, writing: Writing
     for group in groups.values():
         for served in group:
             _replace(served, left.get(id(served)))
+    return bool(outdated)
 
 
 def _served_as(instance: Model, connection: Connection) -> Iterator[_Served]:

@@ -142,12 +142,8 @@ def unmark(instance: Model) -> None:
     vars(instance._state).pop(_SERVED, None)
 
 
-def refuse_old_values(
-    instance: object = None, update_fields: Collection[str] | None = None, **_: object
-) -> None:
-    """A signal that is sent by hand may lack any argument."""
-    served = getattr(instance._state, _SERVED, None) if isinstance(instance, Model) else None
-    if served is None or not isinstance(instance, Model):
+def refuse_old_values(instance: Model, update_fields: Collection[str] | None) -> None:
+    if (served := getattr(instance._state, _SERVED, None)) is None:
         return
     old = [
         each.name

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 
 from django.db import Error, NotSupportedError, OperationalError, ProgrammingError, transaction
 
-from cacheguard.core.errors import Bypass
+from cacheguard.core.errors import Bypass, RedisAway
 from cacheguard.databases import process
 from cacheguard.databases.base.connections import Row, execute_untracked, flush_pipeline
 from cacheguard.databases.base.cursors import Call
 from cacheguard.databases.base.metadata import RECORDS, Catalogue
-from cacheguard.databases.base.statement import Write
+from cacheguard.databases.base.statement import Prediction, Write
 from cacheguard.databases.base.writes import Execution
 from cacheguard.databases.database import Database
 from cacheguard.databases.session import session_of
@@ -35,6 +35,7 @@ class Tracker(Transactions):
         super().__init__(connection)
         # Django passes only the SQL from a compiler to the cursor, so its description waits here.
         self.named: Write | None = None
+        self.prediction: Prediction | None = None
         self._written: WriteSet | None = None
         self.connected()
 
@@ -92,12 +93,20 @@ class Tracker(Transactions):
         """Run one call of the cursor, and return what the driver did."""
         if self._wrote:
             self._notice_end_on_driver()
-        write, sql = self.named, call.sql
+        write, sql, prediction = self.named, call.sql, self.prediction
+        if write is not None and write.matches(sql, call.params):
+            self.named = None
+        else:
+            write = None
         try:
+            if prediction is not None:
+                self.prediction = None
+                if write is not None and self._execute_predicted(write, call, prediction):
+                    return call.result
+                prediction.check()
             if not self.vendor.supported:
                 call.run()
-            elif write is not None and write.matches(sql, call.params):
-                self.named = None
+            elif write is not None:
                 self._execute_named(write, call)
             else:
                 self._execute_raw(sql if type(sql) is str else call.text(), call)
@@ -176,6 +185,46 @@ class Tracker(Transactions):
                 raise
             self._execute_named(write, call)
 
+    def _execute_predicted(self, write: Write, call: Call, prediction: Prediction) -> bool:
+        """Return False if nothing was written, so that the statement still has to be run in the usual way."""
+        database, table = self._database(), write.table
+        if database is None or table is None or self._sets_off_writes(write, database):
+            return False
+        execution = EXECUTIONS[self.connection.vendor](write, table, call, self.connection, database)
+        is_alone = self._prepare_write(write.verb)
+        if self._begun_on_driver or (change := execution.predict(prediction)) is None:
+            return False
+
+        has_written = False
+
+        def run() -> None:
+            nonlocal has_written
+            try:
+                has_written = execution.run_if_unchanged(prediction, kept_locks.STATEMENT_SECONDS * is_alone)
+            except BaseException:
+                self._add([change])
+                raise
+            if has_written:
+                self.write_set.is_tentative = False
+                self._add([change])
+                self.write_set.keep(execution.returned)
+                prediction.on_success()
+
+        self._note_write()
+        if not is_alone:
+            self._set_open(True)
+            run()
+            return has_written
+        # Its slots are known, so they are locked first, and the statement commits by itself.
+        self._add([change])
+        self.write_set.is_tentative = True
+        try:
+            with suppress(RedisAway):
+                self._committing(run, is_atomic=False)
+        finally:
+            self._end()
+        return has_written
+
     def _sets_off_writes(self, write: Write, database: Database) -> bool:
         """Return whether it may write more than it says, through a trigger, rule, function or cascade."""
         if self._changed_schema:
@@ -202,8 +251,7 @@ class Tracker(Transactions):
                 raise
             if change is not None:
                 self._add([change])
-                if execution.returned:
-                    self.write_set.keep(execution.returned)
+                self.write_set.keep(execution.returned)
         return change
 
     def _execute_dormant(

@@ -184,9 +184,9 @@ class Transactions:
         if current.runtime is None or self.vendor.has_failed(connection):
             return None
         database, is_over = current.database(connection), self._is_over()
-        if is_over:  # it has ended out of view, perhaps by a rollback
+        if is_over or not is_atomic:  # it has ended out of view, perhaps by a rollback, or it may go on
             self.write_set.returned.clear()
-        elif self._has_records:
+        if self._has_records and not is_over:
             self._add(database.records.take(connection))
         if not self.write_set:
             return None

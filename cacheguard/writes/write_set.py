@@ -24,6 +24,8 @@ class WriteSet:
         self.generations: dict[str, Table] = {}
         # By slot: a saved row as the database returned it, for as long as nothing may have changed it again.
         self.returned: dict[str, ReturnedRow] = {}
+        # Whether its slots are locked for a statement that has yet to show that it writes anything.
+        self.is_tentative = False
 
     def __contains__(self, name: object) -> bool:
         return name in self._slots
@@ -58,9 +60,9 @@ class WriteSet:
         """Return changes that lock all of these slots, for a record."""
         return [change for each in self._changes.values() for change in each]
 
-    def keep(self, row: ReturnedRow) -> None:
+    def keep(self, row: ReturnedRow | None) -> None:
         """Remember a row that was just added as a change."""
-        if (slot := row.source.slot(row.key)) in self._slots and len(self.returned) < MAX_SAVED:
+        if row and (slot := row.source.slot(row.key)) in self._slots and len(self.returned) < MAX_SAVED:
             self.returned[slot] = row
 
     def without(self, generations: Collection[str]) -> set[str]:

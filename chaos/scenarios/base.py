@@ -37,7 +37,7 @@ def _sleeps_by_the_clock(_: object) -> bool:
 
 # Every table then falls dormant at the start of each cycle, however much it is read.
 OFTEN_DORMANT: dict[str, object] = {
-    "cacheguard.writes.dormancy._Account.is_dormant": property(_sleeps_by_the_clock),
+    "cacheguard.writes.dormancy._Account.is_dormant": _sleeps_by_the_clock,
     "cacheguard.writes.dormancy.INTERVAL": 0.2,
 }
 

@@ -163,17 +163,20 @@ def before_unlock(look):
         yield seen
 
 
-def in_get(read):
-    """Return `read` as a GET request would make it, with no look at the records."""
+def in_request(read, may_write):
+    """Return `read` as a request would make it. Only one that may write looks at the records first."""
 
     def within(*args):
-        token = admission.request.set(admission.Request(may_write=False))
+        token = admission.request.set(admission.Request(may_write))
         try:
             return read(*args)
         finally:
             admission.request.reset(token)
 
     return within
+
+
+in_get = partial(in_request, may_write=False)
 
 
 def kept_locks_taken():
@@ -185,6 +188,23 @@ def end_keeping():
     for key in list(locks.locks):
         locks.let_go(key)
     wait_until(lambda: not locks.locks, "the kept locks to be released")
+
+
+_WAITING = """
+    SELECT pid FROM pg_stat_activity
+    WHERE wait_event_type = 'Lock' AND clock_timestamp() - query_start > '0.2 s'
+"""
+
+
+def kill_while_blocked(writer, write):
+    """Kill a child whose statement waits for item 1, and then let PostgreSQL go on with that statement."""
+    with transaction.atomic():
+        Item.objects.select_for_update().get(pk=1)
+        writer.start(write)
+        wait_until(lambda: elsewhere(lambda: run(_WAITING)), "the statement to wait")
+        ((pid,),) = elsewhere(lambda: run(_WAITING))
+        writer.kill()
+    wait_until(lambda: not run("SELECT 1 FROM pg_stat_activity WHERE pid = %s", [pid]), "its session to end")
 
 
 def round_trips(call):

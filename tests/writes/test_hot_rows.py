@@ -1,7 +1,6 @@
 """A row that several processes are updating at once keeps its write lock between writes."""
 
 import pytest
-from django.db import transaction
 from django.db.models import F
 
 from cacheguard.core.runtime import write_lock
@@ -15,21 +14,17 @@ from tests.writes.support import (
     elsewhere,
     end_keeping,
     in_get,
+    in_request,
     is_cached,
     kept_locks_taken,
+    kill_while_blocked,
     round_trips,
-    run,
     stock,
     warm_stock,
 )
 from tools.servers import wait_until
 
 pytestmark = [*SERVING, pytest.mark.databases("postgresql")]
-
-WAITING = """
-    SELECT pid FROM pg_stat_activity
-    WHERE wait_event_type = 'Lock' AND clock_timestamp() - query_start > '0.2 s'
-"""
 
 
 def sell():
@@ -132,11 +127,5 @@ def test_a_dead_writers_statement_that_waited_too_long_does_not_commit(items, sp
     hold_lock()
     writer.call(heat_up, seconds)
     hold_lock()
-    with transaction.atomic():
-        Item.objects.select_for_update().get(pk=1)
-        writer.start(sell)
-        wait_until(lambda: elsewhere(lambda: run(WAITING)), "the statement to wait")
-        ((pid,),) = elsewhere(lambda: run(WAITING))
-        writer.kill()
-    wait_until(lambda: not run("SELECT 1 FROM pg_stat_activity WHERE pid = %s", [pid]), "its session to end")
+    kill_while_blocked(writer, sell)
     assert stock() == left

@@ -310,8 +310,7 @@ def test_an_instance_that_is_copied_to_another_key_is_left_alone(outdated):
         assert stored("stock", pk=item.pk) == (10,)
 
 
-@pytest.mark.databases("postgresql", "mariadb")
-@pytest.mark.psycopg3
+@pytest.mark.databases("mariadb")
 def test_only_the_first_save_of_a_served_instance_reads_its_row_again(items):
     served().save()
     item = served()

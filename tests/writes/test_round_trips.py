@@ -14,16 +14,26 @@ from tests.writes.support import SERVING, is_cached, plain_django, round_trips, 
 pytestmark = SERVING
 
 
+# Instances from the cache, by their keys.
+served = {}
+
+
+def save_one():
+    served[1].name = "saved"
+    served[1].save()
+
+
 @transaction.atomic
 def save_ten():
-    for pk in range(1, 11):
-        Pet(pk=pk, name="ten").save()
+    for pet in served.values():
+        pet.name = "ten"
+        pet.save()
 
 
 # To the database and to Redis: on PostgreSQL, MariaDB and SQLite.
 WORK = {
-    "save() of a cached row": (lambda: Pet(pk=1, name="saved").save(), (2, 2), (5, 2), (0, 2)),
-    "save() of another row": (lambda: Pet(pk=11, name="saved").save(), (2, 2), (5, 2), (0, 2)),
+    "save() of an instance from the cache": (save_one, (1, 2), (6, 2), (0, 2)),
+    "save() of another": (lambda: Pet(pk=11, name="saved").save(), (2, 2), (5, 2), (0, 2)),
     "create()": (lambda: Pet.objects.create(pk=12), (2, 2), (3, 2), (0, 2)),
     "update() by key": (lambda: Pet.objects.filter(pk=2).update(name="b"), (2, 2), (5, 2), (0, 2)),
     "update() of a counter": (
@@ -37,7 +47,7 @@ WORK = {
     "delete() of an instance": (lambda: Pet(pk=12).delete(), (2, 2), (4, 2), (0, 2)),
     "delete() by a filter": (lambda: Pet.objects.filter(name="c").delete(), (3, 2), (9, 2), (0, 2)),
     "raw SQL": (lambda: run("UPDATE writes_pet SET name = 'raw' WHERE id = 3"), (5, 2), (8, 2), (0, 2)),
-    "ten saves in a transaction": (save_ten, (12, 2), (33, 2), (0, 2)),
+    "ten saves in a transaction": (save_ten, (12, 2), (43, 2), (0, 2)),
 }
 
 
@@ -48,6 +58,7 @@ def count_each(read):
     for name, (write, *_) in WORK.items():
         Pet.objects.get_or_create(pk=2)
         read()
+        served.update(Pet.objects.in_bulk(range(1, 11)))
         counted[name] = round_trips(write)
     return counted
 

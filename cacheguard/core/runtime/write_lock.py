@@ -45,7 +45,7 @@ class WriteLock:
         self._is_sent = False
         self._extended = monotonic()
         self._extending = threading.Lock()
-        self._has_waited = False
+        self._has_waited = self._is_tentative = False
         # The slots that held a row, that another process is writing too, and that `release` stored a row in.
         self.had_rows: set[str] = set()
         self.contended: set[str] = set()
@@ -60,8 +60,12 @@ class WriteLock:
         """Whether it is sure to last for 6 s more, unless Redis fails."""
         return self._has_waited and monotonic() < self._extended + FRESH and not self._link.breaker.is_open
 
-    def acquire(self) -> None:
-        """Return once no process can serve these slots. Call `release` even after `RedisAway`."""
+    def acquire(self, is_tentative: bool = False) -> None:
+        """Return once no process can serve these slots. Call `release` even after `RedisAway`.
+
+        Only a tentative lock can be retracted.
+        """
+        self._is_tentative = is_tentative
         self.take()
         self._log.refuse_new_primary()
 
@@ -78,7 +82,7 @@ class WriteLock:
     def _lock_and_wait(self) -> None:
         self._has_waited, self._extended = False, monotonic()
         self._is_sent |= not self._link.breaker.is_open
-        revoked = self._log.lock(self._names, self._token)
+        revoked = self._log.lock(self._names, self._token, self._is_tentative)
         self._names = revoked.names
         self.had_rows |= revoked.had_rows
         self.contended |= revoked.contended
@@ -123,12 +127,15 @@ class WriteLock:
         if age > DISOWN_FROM:
             self._orphans.discard(self)
 
-    def release(self, rows: Rows | None = None) -> None:
-        """Unlock, and store the committed `rows` in those slots that had a row and saw no other writer."""
+    def release(self, rows: Rows | None = None, is_retracted: bool = False) -> None:
+        """Unlock, and store the committed `rows` in those slots that had a row and saw no other writer.
+
+        `is_retracted` says that nothing was written, so the slots keep the time of their last real write.
+        """
         try:
             with self._extending:
                 self._held.discard(self)
-            revoked = self._log.unlock(self._names, self._token, self._has_waited, rows or {})
+            revoked = self._log.unlock(self._names, self._token, self._has_waited, rows or {}, is_retracted)
             self._names, self.stored = revoked.names, revoked.stored
         except BaseException:
             self._orphan()

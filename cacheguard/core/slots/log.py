@@ -104,12 +104,14 @@ class InvalidationLog:
         self._link = link
         self._tokens = tokens
 
-    def lock(self, names: Iterable[str], token: str) -> Revoked:
-        return self._revoke(scripts.LOCK, names, token, False, {})
+    def lock(self, names: Iterable[str], token: str, is_tentative: bool = False) -> Revoked:
+        return self._revoke(scripts.LOCK, names, token, (False, is_tentative), {})
 
-    def unlock(self, names: Iterable[str], token: str, has_waited: bool, rows: Rows) -> Revoked:
+    def unlock(
+        self, names: Iterable[str], token: str, has_waited: bool, rows: Rows, is_retracted: bool = False
+    ) -> Revoked:
         """`has_waited` says that the caller has waited for every holder that its lock found."""
-        return self._revoke(scripts.UNLOCK, names, token, has_waited, rows)
+        return self._revoke(scripts.UNLOCK, names, token, (has_waited, is_retracted), rows)
 
     def extend(self, names: Sequence[str], token: str) -> int:
         """Return how many writers have locked all of these slots, or 0 if Redis has lost this lock."""
@@ -118,7 +120,7 @@ class InvalidationLog:
         return min(self._link.run_all(calls), default=1)
 
     def _revoke(
-        self, script: Script, names: Iterable[str], token: str, has_waited: bool, rows: Rows
+        self, script: Script, names: Iterable[str], token: str, flags: tuple[bool, bool], rows: Rows
     ) -> Revoked:
         link, revoked, done = self._link, Revoked(list(names)), 0
         size, log = (1, ()) if link.sharded else (scripts.BATCH, _KEYS)
@@ -129,9 +131,7 @@ class InvalidationLog:
             start, done = done, len(revoked.names)
             for at in range(start, done, size):
                 batch = batches[request := self._tokens.new()] = revoked.names[at : at + size]
-                calls.append(
-                    (script, [*batch, *log], self._arguments(batch, token, request, has_waited, rows))
-                )
+                calls.append((script, [*batch, *log], self._arguments(batch, token, request, flags, rows)))
             for (request, batch), packed in zip(batches.items(), link.run_all(calls), strict=True):
                 reply = _decode_reply(packed)
                 revoked.note(reply, request, batch)
@@ -144,14 +144,14 @@ class InvalidationLog:
         return revoked
 
     def _arguments(
-        self, names: Sequence[str], token: str, request: str, has_waited: bool, rows: Rows
+        self, names: Sequence[str], token: str, request: str, flags: tuple[bool, bool], rows: Rows
     ) -> list[bytes]:
         policies, payloads = {}, [b""] * len(names) if rows else []
         for at, name in enumerate(names if rows else ()):
             if name in rows:
                 source, payloads[at] = rows[name]
                 policies[at + 1] = source.options
-        return [encode((token, self._tokens.channel, request, len(names), has_waited, policies)), *payloads]
+        return [encode((token, self._tokens.channel, request, len(names), *flags, policies)), *payloads]
 
     def names_of(self, keys: Iterable[str]) -> list[str]:
         start = len(self._link.prefix)
@@ -168,7 +168,7 @@ class InvalidationLog:
                 raise
         self._link.run_all(
             [
-                (scripts.UNLOCK, [name], self._arguments([name], request, request, False, {}))
+                (scripts.UNLOCK, [name], self._arguments([name], request, request, (False, False), {}))
                 for name in backups
             ]
         )

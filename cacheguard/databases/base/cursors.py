@@ -74,12 +74,16 @@ class Call:
         """Execute another statement in its place."""
         self.result = self._execute(self._cursor, sql, params)
 
+    def binds_itself(self) -> bool:
+        """Return whether the driver puts the parameters into the SQL, as psycopg does by default."""
+        return hasattr(self._cursor.cursor, "mogrify")
+
     def takes_several_statements(self) -> bool:
         """Only psycopg 3 keeps each one's result, and only with client-side binding outside a pipeline."""
         cursor = self._cursor.cursor
         return (
             hasattr(cursor, "pgresult")
-            and hasattr(cursor, "mogrify")
+            and self.binds_itself()
             and not cursor.connection.pgconn.pipeline_status
         )
 

@@ -1,7 +1,7 @@
 """A statement that one of Django's compilers wrote, as plain values. `patches.dml` makes them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -37,6 +37,16 @@ class Save(NamedTuple):
     columns: tuple[str, ...]
 
 
+class Prediction(NamedTuple):
+    """What the next statement, the UPDATE of a `save()`, is expected to do. See `writes/predictions.py`."""
+
+    # By column, the row as it was served.
+    before: Mapping[str, object]
+    # One of these is called: the first before a statement that can't check the row, the second once one has.
+    check: Callable[[], None]
+    on_success: Callable[[], None]
+
+
 class Write(Struct, eq=False):
     verb: Verb
     sql: str
@@ -68,6 +78,8 @@ class Write(Struct, eq=False):
     # For the UPDATE of a `save()`: returns how to keep its row, if it can be kept. It is called only once the
     # connection is open, and after the project's execute wrappers, which may change the session.
     saving: Callable[[], Save | None] | None = None
+    # For the same, the values of `columns`, before their fields prepare them.
+    values: Sequence[object] = ()
 
     def matches(self, sql: object, params: object) -> bool:
         """Return whether this is what reached the cursor. An execute wrapper may have added comments."""

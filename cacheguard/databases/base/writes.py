@@ -14,7 +14,7 @@ from cacheguard.databases.base.connections import Row, execute_untracked
 from cacheguard.databases.base.cursors import Call, Sql
 from cacheguard.databases.base.differences import Watched
 from cacheguard.databases.base.metadata import Catalogue
-from cacheguard.databases.base.statement import ReturnedRow, Save, Verb, Write
+from cacheguard.databases.base.statement import Prediction, ReturnedRow, Save, Verb, Write
 from cacheguard.dependencies import MAX_ROWS, Change
 from cacheguard.schema.tables import Table
 from cacheguard.schema.types import Connection
@@ -85,6 +85,14 @@ class Execution:
 
     def run_in_time(self, seconds: float) -> bool:
         """Execute the statement under autocommit. Return False if it took this long, and so was undone."""
+        raise NotImplementedError
+
+    def predict(self, prediction: Prediction) -> Change | None:
+        """Return what the statement will change if the prediction holds, or None if it can't check that."""
+        return None
+
+    def run_if_unchanged(self, prediction: Prediction, seconds: float | None) -> bool:
+        """Execute the statement, but only on the predicted row and within the time limit. Return whether."""
         raise NotImplementedError
 
     @property

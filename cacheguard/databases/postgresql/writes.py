@@ -1,15 +1,22 @@
 """Finds out what a statement changed, on PostgreSQL."""
 
+from collections.abc import Sequence
+
 from django.db import DataError
 
 from cacheguard.databases.base.connections import Row, flush_pipeline
 from cacheguard.databases.base.cursors import Sql
 from cacheguard.databases.base.driver import has_djangos_time_zone
-from cacheguard.databases.base.statement import Verb
+from cacheguard.databases.base.statement import Prediction, Verb
 from cacheguard.databases.base.writes import LIMIT, Columns, Execution, select_list
 from cacheguard.dependencies import Change
 
 DIVISION_BY_ZERO = "22012"
+
+
+def _within(seconds: float) -> str:
+    """Return an expression that fails, and so undoes its statement, once that has taken this long."""
+    return f"1 / (clock_timestamp() - statement_timestamp() < '{seconds:f} s')::int"
 
 
 class PostgreSQLExecution(Execution):
@@ -50,12 +57,41 @@ class PostgreSQLExecution(Execution):
     def run_in_time(self, seconds: float) -> bool:
         is_one_trip = self._call.takes_several_statements()
         tail = "; SET CONSTRAINTS ALL IMMEDIATE; SELECT" if is_one_trip else " RETURNING"
-        check = f"1 / (clock_timestamp() - statement_timestamp() < '{seconds} s')::int"
+        return self._send_in_time(f"{self._write.sql}{tail} {_within(seconds)}", self._write.params)
+
+    def predict(self, prediction: Prediction) -> Change | None:
+        write, before = self._write, prediction.before
+        is_plain = write.values and len(write.keys or ()) == 1 and not write.has_returning and self.can_ask()
+        # With server-side binding, the server could not tell the types of the row's values.
+        if not (is_plain and self._present.issuperset(before) and self._call.binds_itself()):
+            return None
+        watched, after = self._watched, {**before, **dict(zip(write.columns, write.values, strict=True))}
+        old, new = ([row[each] for each in watched.columns] for row in (before, after))
+        # Only the database knows how a new value of a key is spelled.
+        if old[: watched.identifying] != new[: watched.identifying] or write.keys != [watched.key_of(old)]:
+            return None
+        return watched.updated([old], [[*old[: watched.identifying], *new[watched.identifying :]]])
+
+    def run_if_unchanged(self, prediction: Prediction, seconds: float | None) -> bool:
+        """The rows are compared as text, since `=` may ignore case, or a number's trailing zeros."""
+        before, save = prediction.before, self._save()
+        values = ", ".join(["%s::float8" if type(each) is float else "%s" for each in before.values()])
+        condition = f"ROW({self._listed(tuple(before))})::text = ROW({values})::text"
+        returning = f"{self._listed(self._with_saved(save))}, {_within(seconds) if seconds else 1}"
+        sql = f"{self._write.sql} AND {condition} RETURNING {returning}"
+        if not (self._send_in_time(sql, [*self._write.params, *before.values()]) and self._call.rowcount):
+            return False
+        if save and has_djangos_time_zone(self._connection):
+            self._keep(save, self._call.try_fetch())
+        return True
+
+    def _send_in_time(self, sql: str, params: Sequence[object]) -> bool:
         try:
-            self._send(f"{self._write.sql}{tail} {check}")
+            self._send_marked(self._in_place(sql), params)
             flush_pipeline(self._connection)
         except DataError as error:
-            if getattr(getattr(error.__cause__, "diag", None), "sqlstate", "") != DIVISION_BY_ZERO:
+            is_division = getattr(getattr(error.__cause__, "diag", None), "sqlstate", "") == DIVISION_BY_ZERO
+            if not is_division or self._database.vendor.has_failed(self._connection):
                 raise
             return False  # if the division was the caller's own, it will come again
         return True

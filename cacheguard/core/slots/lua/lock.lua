@@ -22,7 +22,7 @@ end
 for i = 1, slots do
   local key, changes = KEYS[i], {}
   local listed, dropped, is_written = survey(key)
-  local locks, age, often, writer = writes_of(key, is_written)
+  local locks, age, often, writer, last = writes_of(key, is_written)
   local is_held, is_contended = note_holders(i, listed), age <= JUST_NOW and writer ~= process
   for other, deadline in pairs(locks) do
     -- A token starts with the last 12 characters of its process's channel.
@@ -30,6 +30,7 @@ for i = 1, slots do
   end
   if is_contended then contended[#contended + 1] = i - 1 end
   if note_rows(key, dropped, changes) then had_rows[#had_rows + 1] = i - 1 end
+  if is_tentative then changes[#changes + 1], changes[#changes + 2] = 'p', token .. ' ' .. (last or '0') end
   if next(locks) then changes = {} end
   drop(key, dropped)
   locks[token] = now + LOCK

@@ -4,6 +4,7 @@
 --   m<variant>  "<its fill token> <logical expiry> <hard deadline or 0> <identity><generations>"
 --   t<variant>  the fill token: "<token> <granted at> <identity>"
 --   s<variant>  "<lock token> <stamp of the row that it dropped>", while nobody else has touched the slot
+--   p           "<lock token> <u as it was>", while nobody else has touched the slot, for a lock that may be retracted
 --   n           reads since the last write, where a policy counts them
 --   o           a token that changes with every write, for versions.lua
 --   q<process>  a process that waits for a fill

@@ -15,7 +15,8 @@ for i = 1, slots do
   if is_intact then
     -- Each holder has dropped its entry or will read the log first, and none was added under the lock.
     for _, field in ipairs(listed) do dropped[#dropped + 1] = field end
-    redis.call('HSET', key, 'u', just_written[often])
+    local locker, last = string.match(is_tentative and redis.call('HGET', key, 'p') or '', '^(%S+) (.*)$')
+    redis.call('HSET', key, 'u', locker == token and last or just_written[often])
   else
     was_lost = true
     note_holders(i, listed)

@@ -1,6 +1,6 @@
 -- What lock.lua and unlock.lua share. The slots are the first `slots` keys. The log and the leases follow,
 -- unless they are on another server. The reply is a `_Reply` of log.py.
-local token, process, request, slots, has_waited, policies = unpack(cmsgpack.unpack(ARGV[2]))
+local token, process, request, slots, has_waited, is_tentative, policies = unpack(cmsgpack.unpack(ARGV[2]))
 local had_rows, contended, stored, copies, holders, place_of = {}, {}, {}, {}, {}, {}
 local just_written = {[false] = now .. ' 0 ' .. process, [true] = now .. ' 1 ' .. process}
 -- A script that starts with a delete may go on writing when Redis is full.
@@ -27,12 +27,13 @@ local function note_holders(i, listed)
   return found
 end
 
--- The slot's locks, how long ago it was last written, whether it was written often then, and by which process.
+-- The slot's locks, how long ago it was last written, whether it was written often then, by which process,
+-- and the field that says so.
 local function writes_of(key, is_written)
   if not is_written then return {}, now, false end
   local found = redis.call('HMGET', key, 'w', 'u')
   local at, often, writer = string.match(found[2] or '', '^(%d+) (%d) (.*)$')
-  return locks_in(found[1]), now - (at or 0), often == '1', writer
+  return locks_in(found[1]), now - (at or 0), often == '1', writer, found[2]
 end
 
 local function finish(must_post)
