@@ -116,9 +116,9 @@ def test_a_write_that_is_rolled_back_or_changes_no_row_leaves_no_record():
 
 def test_one_query_tells_which_tables_have_records_waiting(monkeypatch):
     waiting = database().records.waiting
-    assert waiting(connection) == set()
+    assert waiting(connection) == {}
     outside("UPDATE app_item SET stock = 3 WHERE id = 1", "INSERT INTO app_tag VALUES ('new')")
-    assert waiting(connection) == {"app_item", "app_tag"}
+    assert waiting(connection) == dict.fromkeys(["app_item", "app_tag"], "pending records")
     with monkeypatch.context() as patch:
         patch.setattr("cacheguard.databases.records.MAX_WAITING", 1)
         assert waiting(connection) is None

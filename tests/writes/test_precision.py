@@ -45,7 +45,7 @@ def locks(monkeypatch):
     monkeypatch.setattr(
         WriteLock,
         "__init__",
-        lambda lock, writers, names: (taken.append(set(names)), make(lock, writers, names))[1],
+        lambda lock, writers, names, *rest: (taken.append(set(names)), make(lock, writers, names, *rest))[1],
     )
     return taken
 
