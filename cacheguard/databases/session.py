@@ -21,7 +21,7 @@ MAX_ADDRESSES = 1000
 _OPTIONS = "service options assume_role read_default_file unix_socket init_command isolation_level".split()
 
 _DML = ("SELECT", "UPDATE", "INSERT", "DELETE", "BEGIN;")
-_ANOTHER_KIND = re.compile(r";(?! (?:SELECT|UPDATE|INSERT|DELETE) )")
+_ANOTHER_KIND = re.compile(r";(?! (?:SELECT|UPDATE|INSERT|DELETE|SET CONSTRAINTS) )")
 _START = r"(?:^|;)(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _SETTING = re.compile(
     _START + r"(?:use\b|discard\b|(?:begin|start)\b(?! not atomic)[^;]*isolation"
