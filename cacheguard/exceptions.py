@@ -3,7 +3,7 @@ class Unavailable(Exception):
 
 
 class StaleInstanceError(Exception):
-    """A save() would write back values that came from a fallback or from `max_stale`."""
+    """A save would write back values that were out of date when the cache served them."""
 
 
 def refusal_of(kind: type[Exception], label: str, reason: str) -> Exception:

@@ -17,7 +17,6 @@ from cacheguard.core.errors import Bypass
 from cacheguard.databases.test_runner import tests
 from cacheguard.patches.compilers import Evaluation, evaluating, getting_or_creating
 from cacheguard.reads.fallbacks import StandIns
-from cacheguard.reads.instances import mark
 from cacheguard.reads.routing import policy_of
 from cacheguard.recipes.deferred import DeferredQuery, deferred
 from cacheguard.recipes.origins import recipe_of
@@ -95,7 +94,7 @@ def marked(instances: Iterator[Model], evaluation: Evaluation) -> Iterator[Model
         yield from instances
         return
     for instance, row in zip(instances, served.rows, strict=True):
-        mark(instance, row, served)
+        served.mark(instance, row)
         yield instance
 
 

@@ -22,7 +22,6 @@ from cacheguard.patches.querysets import blanks, marked
 from cacheguard.reads import fallbacks
 from cacheguard.reads.admission import bypassing
 from cacheguard.reads.by_key import RowLookup
-from cacheguard.reads.instances import mark
 from cacheguard.reads.routing import admitted
 from cacheguard.reads.rows import CachedModel, Index
 from cacheguard.recipes.contents import prepares_plainly
@@ -163,7 +162,7 @@ def _find(source: Any, name: str, value: object) -> Sequence[Model] | None:
     served = answer_for(alias, RowLookup(index, [key]), admission)
     found = served.selection.instances(served.rows, alias, _stock().fetch_mode)
     if found:
-        mark(found[0], served.rows[0], served)
+        served.mark(found[0], served.rows[0])
     return found
 
 
@@ -223,5 +222,5 @@ def _instances(by_django: Iterator[Model], evaluation: Evaluation) -> Iterator[M
         return
     made = served.selection.instances(served.rows, alias, _stock().fetch_mode)
     for instance, row in zip(made, served.rows, strict=True):
-        mark(instance, row, served)
+        served.mark(instance, row)
         yield instance

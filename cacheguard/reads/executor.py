@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 
+from django.db.models import Model
 from msgspec import Struct
 
 from cacheguard.adapters.selection import Selection
@@ -23,6 +24,7 @@ from cacheguard.reads.plans import Answer, Loaded, Plan
 from cacheguard.reads.reporting import report
 from cacheguard.reads.rows import CachedModel
 from cacheguard.reasons import Reason
+from cacheguard.writes import staleness
 from cacheguard.writes.staleness import Stamp
 
 # By ReadThrough.tier: the event to count, and what explain() says.
@@ -40,6 +42,24 @@ class Served(Struct):
     is_stale: bool = False
     # When and where they were read, unless the database itself gave them all during this call.
     stamp: Stamp | None = None
+
+    def mark(self, instance: Model, row: Value) -> None:
+        """Have the instance of this row, and those that `select_related` gave it, remember it for a save."""
+        if self.is_stale:
+            for _, each in self.selection.parts_of(instance):
+                staleness.mark(each)
+        elif self.stamp is not None:
+            columns = _columns_of(self.selection)
+            if len(columns) == 1:
+                staleness.note_served(instance, columns[0], row, self.stamp)
+            else:
+                for number, each in self.selection.parts_of(instance):
+                    staleness.note_served(each, columns[number], row, self.stamp)
+
+
+@lru_cache(4096)
+def _columns_of(selection: Selection) -> list[staleness.Columns]:
+    return [staleness.Columns(part.fields) for part in selection.parts]
 
 
 def recall(

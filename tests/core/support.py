@@ -151,8 +151,8 @@ def slow_write(pk, value, *points):
     """Pauses at those of "locked" (before COMMIT) and "committed" (before the unlock) that are named."""
     acquire, release = WriteLock.acquire, WriteLock.release
 
-    def slow_acquire(lock):
-        acquire(lock)
+    def slow_acquire(*args):
+        acquire(*args)
         if "locked" in points:
             pause("locked")
 

@@ -126,9 +126,9 @@ def may_sleep():
 
 
 @pytest.mark.once
-def test_a_table_with_a_fallback_or_under_tests_never_falls_dormant(writer):
+def test_a_table_that_sheds_its_load_or_is_under_tests_never_falls_dormant(writer):
     assert writer.call(may_sleep) == [True]
-    writer.call(hurry, fallback="last_known")
+    writer.call(hurry, SHED=True)
     assert writer.call(may_sleep) == [False]
     Item.objects.filter(pk__gte=100).delete()
     assert may_sleep() == [False]

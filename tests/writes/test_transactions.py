@@ -89,7 +89,7 @@ def test_the_lock_is_held_from_before_the_commit_until_after_it(items, mode, mon
         seen.append((stock(), stock(), is_cached(Item, 1)))
 
     acquire, release = WriteLock.acquire, WriteLock.release
-    monkeypatch.setattr(WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(look)))
+    monkeypatch.setattr(WriteLock, "acquire", lambda *args: (acquire(*args), elsewhere(look)))
     monkeypatch.setattr(WriteLock, "release", lambda *args: (elsewhere(look), release(*args)))
     with mode():
         set_stock(3)
@@ -231,7 +231,7 @@ def test_a_commit_whose_outcome_is_unknown_leaves_the_lock(items, monkeypatch):
         "SELECT pg_backend_pid()" if connection.vendor == "postgresql" else "SELECT CONNECTION_ID()"
     )[0][0]
     acquire = WriteLock.acquire
-    monkeypatch.setattr(WriteLock, "acquire", lambda lock: (acquire(lock), elsewhere(lambda: end(session))))
+    monkeypatch.setattr(WriteLock, "acquire", lambda *args: (acquire(*args), elsewhere(lambda: end(session))))
     with pytest.raises(OperationalError):
         set_stock(3)
     connection.close()
@@ -242,7 +242,7 @@ def test_a_commit_whose_outcome_is_unknown_leaves_the_lock(items, monkeypatch):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_an_interrupt_before_the_commit_rolls_back(items, mode, monkeypatch):
-    def interrupt(lock):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
