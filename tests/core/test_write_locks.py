@@ -172,8 +172,8 @@ def test_a_writer_that_stalled_until_its_lock_ran_out_locks_again_before_it_comm
     lock, key = runtime().log.lock, slot_key(Item, pk)
     clock = mock.Mock(return_value=0)
 
-    def stalling_lock(names, token):
-        revoked = lock(names, token)
+    def stalling_lock(*args):
+        revoked = lock(*args)
         if not clock():
             run_out_locks(client, key)
             clock.return_value = 11
