@@ -61,3 +61,5 @@ if SYSTEM in (contenders.PAGES, contenders.FRAGMENTS):
     MIDDLEWARE.insert(0, "cacheguard.middleware.PageCacheMiddleware")
 if SYSTEM == contenders.FRAGMENTS:
     TEMPLATES[0]["DIRS"] = [Path(__file__).with_name("fragments")]
+    # Every card reads its thumbnail's address from the cache.
+    CACHES["default"]["OPTIONS"] = {"LOCAL": True}
