@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from cacheguard.core.clock import monotonic
 
@@ -47,7 +47,8 @@ class Audit(Trust):
         super().__init__()
         self.name = name
         self.ledger = ledger
-        self.is_auditor = False
+        # Whether this process runs the fleet's audits, or one now in place of an auditor that is overdue.
+        self.is_auditor = self.is_standby = False
         # Whether an audit has been running for so long that nobody waits for it any more.
         self.is_stalled = False
         # When this process's latest complete audit began.
@@ -56,21 +57,42 @@ class Audit(Trust):
         self.tried = self.took = 0.0
         # When the fleet's latest audit began, and whether it was heard of late.
         self._latest, self.is_late = 0.0, False
-        self.doubted = 0.0
+        # Only an audit that began after the first of these counts, and one of our own after the second.
+        self.doubted = self._own_after = 0.0
         self.failed = 0.0
         self.failure = ""
         # The last span in which the slots were not trusted. A read that began in it waited for its end.
         self.pause = (0.0, 0.0)
 
     @property
-    def is_able(self) -> bool:
+    def ability(self) -> Literal["able", "stuck", "failing", "inline"]:
         """Whether this process can be counted on to audit for the whole fleet."""
-        is_stuck = self.is_stalled and monotonic() - self.tried > TRUST + GRACE
-        return self.failed <= self.began and not (is_stuck or self.ledger.inline)
+        if self.ledger.inline:
+            return "inline"
+        if self.is_stalled and monotonic() - self.tried > TRUST + GRACE:
+            return "stuck"
+        return "failing" if self.failed > self.began else "able"
 
-    def doubt(self) -> None:
-        """Trust nothing until an audit of our own that begins after now."""
+    @property
+    def needs_own(self) -> bool:
+        """Whether no other process's audit will do. The first has to see to this release's tables."""
+        return self.began <= (self.doubted if self.ledger.inline else self._own_after)
+
+    @property
+    def awaits_another(self) -> bool:
+        """Whether it is in a doubt that another process's audit may be about to end."""
+        return not (self.trusted_until or self.needs_own or self.is_auditor)
+
+    @property
+    def needed_after(self) -> float:
+        """The time after which an audit must have begun to be trusted now."""
+        return max(self.doubted, monotonic() - TRUST)
+
+    def doubt(self, own: bool = False) -> None:
+        """Trust nothing until an audit that begins after now: any process's, or only our `own`."""
         self.doubted = monotonic()
+        if own:
+            self._own_after = self.doubted
         self.trusted_until = 0.0
 
     def trust_from(self, began: float) -> None:
@@ -80,7 +102,8 @@ class Audit(Trust):
         if began > self._latest + SAME:
             self._latest, self.is_late = began, now - began > LATE
         self.trusted_until = began + TRUST + GRACE * self.is_late
-        if self.began <= self.doubted:  # checked last, so that a doubt from another thread is never lost
+        # Checked last, so that a doubt from another thread is never lost.
+        if began <= self.doubted or self.needs_own:
             self.trusted_until = 0.0
 
     def run(self, replay: Callable[[set[str]], object]) -> None:

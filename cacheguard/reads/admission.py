@@ -195,8 +195,9 @@ def _find_waiting(database: Database, session: Session) -> Mapping[str, Reason] 
     if waiting is None or waiting:
         # So that the records are replayed, though these reads pass the cache by.
         audit.used = now = monotonic()
-        if not may_ask or now > audit.trusted_until:  # the read will wait for an audit that begins after now
-            audit.doubt()
+        # The read will wait for an audit that begins after now. Doubt upon doubt might let none count.
+        if not may_ask or (now > audit.trusted_until and not audit.awaits_another):
+            audit.doubt(own=not may_ask)
             waiting = {}
     # A writer can't wait for this process if Redis has lost its slot. The invalidation log tells of those.
     database.runtime.lease.lapse()

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from cacheguard.core.audit import Audit
+from cacheguard.core.audit import Audit, LedgerError
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Contended
 from cacheguard.core.runtime import heartbeat
@@ -103,3 +103,81 @@ def test_no_process_adds_its_own_audits_to_a_slow_auditors(configure, client):
     )
     before = len(runs)
     assert ([another_audits_slowly() for _ in range(5)], len(runs)) == ([False] * 5, before)
+
+
+def fleet_state(client, **fields):
+    """Set fields that other processes would, each by its age in milliseconds, and return them all."""
+    key, (seconds, microseconds) = runtime().link.key(runtime().fleet), client.time()
+    now = seconds * 1000 + microseconds // 1000
+    for name, age in fields.items():
+        value = now - age if name.startswith("audit_") else f"{now + 700 - age} another"
+        client.hset(key, name.replace("_", ":"), value)
+    return {name.decode(): value for name, value in client.hgetall(key).items()}
+
+
+def beat(audit):
+    runtime().heartbeat._beat([audit], inline=False)
+
+
+@pytest.fixture
+def beating(configure, monkeypatch):
+    """Only the test beats. Redis takes a seat for vacant once it is 0.7 s old, so the test renews them."""
+    monkeypatch.setattr(heartbeat, "STALLED_SHARE", 30)
+    with runtime().heartbeat._beating:
+        yield
+
+
+@pytest.mark.parametrize("cause", ["a stall of Redis", "a recorded write", "an overdue auditor"])
+def test_only_the_standby_audits_beside_the_auditor(beating, client, cause):
+    runs = []
+    audit = audit_of("db", runs.append)
+    fleet_state(client, auditor_db=0)
+    beat(audit)
+    assert len(runs) == 1  # a process's first audit is its own
+    if cause == "a stall of Redis":
+        runtime().breaker.open(TimeoutError()), runtime().breaker.close()
+    elif cause == "a recorded write":
+        audit.doubt()
+    else:
+        audit.began -= 5
+
+    def is_trusted_after_a_beat(age):
+        fleet_state(client, auditor_db=0, standby_db=0, audit_db=age)
+        beat(audit)
+        return audit.trusted_until > monotonic()
+
+    assert not is_trusted_after_a_beat(5000)
+    wait_until(lambda: is_trusted_after_a_beat(0), "another's audit to count")
+    assert len(runs) == 1
+
+    fleet_state(client, auditor_db=0, standby_db=700, audit_db=0)
+    audit.doubt()
+    wait_until(lambda: fleet_state(client, auditor_db=0) and (beat(audit) or runs[1:]), "the standby's audit")
+    assert not audit.is_auditor
+
+
+def test_a_stuck_auditor_makes_way_for_one_other_process_only(beating, client):
+    audit, me = audit_of("db"), runtime().tokens.channel.encode()
+    runtime().pulse.send([audit])
+    audit.is_stalled, audit.tried = True, monotonic() - 5
+
+    def seats_kept(**others):
+        key = runtime().link.key(runtime().fleet)
+        client.hset(key, "auditor:db", b"1 " + me)
+        fleet_state(client, **others)
+        runtime().pulse.send([audit])
+        state = fleet_state(client)
+        seats = {name: state[name].split(b" ") for name in ("auditor:db", "standby:db")}
+        return [name for name, (ends, holder) in seats.items() if holder == me and ends != b"1"]
+
+    assert seats_kept(standby_db=0) == ["auditor:db"]
+    assert seats_kept(standby_db=700) == ["standby:db"]
+
+
+def test_a_process_whose_audit_has_failed_tries_again(configure):
+    audit = audit_of("db")
+    wait_until(lambda: is_trusted(audit), "the first audit")
+    replay = audit.ledger.replay = mock.Mock(side_effect=LedgerError("down"))
+    wait_until(lambda: not is_trusted(audit) and replay.call_count > 1, "a second attempt")
+    replay.side_effect = None
+    wait_until(lambda: is_trusted(audit) and audit.is_auditor, "the role to be taken again")

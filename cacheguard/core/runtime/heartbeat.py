@@ -131,9 +131,9 @@ class Heartbeat:
             and monotonic() - each.failed > RETRY_AFTER
         ]
         for audit in audits:
-            if audit.began < link.breaker.changed:
+            if audit.doubted < link.breaker.changed:
                 audit.doubt()
-        first = [audit for audit in ours if audit.is_auditor or audit.began <= audit.doubted]
+        first = [audit for audit in ours if audit.is_auditor or audit.needs_own]
         for audit in first:
             self._run(audit)
         if not self._hear(audits):
@@ -141,10 +141,14 @@ class Heartbeat:
         # The next pulse tells the fleet of these, so that a caller who waits for one is not kept longer.
         for audit in ours:
             # While another process has the role and its audits come late, ours would only add to the load.
-            is_needed = audit.trusted_until < monotonic() and not audit.is_late
+            is_needed = (
+                (audit.is_standby or inline) and audit.trusted_until < monotonic() and not audit.is_late
+            )
             if audit not in first and (audit.is_auditor or is_needed):
                 self._run(audit)
-                if not audit.is_stalled:
+                if audit.is_stalled:
+                    self.loop.wake()  # to keep its seat
+                else:
                     audit.trust_from(audit.began)
 
     def _run(self, audit: Audit) -> None:
@@ -153,10 +157,10 @@ class Heartbeat:
             return
         if audit not in self._auditors:
             self._auditors[audit] = Auditor(partial(self._audit, audit), self.loop.wake)
+        # A long wait would cost an auditor its seat, and is worth it only if callers are waiting too.
+        wait = INTERVAL if monotonic() < audit.trusted_until else PATIENCE * STALLED_SHARE
         # A slow database's audits follow each other at once, and the fleet hears of each as it ends.
-        self._auditors[audit].run(
-            0 if audit.took > INTERVAL and audit.is_auditor else PATIENCE * STALLED_SHARE
-        )
+        self._auditors[audit].run(0 if audit.took > INTERVAL and audit.is_auditor else wait)
         audit.is_stalled = self._auditors[audit].is_busy
 
     def _audit(self, audit: Audit) -> None:
@@ -191,11 +195,11 @@ class Heartbeat:
             if self._link.breaker.is_open:
                 raise
             # Only the shard with the fleet's state is away, so each process audits for itself.
-            heard = [(0.0, True)] * len(audits)
+            heard = [(0.0, "auditor")] * len(audits)
             self._link.identify()
         is_identified = self._link.is_identified
-        for audit, (latest, is_auditor) in zip(audits, heard, strict=True):
-            audit.is_auditor = is_auditor
+        for audit, (latest, role) in zip(audits, heard, strict=True):
+            audit.is_auditor, audit.is_standby = role == "auditor", role == "standby"
             if is_identified:
                 audit.trust_from(latest)
             else:

@@ -89,15 +89,18 @@ class Pulse:
     def protect_results(self) -> None:
         self._quotas.keep_up(self._has_traffic)
 
-    def send(self, audits: Sequence[Audit]) -> list[tuple[float, bool]]:
-        """Return for each database when its latest audit began, and whether we are to run the next."""
+    def send(self, audits: Sequence[Audit]) -> list[tuple[float, str]]:
+        """Return for each database when its latest audit began, and our role in its audits, if any."""
         link = self._link
         if self._report is _NO_REPORT and (self._reads or self._stats.has_unsent):
             self._reports += 1
             self._report, self._reads = _Report(self._reports, self._reads, self._stats.take_unsent()), []
         number, reads, counts = self._report
         period = int(time() * 1000 if self._offset is None else monotonic() * 1000 + self._offset) // PERIOD
-        dated = [(each.name, self._date(each), each.is_able) for each in audits]
+        dated = [
+            (each.name, self._date(each.began), self._date(each.needed_after), each.ability)
+            for each in audits
+        ]
         told = (dated, period * PERIOD, number, reads, list(counts.values()), self._ranked, self._pins.due)
         with link.guarded():
             node = link.topology.node_for(link.key(self._fleet))
@@ -112,7 +115,7 @@ class Pulse:
         if ranking:
             self._heat.hear(parse_ranking(ranking))
         self._pins.hear(exist=bool(pins), our_turn=bool(tends))
-        return [(self.no_later_than(latest), bool(is_auditor)) for latest, is_auditor in audited]
+        return [(self.no_later_than(latest), role.decode()) for latest, role in audited]
 
     def balances(self, roots: Collection[str]) -> dict[str, dict[int, int]]:
         """Return what the fleet has reported for each table, in the current bucket and in the one before."""
@@ -127,8 +130,8 @@ class Pulse:
             for at, root in enumerate(roots)
         }
 
-    def _date(self, audit: Audit) -> int:
-        return 0 if self._offset is None or not audit.began else int(audit.began * 1000 + self._offset)
+    def _date(self, moment: float) -> int:
+        return 0 if self._offset is None or not moment else int(moment * 1000 + self._offset)
 
     def _names(self, period: int) -> list[str]:
         fleet = self._fleet

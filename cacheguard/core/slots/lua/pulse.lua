@@ -13,26 +13,43 @@ redis.pcall('PUBLISH', process, 'alive')
 local known = redis.call('HGET', fleet, 'identity')
 if known ~= identity then redis.call('HSET', fleet, 'identity', identity, 'replaced', known and now or 0) end
 
+local function holder(role) return string.match(redis.call('HGET', fleet, role) or '', '^(%d+) (.*)$') end
+
 -- Give this process a role for `length`, unless another has it. `again`: it may follow itself at once.
 local function take(role, length, again)
-  local ends, taker = string.match(redis.call('HGET', fleet, role) or '', '^(%d+) (.*)$')
+  local ends, taker = holder(role)
   local left = (ends or 0) - now
   if left > 0 and left <= length and not (again and taker == process) then return 0 end
   redis.call('HSET', fleet, role, (now + length) .. ' ' .. process)
   return 1
 end
 
--- For each database: when its latest audit began, and whether this process is to run the next.
+-- A database has two seats, so that two processes at most wait for it, however slow it is. The standby's is
+-- taken only while an audit is overdue. An auditor that is stuck moves there, or else stays where it is.
+local function seat(database, ability, is_overdue)
+  local auditor, standby = 'auditor:' .. database, 'standby:' .. database
+  if ability == 'able' then
+    if take(auditor, ROLE, true) == 1 then return 'auditor' end
+    if is_overdue and take(standby, ROLE, true) == 1 then return 'standby' end
+  elseif ability == 'failing' then  -- such processes try again by turns
+    if is_overdue and take(standby, ROLE, false) == 1 then return 'standby' end
+  elseif ability == 'stuck' and take(standby, ROLE, true) == 0 and select(2, holder(auditor)) == process then
+    take(auditor, ROLE, true)
+  end
+  return ''
+end
+
+-- For each database: when its latest audit began, and this process's role.
 local audited = {}
 for i, audit in ipairs(audits) do
-  local database, began, willing = unpack(audit)
+  local database, began, needed_after, ability = unpack(audit)
   local latest = tonumber(redis.call('HGET', fleet, 'audit:' .. database)) or 0
   if latest > now then latest = 0 end
   if began > latest and began <= now then
     latest = began
     redis.call('HSET', fleet, 'audit:' .. database, began)
   end
-  audited[i] = {latest, willing and take('auditor:' .. database, ROLE, true) or 0}
+  audited[i] = {latest, seat(database, ability, latest <= needed_after)}
 end
 
 -- A report whose reply was lost is sent again, and must count once.
