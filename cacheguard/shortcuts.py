@@ -33,15 +33,26 @@ class Shortcut:
         self.faults: list[str] = []
         self.by_settings = ""
         self.skips: list[Skipped] = []
+        # Live views of the attributes of a few classes, which are compared with `_seen` at every use.
+        self._views: list[Iterable[object]] = []
+        self._seen: list[object] = []
+
+    def watch(self, classes: Iterable[type]) -> None:
+        """A patch of one of these classes is then noticed at once, and any other soon after."""
+        self._views = [vars(each).values() for each in classes]
+
+    def look_again(self) -> None:
+        """The switches no longer go by the code that this shortcut last saw."""
+        self._seen = []
 
     def is_on(self) -> bool:
         """Ask before each use, since another package may patch Django at any time."""
         now: list[object] = []
-        for attributes in _watch.views:
+        for attributes in self._views:
             now += attributes
-        if now != _watch.seen or monotonic() > _watch.review_at:
+        if now != self._seen or monotonic() > _watch.review_at:
             review()
-            _watch.seen = now  # only now, or another thread would go by the old switches
+            self._seen = now  # only now, or another thread would go by the old switches
         return not self.cause
 
     def causes(self) -> Iterable[str]:
@@ -57,16 +68,14 @@ class Shortcut:
 SERVING = Shortcut("serving reads")
 RECIPES = Shortcut("recipes", SERVING)
 QUICK_HITS = Shortcut("quick hits", RECIPES)
+KEY_HITS = Shortcut("quick hits by key", QUICK_HITS)
 COMPUTED = Shortcut("computed output", SERVING)
 NAMED_WRITES = Shortcut("naming the rows of a write")
-ALL = (SERVING, RECIPES, QUICK_HITS, COMPUTED, NAMED_WRITES)
+ALL = (SERVING, RECIPES, QUICK_HITS, KEY_HITS, COMPUTED, NAMED_WRITES)
 
 
 class _Watch:
     def __init__(self) -> None:
-        # Live views of the attributes of a few classes, which are compared with `seen` at every use.
-        self.views: list[Iterable[object]] = []
-        self.seen: list[object] = []
         self.review_at = float("inf")
         self.on_change: Callable[[], None] = lambda: None
 
@@ -74,9 +83,8 @@ class _Watch:
 _watch = _Watch()
 
 
-def watch(classes: Iterable[type], on_change: Callable[[], None]) -> None:
-    """Start the shortcuts. A patch of one of these classes is noticed at once, and any other soon after."""
-    _watch.views, _watch.on_change = [vars(each).values() for each in classes], on_change
+def start(on_change: Callable[[], None]) -> None:
+    _watch.on_change = on_change
     review()
 
 
@@ -85,6 +93,8 @@ def review() -> None:
     _watch.review_at = monotonic() + REVIEW_EVERY
     if stock.has_changed():
         _watch.on_change()
+        for shortcut in ALL:
+            shortcut.look_again()
     for shortcut in ALL:
         shortcut.cause = next(filter(None, shortcut.causes()), "")
 

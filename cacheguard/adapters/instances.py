@@ -5,6 +5,7 @@
 
 from collections.abc import Sequence
 from inspect import getattr_static, unwrap
+from typing import Any
 
 from django.db.models import Model
 from django.db.models.base import ModelBase, ModelState
@@ -51,6 +52,12 @@ class Maker:
             and not (pre_init.receivers and pre_init.has_listeners(model))
             and not (post_init.receivers and post_init.has_listeners(model))
         )
+
+    def by_django(
+        self, alias: str, attnames: Sequence[str], row: Sequence[object], fetch_mode: object
+    ) -> Model:
+        options: Any = {} if fetch_mode is None else {"fetch_mode": fetch_mode}  # since Django 6.1
+        return self._model.from_db(alias, attnames, row, **options)
 
     def from_db(
         self, alias: str, attnames: Sequence[str], row: Sequence[object], fetch_mode: object = None

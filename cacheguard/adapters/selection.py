@@ -123,16 +123,16 @@ class Selection:
         """Do as Django's loop over rows does, for a query that selects no relation."""
         if not rows:
             return []
-        (part,), (maker,), attnames = self.parts, self.makers, self.attnames
-        from_db: Any = maker.from_db if maker.can_stand_in() else part.model.from_db
-        options = {} if fetch_mode is None else {"fetch_mode": fetch_mode}  # since Django 6.1
-        rows = self.converted(rows, alias)
-        if len(attnames) == self.width:
-            return [from_db(alias, attnames, row, **options) for row in rows]
-        start, instances = min(part.fields), []
-        for row in rows:
+        maker, attnames, instances = self.makers[0], self.attnames, []
+        from_db = maker.from_db if maker.can_stand_in() else maker.by_django
+        is_whole = len(attnames) == self.width
+        for row in rows if self._converters == {} else self.converted(rows, alias):
+            if is_whole:
+                instances.append(from_db(alias, attnames, row, fetch_mode))
+                continue
+            start = min(self.parts[0].fields)
             instances.append(
-                instance := from_db(alias, attnames, row[start : start + len(attnames)], **options)
+                instance := from_db(alias, attnames, row[start : start + len(attnames)], fetch_mode)
             )
             for name, position in self._state["annotation_col_map"].items():
                 setattr(instance, name, row[position])

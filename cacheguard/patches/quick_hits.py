@@ -30,7 +30,7 @@ from cacheguard.recipes.state import state_of
 from cacheguard.schema.policies import has_stock_lookups
 from cacheguard.schema.stock import is_djangos, is_stock
 from cacheguard.schema.tables import registry
-from cacheguard.shortcuts import QUICK_HITS
+from cacheguard.shortcuts import KEY_HITS, QUICK_HITS
 
 SKIPPED = (
     *("__init__", "__len__", "_chain", "_clone", "_fetch_all", "_filter_or_exclude"),
@@ -54,8 +54,12 @@ _skipped_of = attrgetter(*SKIPPED)
 class _Stock:
     """Django's code with our own patches in place, and a queryset that has had no call."""
 
-    def __init__(self) -> None:
-        self.methods = _skipped_of(QuerySet), ModelIterable.__iter__
+    # These stay as they are on a Django whose source is not known.
+    get_queryset: object = None
+    fetch_mode: object = None
+
+    def learn(self) -> None:
+        self.methods, self.iterate = _skipped_of(QuerySet), ModelIterable.__iter__
         self.from_db = inspect.unwrap(vars(Model)["from_db"])
         self.get_queryset = inspect.unwrap(BaseManager.get_queryset)
         blank = object.__new__(QuerySet)
@@ -66,7 +70,7 @@ class _Stock:
         self.fetch_mode = options.get("_fetch_mode")
 
 
-_stock = cache(_Stock)
+_stock = _Stock()
 
 
 def source_digest() -> str:
@@ -80,7 +84,7 @@ def prepare() -> None:
         if source_digest() not in KNOWN_SOURCES:
             QUICK_HITS.faults.append("this Django's QuerySet.get() or Model.__init__() is new")
         else:
-            _stock()
+            _stock.learn()
     except (OSError, TypeError):
         QUICK_HITS.faults.append("the source of QuerySet.get() can't be read")
 
@@ -89,8 +93,8 @@ def manager_get(method: Callable[..., Model], manager: Any, /, *args: object, **
     """Making the queryset would take a third of the hit's time."""
     if (
         blanks.get(manager.model) is None
-        or not QUICK_HITS.is_on()
-        or getattr(manager.get_queryset, "__func__", None) is not _stock().get_queryset
+        or not KEY_HITS.is_on()
+        or getattr(manager.get_queryset, "__func__", None) is not _stock.get_queryset
     ):
         return method(manager, *args, **kwargs)
     return _get(method, manager, manager._queryset_class, args, kwargs)
@@ -101,9 +105,9 @@ def get(method: Callable[..., Model], queryset: Any, /, *args: object, **kwargs:
     if (
         blank is None
         or state_of(queryset._query) is not blank.state
-        or not QUICK_HITS.is_on()
-        or (stock := _stock()).options_of(queryset) != stock.options
-        or len(queryset.__dict__) != stock.size
+        or not KEY_HITS.is_on()
+        or _stock.options_of(queryset) != _stock.options
+        or len(queryset.__dict__) != _stock.size
     ):
         return method(queryset, *args, **kwargs)
     return _get(method, queryset, type(queryset), args, kwargs)
@@ -117,15 +121,17 @@ def _get(
     kwargs: Mapping[str, object],
 ) -> Model:
     """`source` is a manager or a queryset that has had no call, and `kind` is the queryset's class."""
-    lookups, found = _lookups_in(args, kwargs) if args else kwargs, None
+    lookups, model, found = _lookups_in(args, kwargs) if args else kwargs, source.model, None
     if (
         len(lookups) == 1
-        and (_skipped_of(kind), ModelIterable.__iter__) == _stock().methods
-        and getattr(source.model.from_db, "__func__", None) is _stock().from_db
+        and _skipped_of(kind) == _stock.methods
+        and ModelIterable.__iter__ is _stock.iterate
+        and getattr(model.from_db, "__func__", None) is _stock.from_db
         and not bypassing.get()
     ):
+        ((name, value),) = lookups.items()
         try:
-            found = _find(source, *lookups, *lookups.values())
+            found = _find(source, name, value)
         except fallbacks.StandIns as stand_ins:
             found = stand_ins.instances
         except Bypass as bypass:  # not handled here, or it would show in the traceback of Django's own errors
@@ -134,7 +140,7 @@ def _get(
     if found is None:
         return method(source, *args, **kwargs)
     if not found:
-        raise source.model.DoesNotExist(f"{source.model._meta.object_name} matching query does not exist.")
+        raise model.DoesNotExist(f"{model._meta.object_name} matching query does not exist.")
     return found[0]
 
 
@@ -157,13 +163,23 @@ def _find(source: Any, name: str, value: object) -> Sequence[Model] | None:
         cached, admission = admitted(model, alias, hints)
     except fallbacks.DATABASE_DOWN as error:
         fallbacks.without_database(model, error, value if name in ("pk", model._meta.pk.name) else None)
-    if (index := index_named(cached, name)) is None or (key := index.key_for(value)) is None:
+    if (plan := (plan_by_number if type(value) is int else _plan)(cached, name, value)) is None:
         return None
-    served = answer_for(alias, RowLookup(index, [key]), admission)
-    found = served.selection.instances(served.rows, alias, _stock().fetch_mode)
+    served = answer_for(alias, plan, admission)
+    found = served.selection.instances(served.rows, alias, _stock.fetch_mode)
     if found:
         served.mark(found[0], served.rows[0])
     return found
+
+
+def _plan(cached: CachedModel, name: str, value: object) -> RowLookup | None:
+    if (index := index_named(cached, name)) is None or (key := index.key_for(value)) is None:
+        return None
+    return RowLookup(index, [key])
+
+
+# Other values may be large, or equal although their keys differ.
+plan_by_number = lru_cache(maxsize=4096)(_plan)
 
 
 @lru_cache(maxsize=20_000)
@@ -198,10 +214,10 @@ def iterate(
         or type(iterable) is not ModelIterable
         or iterable.chunked_fetch
         or queryset._known_related_objects
-        or getattr(queryset, "_fetch_mode", None) is not _stock().fetch_mode
+        or getattr(queryset, "_fetch_mode", None) is not _stock.fetch_mode
         or state_of(query).get("select_related")
         or not query.default_cols
-        or getattr(queryset.model.from_db, "__func__", None) is not _stock().from_db
+        or getattr(queryset.model.from_db, "__func__", None) is not _stock.from_db
     ):
         return marked(by_django, Evaluation(queryset, makes_instances=True))
     return _instances(by_django, Evaluation(queryset, makes_instances=True))
@@ -220,7 +236,7 @@ def _instances(by_django: Iterator[Model], evaluation: Evaluation) -> Iterator[M
     if served is None or served.selection.has_composite_values:
         yield from marked(by_django, evaluation)
         return
-    made = served.selection.instances(served.rows, alias, _stock().fetch_mode)
+    made = served.selection.instances(served.rows, alias, _stock.fetch_mode)
     for instance, row in zip(made, served.rows, strict=True):
         served.mark(instance, row)
         yield instance

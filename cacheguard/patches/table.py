@@ -48,7 +48,7 @@ from cacheguard.reads.by_query import forget_analyses
 from cacheguard.recipes.origins import forget_origins
 from cacheguard.recipes.plans import forget_plans
 from cacheguard.recipes.recipe import forget_recipes
-from cacheguard.shortcuts import COMPUTED, NAMED_WRITES, QUICK_HITS, RECIPES, SERVING, Skipped
+from cacheguard.shortcuts import COMPUTED, KEY_HITS, NAMED_WRITES, QUICK_HITS, RECIPES, SERVING, Skipped
 
 # The feature releases that the tests and Django's own suite have been run on.
 TESTED = ((5, 2), (6, 0), (6, 1))
@@ -69,8 +69,8 @@ SKIPS = {
     ],
     COMPUTED: [Skipped(CursorWrapper, ["_execute", "_executemany"])],
 }
-# The classes that packages patch most. These are looked at on every read.
-WATCHED = (Query, SQLCompiler, WhereNode, Join, Col, Lookup, BuiltinLookup, Exact, ForeignObject)
+# The classes that packages patch most. Every read looks at them, or if it is by key, at all but the last two.
+WATCHED = (Query, SQLCompiler, WhereNode, Col, Lookup, BuiltinLookup, Exact, Join, ForeignObject)
 
 
 def early_patches() -> Iterator[Patch]:
@@ -173,13 +173,16 @@ def install() -> None:
     tracing.watch_caches_and_greenlets()
     models.guard_related_managers()
     quick_hits.prepare()
-    shortcuts.watch(WATCHED, on_change=forget)
+    for shortcut in shortcuts.ALL:
+        shortcut.watch(WATCHED[:-2] if shortcut is KEY_HITS else WATCHED)
+    shortcuts.start(on_change=forget)
 
 
 def forget() -> None:
     """Drop all that was learned of queries, when Django's code, the settings or the models have changed."""
     querysets.blanks.clear()
     quick_hits.index_named.cache_clear()
+    quick_hits.plan_by_number.cache_clear()
     quick_hits.compiles_plainly.cache_clear()
     forget_classes()
     forget_recipes()

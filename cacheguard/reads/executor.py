@@ -63,12 +63,10 @@ def _columns_of(selection: Selection) -> list[staleness.Columns]:
 
 
 def recall(
-    cached: CachedModel, key: Hashable, admission: Admission, moments: Sequence[datetime] = ()
+    cached: CachedModel, key: Hashable, admission: Admission, moments: Sequence[datetime], now: float
 ) -> Sequence[Value] | None:
     """Return the rows of the plan with this key, if this process has them ready."""
-    entry = cached.runtime.local.recall(key)
-    if entry is None:
-        entry = cached.runtime.lease.recall(key)
+    entry = cached.runtime.local.recall(key, now) or cached.runtime.lease.recall(key)
     if (
         entry is None
         or not cached.is_recalled
@@ -100,10 +98,10 @@ def answer(
 
 
 def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replica: bool) -> Served:
-    cached, policy, began = plan.cached, plan.cached.policy, monotonic()
+    cached, began = plan.cached, monotonic()
     if admission.waiting:
         admission.refuse_waiting(plan.tables)
-    if (rows := recall(cached, plan.key, admission, plan.instants)) is not None:
+    if (rows := recall(cached, plan.key, admission, plan.instants, began)) is not None:
         report(plan, "memory", "memory")
         balance.note_hit(cached.runtime, plan.tables)
         if not rows and isinstance(plan, RowLookup):
@@ -111,6 +109,7 @@ def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replic
         return Served(rows, plan.selection, False, admission.stamp(began))
     if cached.dormant_until:
         balance.refuse_dormant(plan)
+    policy = cached.policy
     may_lag = bool(policy.max_stale) and plan.may_be_stale and not admission.in_transaction
     if may_lag and (rows := fallbacks.within_max_stale(plan)) is not None:
         report(plan, "memory", "memory", Reason.MAX_STALE)
