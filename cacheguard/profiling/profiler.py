@@ -11,6 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
+from time import time
 from zlib import crc32
 
 from cacheguard.core.clock import monotonic
@@ -31,8 +32,9 @@ REPORT_EVERY = 5.0
 # Between two reports: how many subjects are counted, and how many calls of each are all sampled.
 MAX_SUBJECTS = 500
 ALWAYS_SAMPLED = 4
-# The same for all pages together.
-PAGES_ALWAYS_SAMPLED = 32
+# A sampled page takes up to a tenth longer. So only a process's first pages are all sampled, and after this
+# many, one URL in eight at most. Which URLs those are changes every so many seconds.
+PAGES_ALWAYS_SAMPLED, PAGES_UNTIL_THINNED, SAME_URLS_FOR = 32, 128, 300
 # Sampled reads that wait for the background thread, how many it takes at once, and the slots of each.
 MAX_WAITING = 256
 BATCH = 32
@@ -78,7 +80,7 @@ class Profiler:
     def weight_of_page(self, url: object) -> int:
         """Count a page that is about to be made. Return how many it stands for, or 0 if it is no sample."""
         self._pages += 1
-        return _weight_if_chosen(url, self._pages, PAGES_ALWAYS_SAMPLED)
+        return _weight_if_chosen((url, time() // SAME_URLS_FOR), self._pages, PAGES_ALWAYS_SAMPLED)
 
     def follow(self, shape: Subject, forecast: Forecast, weight: int) -> None:
         if len(forecast.footprint.depends_on) <= MAX_SLOTS_FOLLOWED:
@@ -91,7 +93,7 @@ class Profiler:
         """Send the measurements to Redis. They are only samples, so an outage loses them."""
         self._follow_waiting()
         counted, self._counts, self._reported = self._counts, defaultdict(Counter), monotonic()
-        self._pages = 0
+        self._pages = min(self._pages, PAGES_UNTIL_THINNED)
         if counted:
             with suppress(RedisAway):  # copied, since a query may still be adding to them
                 samples.store(self.runtime, {each: Counter(dict(n)) for each, n in counted.copy().items()})

@@ -503,6 +503,16 @@ def test_a_busy_shape_is_counted_exactly_and_sampled_rarely(advise, monkeypatch)
 
 
 @once
+def test_pages_are_sampled_rarely_however_slowly_they_come(advise):
+    active, weights = profiling.profiler(), []
+    for number in range(1000):
+        weights.append(active.weight_of_page(f"/{number}/"))
+        active.report()
+    assert weights[:32] == [1] * 32
+    assert set(weights[200:]) == {0, 8}
+
+
+@once
 def test_a_hit_is_not_profiled(lamp, long_trust, monkeypatch):
     keep_in_memory(lambda: Product.objects.get(pk=7))
     asked = []
