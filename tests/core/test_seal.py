@@ -110,9 +110,9 @@ def test_a_variant_that_nobody_refreshes_goes_although_its_slot_stays_in_use(pk,
     warm(pk)
     key, variant = slot_key(Item, pk), locate(Item, None, {})[0].rows.variant
     later = (client.time()[0] + 60) * 1000
-    client.hset(
-        key, mapping={"vold": b"\x91a", "mold": "a 1 0 x", "vnew": b"\x91b", "mnew": f"b {later} 0 x"}
-    )
+    stamp = client.hget(key, f"m{variant}").decode().split(" ", 3)[3]
+    client.hset(key, mapping={"vold": b"\x91a", "mold": f"a 1 0 {stamp}"})
+    client.hset(key, mapping={"vnew": b"\x91b", "mnew": f"b {later} 0 {stamp}"})
     client.hdel(key, f"v{variant}")
     runtime().local.clear()
     assert stock(pk) == 1

@@ -140,6 +140,19 @@ def test_a_crash_recovery_shows(site, enter):
     assert child.call(warm) is None
 
 
+@postgresql
+def test_a_restart_leaves_no_dead_copy_of_a_row(site, enter):
+    server, redis = enter(PostgreSQL()), enter(Redis())
+    settings = server.create("app")
+    deploy(site({"STORE_REDIS": redis.url}, **settings)).exit()
+    server.kill()
+    server.start()
+    assert site({"STORE_REDIS": redis.url}, **settings).call(warm) == ["desk"]
+    with redis.client() as client:
+        (key,) = client.keys("*store_lamp:row:1")
+        assert sum(field.startswith(b"v") for field in client.hkeys(key)) == 1
+
+
 @mariadb
 def test_a_truncate_shows(site, dba):
     child = deploy(site())

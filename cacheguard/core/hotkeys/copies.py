@@ -40,7 +40,7 @@ def seed(slots: Slots, source: Source, key: str, number: int, token: str, known:
     """Fill a copy, whose token the caller holds, from the row's own slot. `known` has its generations."""
     request = SlotRead(source, [key], hold=LIFE_MILLISECONDS, known=known, holder=f"#{number}")
     _, payload, length = slots.read([request], token)[0].values
-    stamp = "".join(known[name] for name in source.generations)
+    stamp = [known[name] for name in source.generations]
     # The copy's life is counted from its token's grant, which came before it was listed.
     life = length / 1000 * 0.95
     slots.store(source.copies[number], {key: payload if life >= 0.001 else b""}, token, stamp, life=life)

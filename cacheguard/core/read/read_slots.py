@@ -30,8 +30,8 @@ class StampedReply(Struct):
     # The value of each generation, and until when this process holds it.
     generations: dict[str, tuple[str, float]]
 
-    def stamp(self, source: Source) -> str:
-        return "".join([self.generations[name][0] for name in source.generations])
+    def stamp(self, source: Source) -> list[str]:
+        return [self.generations[name][0] for name in source.generations]
 
     def sentinel(self, key: str) -> bytes:
         """Return the missing-row marker, stamped with this read's generations, or b"" if one was locked."""

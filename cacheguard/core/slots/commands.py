@@ -84,7 +84,8 @@ class Prefill(NamedTuple):
 
     source: Source
     payloads: Mapping[str, bytes]
-    stamp: str
+    # The values of the source's generations.
+    stamp: Sequence[str]
     # The log's position before their SELECT, or None for values that every reader checks.
     position: bytes | None
     hold: int
@@ -195,7 +196,7 @@ class Slots:
         for _ in range(len(self._unanswered)):
             request, token, asked = unanswered = self._unanswered.popleft()
             try:
-                self.store(request.source, dict.fromkeys(request.keys, b""), token, "")
+                self.store(request.source, dict.fromkeys(request.keys, b""), token, ())
             except RedisAway:
                 if monotonic() - asked < UNANSWERED_LIFE:
                     self._unanswered.append(unanswered)
@@ -205,7 +206,7 @@ class Slots:
         source: Source,
         payloads: Mapping[str, bytes],
         token: str,
-        stamp: str,
+        stamp: Sequence[str],
         hold: int = 0,
         prefills: Sequence[Prefill] = (),
         life: float = 0,

@@ -26,7 +26,7 @@ def exercise(link: Link) -> None:
     name = f"probe:{token}"
     source = Source(name, "", _POLICY, encode, lambda payload: (), generations=(f"{name}:generation",))
     slots.read([SlotRead(source, [""], "fill", hold=1)], token)
-    slots.store(source, {"": encode(())}, token, "", hold=1)
+    slots.store(source, {"": encode(())}, token, (), hold=1)
     log.lock([name], token)
     log.unlock([name], token, True, {})
     log.renew(-1, None)

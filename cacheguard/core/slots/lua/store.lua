@@ -7,7 +7,7 @@
 local MAX_FIELDS, MAX_ENTRIES, MAX_EXAMINED = 8192, 200, 8
 local token, holder, longest, generations, life, proof, position, is_result, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
-local variant, stamp, slots = policy[VARIANT], identity .. generations, #ARGV - 2
+local variant, stamp, slots = policy[VARIANT], identity .. table.concat(generations), #ARGV - 2
 
 -- The keys that were locked or unlocked since `position`, or nil if that can't be told quickly.
 local function written_since(log)
@@ -53,13 +53,15 @@ for i = 1, slots do
 end
 
 -- Reads of one variant keep the whole slot alive. Drop the others once they are past their logical expiry,
--- such as those of an earlier release, SECRET_KEY or database server.
+-- such as those of an earlier release or SECRET_KEY, or have an old generation of the table, which comes first in
+-- every stamp. Those from before a restart of the database do.
 local function drop_expired_variants(key, fields)
-  local examined = 0
+  local examined, live = 0, identity .. (generations[1] or '')
   for _, field in ipairs(fields) do
     local other = string.match(field, '^m(.+)')
     if other and other ~= variant then
-      if (tonumber(string.match(redis.call('HGET', key, field), '^%S+ (%d+)')) or 0) < now then
+      local due, stamped = string.match(redis.call('HGET', key, field), '^%S+ (%d+) %d+ (.*)$')
+      if not due or tonumber(due) < now or string.sub(stamped, 1, #live) ~= live then
         redis.call('HDEL', key, field, 'v' .. other)
       end
       examined = examined + 1
