@@ -375,3 +375,48 @@ def test_holders_that_have_exited_cost_a_write_one_command_for_each_row(configur
     Item.objects.filter(pk__in=pks).update(stock=1)
     assert sum(each["calls"] for each in client.info("commandstats").values()) < 500 + 40 * len(pks) + 300
     assert not holders(client, slot_key(Item, pks[0]))
+
+
+@once
+@pytest.mark.parametrize("count", [3, 10, 25])
+def test_a_busy_log_is_read_outside_the_script_in_the_same_trip(pk, count):
+    log = runtime().log
+
+    def post(names):
+        for name in names:
+            log.unlock([name], "token", False, {})
+
+    seen, _ = log.renew(0.1, None)
+    post(map(str, range(10)))
+    seen, _ = log.renew(0.1, seen)
+    post(names := [f"slot{number}" for number in range(count)])
+    with redis_trips() as trips:
+        _, logged = log.renew(0.1, seen)
+    assert [name for entry in logged for name in entry.slots] == names
+    assert [sent.count(b"\r\nHMGET\r\n") for sent in trips] == [1]
+
+
+@once
+@pytest.mark.parametrize("field", ["epoch", "entry"])
+def test_a_log_that_changes_just_after_the_script_counts_as_a_gap(pk, client, field):
+    log, link = runtime().log, runtime().link
+    seen, _ = log.renew(0.1, None)
+    log.post(["slot"], {})
+    send = link.send
+
+    def with_a_change_between(requests):
+        send(requests[:-1])
+        client.hdel(link.key(LOG), "epoch" if field == "epoch" else seen.entry + 1)
+        return send(requests[-1:])
+
+    with runtime().heartbeat._beating, mock.patch.object(link, "send", with_a_change_between):
+        assert log.renew(0.1, seen._replace(news=10))[1] is None
+
+
+@once
+@pytest.mark.parametrize(("quick", "share"), [(math.inf, lease.RENEW_LATER_AT), (0, lease.RENEW_AT)])
+def test_only_a_slow_renewal_has_the_next_begin_early(pk, monkeypatch, quick, share):
+    monkeypatch.setattr(lease, "QUICK", quick)
+    runtime().lease.catch_up()
+    local = runtime().local
+    assert local.leased_until - local.renew_at == pytest.approx(lease.LENGTH * (lease.USED - share))

@@ -65,22 +65,27 @@ class Link(Transport):
         """Run one script. If the link is sharded, its keys must share a hash tag."""
         return self.run_all([(script, names, args)])[0]
 
-    def run_all(self, calls: Sequence[Call], identify: bool = False) -> list[Any]:
+    def run_all(
+        self, calls: Sequence[Call], identify: bool = False, then: Request | None = None
+    ) -> list[Any]:
         """Run scripts in one round trip, in order unless the link is sharded, and return their replies.
 
         If one shard is away, the calls for the others still run, unless one of the scripts serves. With
-        `identify`, every primary is asked in the same trip who it is.
+        `identify`, every primary is asked in the same trip who it is. `then` is a plain command for
+        that trip, whose reply is left in it.
         """
         with_prefix, requests = self.prefix.__add__, []
         for script, names, args in calls:
             keys = list(map(with_prefix, names))
             requests.append(Request(keys[0].encode(), args, script, keys))
         # Fill tokens that the other shards granted would be left with no holder.
-        serves = self._shard_breakers and any(script.serves for script, _, _ in calls)
+        serves = (
+            self._shard_breakers and self.open_breakers() and any(script.serves for script, _, _ in calls)
+        )
         if serves and not all(self.is_up(names[0]) for _, names, _ in calls):
             raise RedisAway
         questions = self._identity_requests() if identify else []
-        has_succeeded = self._send_timed(requests + questions)
+        has_succeeded = self._send_timed([*requests, *questions, then] if then else requests + questions)
         if identify:
             self._recognize(questions)
         replies = list(map(_reply_of, requests))

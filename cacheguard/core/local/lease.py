@@ -23,6 +23,8 @@ USED = 0.95
 # A hit after this share of the lease has it renewed in the background. In a busy process that takes about
 # 50 ms, since the thread waits 5 ms for the GIL after each system call.
 RENEW_AT = 0.3
+# After a renewal that took less than this many seconds, the next can wait for this share.
+QUICK, RENEW_LATER_AT = 0.005, 0.6
 # How long a slot lists a holder. A young process gets less, since a job that exits leaves its name behind.
 FIRST_HOLD, LONGEST_HOLD = 15.0, 1800.0
 
@@ -84,9 +86,10 @@ class ProcessLease:
             self._note_missed(logged, asked - seen.time / 1000)
             self._drop_logged(logged)
             self._seen, self._asked = seen, asked
+            share = RENEW_LATER_AT if monotonic() - asked < QUICK else RENEW_AT
             with self._extending:
                 if asked >= self._lapsed:
-                    local.leased_until, local.renew_at = asked + LENGTH * USED, asked + LENGTH * RENEW_AT
+                    local.leased_until, local.renew_at = asked + LENGTH * USED, asked + LENGTH * share
 
     def catch_up(self) -> bool:
         """Read the log as it is now. Returns whether the local tier has heard of every write in it."""

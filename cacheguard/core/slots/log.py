@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
+from cacheguard.core.client.exchange import Request
 from cacheguard.core.client.link import Call, Link
 from cacheguard.core.client.script import Script
 from cacheguard.core.clock import monotonic
@@ -21,6 +22,9 @@ _KEYS = (LOG, f"{LOG}:leases")
 _BACKUP_SLOTS = [f"witness:{number}" for number in range(16)]
 
 LEASE_LENGTH = 0.1
+# An entry costs Redis several times as much in a script as in a plain HMGET. So while renewals find a number
+# of entries in this range, each asks for that many in the plain way, and the script sends any others.
+_FETCHED = range(8, 1000)
 
 # For each slot, the source and the encoded value of its new row.
 Rows = Mapping[str, tuple[Source, bytes]]
@@ -39,6 +43,8 @@ class Position(NamedTuple):
     backup_versions: list[list[bytes]]
     # Redis's time in milliseconds, when the log ended here.
     time: int = 0
+    # How many entries the renewal found.
+    news: int = 0
 
 
 class Logged(NamedTuple):
@@ -204,16 +210,23 @@ class InvalidationLog:
         That is None if some of those entries are gone.
         """
         link, channel, known = self._link, self._tokens.channel, seen or Position(b"", 0, [])
-        options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry))
+        numbers = range(known.entry + 1, known.entry + 1 + known.news * (known.news in _FETCHED))
+        options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry, len(numbers)))
+        fetch = Request(key := link.key(LOG), ("HMGET", key, "epoch", *numbers)) if numbers else None
         calls: list[Call] = [(scripts.LEASE, _KEYS, [options])]
         if backup := next(filter(link.is_up, self._backup_slots()), ""):
             calls.append((scripts.VERSIONS, [backup], [self._tokens.new()]))
-        (epoch, head, time, entries), *backup_versions = link.run_all(calls)
-        position = Position(epoch, head, backup_versions, time)
+        (epoch, head, time, entries), *backup_versions = link.run_all(calls, then=fetch)
+        position = Position(epoch, head, backup_versions, time, head - known.entry)
         if entries is None or backup_versions != known.backup_versions:
             return position, None
+        if fetch:
+            found = fetch.reply[: position.news + 1] if type(fetch.reply) is list else [None]
+            if found[0] != epoch or None in found:  # the log has been cut or replaced since the script ran
+                return position, None
+            entries = found[1:] + entries
         logged = []
-        for source, keys in map(_decode_entry, entries):
+        for source, keys in (_decode_entry(entry[1:]) for entry in entries if entry.startswith(b"+")):
             writer, at, request = source.rsplit("\n", 2) if "\n" in source else (source, "0", "")
             logged.append(Logged(self.names_of(keys), int(at), request, writer == channel))
         return position, logged
