@@ -15,6 +15,7 @@ from cacheguard.core.clock import monotonic
 from cacheguard.core.local.sizes import size_of
 from cacheguard.core.runtime import Runtime
 from cacheguard.databases.process import Process, current
+from cacheguard.memo import Memo
 from cacheguard.profiling.callers import caller
 from cacheguard.reads.explain import Read, listeners, tell_of
 from cacheguard.reasons import in_words
@@ -25,7 +26,7 @@ OFF_FOR = 300
 FEWEST_HITS, MOST_HITS, SAMPLE_SECONDS = 100, 5000, 20e-6
 # How many different culprits and lines are counted for one block.
 MAX_CAUSES = 20
-MAX_BLOCKS = 5000
+MAX_BLOCKS, MAX_PROVEN_READS = 5000, 50_000
 
 
 class Block:
@@ -93,6 +94,8 @@ class Store:
         self.process, self.runtime, self.project = process, process.runtime, process.project
         self.serves = conf.policy().serve
         self.surroundings = Surroundings(process, self.project.computed_ignore)
+        # By the hash of a block and a pattern of read.
+        self.proven_reads: Memo[bool] = Memo(MAX_PROVEN_READS)
         self.runs: dict[Hashable, Future[None]] = {}
         self.lock = threading.Lock()
         self._blocks: dict[str, Block] = {}

@@ -4,9 +4,11 @@ A call's *key* holds the inputs that are known before the run, such as a URL. Un
 *shapes*: the sets of further inputs that runs have read, such as cookies. An entry lies under the key, a
 shape and those inputs' values, so only a caller for whom every input that it read is the same finds it.
 
-Output is kept only if the run's shape, holes and kinds of read are *proven* under its key: two runs that had
-them had one trace and gave one output. With other values, output with a CSRF token might also show it in a
-form that we can't find. So until two runs with those values agree, it goes only to the token's *owner*.
+Two runs that had one trace and gave one output *prove* their shape and holes for their key, and their kinds
+of read for their block. Output is kept only if all of those are proven.
+
+With other values than in the proof, output with a CSRF token might also show it in a form that we can't find.
+So until two runs with those values agree, it goes only to the token's *owner*.
 """
 
 import asyncio
@@ -30,7 +32,7 @@ from cacheguard.computed.trace import Trace, running, under
 from cacheguard.core.clock import monotonic
 from cacheguard.core.local.sizes import size_of
 
-MAX_SHAPES, MAX_PROVEN = 16, 2000
+MAX_SHAPES = 16
 # Each is run again for every hit.
 MAX_SELECTS = 200
 # One output and its trace may take this share of the local tier.
@@ -59,8 +61,8 @@ class Output(Struct):
 class _Listing(Struct):
     block: Block
     shapes: tuple[tuple[Hashable, ...], ...] = ()
-    # The hashes of the patterns that are proven.
-    proven: frozenset[int] = frozenset()
+    # A hash of each shape that is proven, with its holes.
+    proven: tuple[int, ...] = ()
     was_refused: bool = False
 
 
@@ -276,9 +278,9 @@ class Call(ABC):
             self._keep(listing, (self._key, shape, tuple(self.inputs.values())), output, sets)
         listing.was_refused = trace.why_not is not None
         if block.is_off():
-            listing.proven = frozenset()
+            listing.proven = ()
         if listing != before:
-            store.put(self._key, listing, size_of(listing.shapes) + 100 * len(listing.proven))
+            store.put(self._key, listing, size_of((listing.shapes, listing.proven)))
         why = Why(Cause.DIFFERS) if block.is_off() else self._why._replace(line=trace.suspect_line)
         if why.cause == Cause.FIRST_RUN and not self.sets_surroundings:
             why = block.first_run_in(self._state)
@@ -306,20 +308,23 @@ class Call(ABC):
         if (is_proof or listing.proven) and (is_for_all or entry.owner) and not listing.block.is_off():
             # A read that gave two answers stays twice, so that no check passes.
             trace.reads = list({read.identity(): read for read in trace.reads}.values())
-            patterns = {
-                hash((listing.shapes[0], output.holes)),
-                *(hash(read.pattern()) for read in trace.reads),
-            }
-            if is_proof:
-                listing.proven = frozenset(patterns).union(
-                    listing.proven if len(listing.proven) < MAX_PROVEN else ()
-                )
-            if patterns <= listing.proven:
+            if self._is_proven(listing, output, is_proof):
                 size += output.size + self._make_reusable(entry, output)
         if size > store.project.local_bytes * MAX_SHARE:
             trace.decline(Cause.TOO_LARGE)
         if trace.why_not is None:
             store.put(place, entry, size)
+
+    def _is_proven(self, listing: _Listing, output: Output, is_proof: bool) -> bool:
+        """Return whether a proof covers this run. `is_proof` says that the run is one itself."""
+        form, known = hash((listing.shapes[0], output.holes)), self.store.proven_reads
+        patterns = {hash((listing.block, read.pattern())) for read in self.trace.reads}
+        if not is_proof:
+            return form in listing.proven and all(map(known.get, patterns))
+        listing.proven = (form, *(each for each in listing.proven if each != form))[:MAX_SHAPES]
+        for pattern in patterns:
+            known.put(pattern, True)
+        return True
 
     def _agrees(self, entry: _Entry, last: _Entry) -> bool:
         """Return whether this run and the last one for the same inputs prove each other."""

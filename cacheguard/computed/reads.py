@@ -87,6 +87,11 @@ def cause_against(sql: str) -> Cause | None:
     return None if is_select and is_harmless and not _SIDE_EFFECT.search(sql) else Cause.SQL
 
 
+def _without_lists(sql: str) -> str:
+    """Return the same text for any number of values in an `IN`."""
+    return sql.replace("%s, ", "")
+
+
 def _is_random_uuid(value: object) -> bool:
     if type(value) is str:
         return bool(_RANDOM_UUID.fullmatch(value))
@@ -145,7 +150,7 @@ class ServedRead(Read):
         return self.plan.params
 
     def pattern(self) -> Hashable:
-        return self.plan.describe()[1], len(self.plan.instants)
+        return _without_lists(self.plan.describe()[1]), len(self.plan.instants)
 
     def end_in(self, intervals: Sequence[Any]) -> float:
         """Return until when an answer with these intervals holds for the query, if its instants move on."""
@@ -171,7 +176,7 @@ class Select(Read):
         return self.params if isinstance(self.params, list) else ()
 
     def pattern(self) -> Hashable:
-        return self.sql, *self.instants.items()
+        return _without_lists(self.sql), *self.instants.values()
 
     def holds(self) -> bool:
         connection, params = connections[self.alias], self.params

@@ -419,6 +419,22 @@ def test_a_proof_covers_other_values_but_not_other_reads(book):
     never_reused(page())
 
 
+def test_a_proof_covers_a_list_of_any_length(book):
+    serve(lambda request: Book.objects.filter(stock__in=request.headers["X-Stock"].split()).count())
+    warm(page(headers={"X-Stock": "1"}))
+    longer = page(headers={"X-Stock": "0 1 2"})
+    assert [longer(), reused(longer)] == ["1", "1"]
+
+
+def test_a_proof_of_a_read_covers_the_views_other_proven_urls(book):
+    serve(lambda request: titles() if request.headers["X-Show"] == "yes" else "")
+    warm(page(path="/a/", headers={"X-Show": "yes"}))
+    warm(page(path="/b/", headers={"X-Show": "no"}))
+    proven, new = (page(path=path, headers={"X-Show": "yes"}) for path in ("/b/", "/c/"))
+    assert [proven(), reused(proven)] == ["old", "old"]
+    assert [outcome(new)[1].reason for _ in range(2)] == ["first run", "second run"]
+
+
 @pytest.mark.once
 def test_a_sample_of_hits_runs_and_a_difference_turns_the_block_off(monkeypatch):
     monkeypatch.setattr(blocks, "FEWEST_HITS", 3)
