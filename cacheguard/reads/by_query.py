@@ -46,7 +46,9 @@ class _Template:
 
     def __init__(self, root: CachedModel, select: Select, compiled: Compiled) -> None:
         self.sql, self.selection = compiled.sql, compiled.selection
-        from_slots = select.gives_instances and not self.selection.has_composite_values
+        # On a Cluster each row that memory lacks takes a script, which soon costs more than the query.
+        keeps_whole_rows = root.runtime.link.topology.sharded and not root.policy.local
+        from_slots = select.gives_instances and not (keeps_whole_rows or self.selection.has_composite_values)
         analysis = select.analyse(self.sql, from_slots)
         self.instants = analysis.instants
         self.misses_in_a_row = 0

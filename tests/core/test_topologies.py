@@ -139,6 +139,24 @@ def test_a_listing_on_a_cluster_reads_each_row_once_and_is_still_of_one_moment(
         assert stocks() == {2}
 
 
+def test_without_memory_a_query_on_a_cluster_takes_no_script_for_each_row(
+    configure, settings, servers, long_trust
+):
+    join(settings, servers(RedisCluster())).fail_nodes_after(600)
+    configure(PATIENT | {"LOCAL": False}, queries=True)
+    Item.objects.bulk_create(Item(pk=pk, stock=1) for pk in range(1, 51))
+
+    def stocks():
+        return [item.stock for item in Item.objects.order_by("pk")]
+
+    wait_until(lambda: tier_of(stocks) == tier_of(stocks) == "redis", "a hit")
+    with redis_trips() as trips:
+        assert cached(stocks) == [1] * 50
+    assert sum(sent.count(b"EVAL") for sent in trips) < 15
+    set_stock(1, 2)
+    assert stocks() == [2] + [1] * 49
+
+
 def restock_and_read(pks, value):
     Item.objects.filter(pk__in=pks).update(stock=value)
     Item.objects.in_bulk(pks)
