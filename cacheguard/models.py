@@ -33,7 +33,7 @@ class Record(models.Model):
 
 
 class Watch(models.Model):
-    """What the audits know of one guarded table."""
+    """What the audits know of one guarded table, or of one tenant's schema."""
 
     name = models.CharField(max_length=128, primary_key=True)
     root = models.CharField(max_length=128)
