@@ -171,6 +171,8 @@ class Select(Read):
     params: Any
     # The positions of the parameters that were the current time, each with the minutes added to it.
     instants: dict[int, int]
+    # The plan that would have served it, if a dormant table had not been in the way.
+    dormant: Plan | None = None
 
     def parameters(self) -> Sequence[object]:
         return self.params if isinstance(self.params, list) else ()
@@ -188,7 +190,10 @@ class Select(Read):
                 params[position] = connection.ops.adapt_datetimefield_value(now + timedelta(minutes=minutes))
         with connection.cursor() as cursor:
             cursor.execute(self.sql, params)
-            return digest_of_rows(cursor.fetchmany(MAX_ROWS + 1)) == self.digest
+            holds = digest_of_rows(cursor.fetchmany(MAX_ROWS + 1)) == self.digest
+        if holds and self.dormant:
+            balance.note_hit(self.dormant.cached.runtime, self.dormant.tables)
+        return holds
 
 
 class CacheRead(Read):
@@ -226,9 +231,9 @@ class _Served:
             return first
         if admission.waiting:
             admission.refuse_waiting(self._tables)
+        balance.note_hit(cached.runtime, self._tables)
         seal = self._recall(self._seal, admission)
         if seal is not None and (seal.value == math.inf or clock.now() < seal.value):
-            balance.note_hit(cached.runtime, self._tables)
             return None
         return self._compare(admission, is_here)
 

@@ -22,6 +22,7 @@ from cacheguard.profiling.callers import caller
 from cacheguard.reads.admission import Admission
 from cacheguard.reads.instants import moment_of
 from cacheguard.reads.plans import Plan
+from cacheguard.reasons import Reason
 from cacheguard.schema.types import Connection
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Trace:
         # False once neither this block nor any around it can be kept, and after the run.
         self.is_recording = True
         self._has_ended = False
+        self._dormant: Plan | None = None
 
     @property
     def parent(self) -> "Trace | None":
@@ -130,7 +132,8 @@ class Trace:
         cached, token = plan.cached, tracing.set(None)  # a miss's own SELECT is no further read
         try:
             served: Any = answer(plan, admission, *args)
-        except Bypass:  # Django's cursor is asked next
+        except Bypass as bypass:  # Django's cursor is asked next
+            self._dormant = plan if bypass.reason == Reason.DORMANT else None
             raise
         except BaseException:
             self.refuse(Cause.FAILED_READ, cached.label)
@@ -173,9 +176,9 @@ class Trace:
         if (digest := self._digest(rows, connection.alias)) is not None:
             place = reads.place_of(connection)
             question = (connection.alias, place, sql, keyed, *instants.items())
-            self._add(
-                Select(question, digest, name, not rows, connection.alias, place, sql, params, instants)
-            )
+            read = Select(question, digest, name, not rows, connection.alias, place, sql, params, instants)
+            read.dormant, self._dormant = self._dormant, None
+            self._add(read)
         return None
 
     def _instants_in(self, params: list[object], connection: Connection) -> dict[int, int]:

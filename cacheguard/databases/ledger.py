@@ -10,6 +10,7 @@ A tenant's schema has one watch for all of its tables, whose own watches leave t
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -286,14 +287,15 @@ class DatabaseLedger:
             )
             if not rows:
                 return
-            changes = list(records.decode(row[2:] for row in rows))
             # Judged before the replay, since a write may count on a standing record for as long as it stands.
             done = [row[0] for row in rows if not records.is_standing(row[1])]
+            found = list(zip(rows, records.decode(row[2:] for row in rows), strict=True))
+            changes = [change for row, change in found if (row[1] or 0) >= 0 or not self._is_kept(change)]
             try:
                 invalidate(self._slots_of(changes))
             except RedisAway:  # one shard may be down, and a table's generation on another does as well
                 invalidate({target.slots.generation(each.table) for each in changes})
-            for row, change in zip(rows, changes, strict=True):
+            for row, change in found:
                 if counts and row[1] is not None and row[1] >= 0 and change.table.label:
                     target.runtime.stats.counts[change.table.label, "outside"] += 1
             try:
@@ -305,6 +307,12 @@ class DatabaseLedger:
                 return
             # A backlog of several pages is caught up with table by table.
             after, payload = rows[-1][0], "NULL"
+
+    def _is_kept(self, change: Change) -> bool:
+        """While its lock is there, a standing record has nothing to drop."""
+        with suppress(RedisAway):
+            return self._target.runtime.writers.late.are_locked(self._target.slots.locked_by(change))
+        return False
 
     def _slots_of(self, changes: Collection[Change]) -> set[str]:
         names = self._target.slots

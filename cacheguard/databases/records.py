@@ -26,7 +26,7 @@ logger = logging.getLogger("cacheguard")
 
 # With more records than this waiting, every table is taken to have some.
 MAX_WAITING = 1000
-# A standing record is replayed by every audit for this many milliseconds. Its origin is that end, negated.
+# A standing record is not deleted for this many milliseconds. Its origin is that end, negated.
 STANDING = 4000
 # The machines' clocks are taken to agree this well. If they don't, the watchdog still mends a lost lock.
 SKEW = 1000
@@ -148,13 +148,15 @@ class Records:
         }
         return None if len(rows) > MAX_WAITING or None in waiting else waiting
 
-    def waiting_changes(self, connection: Connection, table: Table) -> list[Change]:
-        """Return the changes that are waiting under the table's root. Many are given as the whole table."""
+    def waiting_changes(self, connection: Connection, table: Table) -> list[tuple[Change, bool]]:
+        """Return each change under the table's root, and whether it stands. Many are the whole table."""
         source = self._prefix(connection) + RECORDS
         root = self._vendor.literal(table.root)
-        sql = f"SELECT root, layout, payload FROM {source} WHERE root = {root} LIMIT {MAX_WAITING + 1}"
-        rows = self._vendor.select_safely(connection, sql)
-        return [Change(table)] if len(rows) > MAX_WAITING else list(decode(rows))
+        sql = f"SELECT root, layout, payload, origin FROM {source} WHERE root = {root}"
+        rows = self._vendor.select_safely(connection, f"{sql} LIMIT {MAX_WAITING + 1}")
+        if len(rows) > MAX_WAITING:
+            return [(Change(table), False)]
+        return list(zip(decode(row[:3] for row in rows), [(row[3] or 0) < 0 for row in rows], strict=True))
 
     def take(self, connection: Connection, is_final: bool = True) -> list[Change]:
         """Return what the triggers recorded in the open transaction. The caller now has to invalidate it.
@@ -237,7 +239,11 @@ class Records:
                 ", ".join([f"({self._triggers.new_id}, %s, %s, %s, %s)"] * len(records)),
             )
             sql = f"INSERT INTO {table} (id, root, layout, payload, origin) VALUES {values}"
+            is_mysql = connection.vendor == "mysql"
+            last = execute_untracked(connection, "SELECT LAST_INSERT_ID()") if is_mysql else []
             execute_untracked(connection, sql, [value for record in records for value in record])
+            if last:  # which the caller may yet ask for
+                execute_untracked(connection, "DO LAST_INSERT_ID(%s)", last[0])
 
 
 @contextmanager

@@ -128,6 +128,7 @@ def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replic
 def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> tuple[Sequence[Value], bool]:
     """Return the rows, and whether they came through slots."""
     policy = plan.cached.policy
+    sheds = policy.shed or policy.fallback is not None
     try:
         plan.cached.database.refuse_known(plan.tables)
         assembled = plan.assemble(reading)
@@ -136,15 +137,18 @@ def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> tuple[Sequenc
         report(plan, f"bypass:{loaded.reason}", "database", loaded.reason)
         return loaded.rows, False
     except Bypass as bypass:
-        if bypass.reason == Reason.DORMANT:
-            balance.note_dormant(plan)
+        if bypass.reason != Reason.DORMANT:
+            raise
+        if sheds:  # its queries are limited, whichever table keeps it from the cache
+            balance.note_bypass(plan)
+            return _share(plan, reading, bypass.reason, has_replica, sheds), False
+        balance.note_dormant(plan)
         raise
     except Contended as contended:
         # No stand-in shows a transaction its own writes.
         if isinstance(contended, RedisAway) and policy.fallback is not None and reading.written is None:
             raise
-        shed = policy.shed or policy.fallback is not None
-        return _share(plan, reading, contended.reason, has_replica, shed), False
+        return _share(plan, reading, contended.reason, has_replica, sheds), False
     report(plan, *_OUTCOMES[reading.tier])
     if reading.tier != DATABASE:
         balance.note_hit(plan.cached.runtime, plan.tables)

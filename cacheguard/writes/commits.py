@@ -78,7 +78,8 @@ class Commit:
                 record = records.add_within if in_transaction else records.add_alone
                 record(self._connection, self._write_set.changes())
         except BaseException:
-            self._abandon()
+            self._leave(is_in_doubt=False)
+            self._lock.abandon()
             raise
         self._seconds = perf_counter() - began
 
@@ -87,27 +88,25 @@ class Commit:
         self._lock.acquire(self._write_set.is_tentative)
 
     def run(self, commit: Callable[[], object], is_over: Callable[[], bool]) -> None:
+        is_decided = False
         try:
             commit()
+            is_decided = True
         except Error:
             # A server that still answers has decided. Otherwise the COMMIT may yet land, so the lock stays.
-            if self._is_answering():
+            if is_decided := self._is_answering():
                 self._finish({}, is_over() and not self._is_atomic)
-            else:
-                self._abandon()
             raise
-        except BaseException:
-            self._abandon()
-            raise
+        finally:
+            self._leave(is_in_doubt=not is_decided)
+            if not is_decided:
+                self._lock.abandon()
         began = perf_counter()
         self._finish(dict(self._rows_to_store()), is_over())
         for kept in self._kept.values():
             kept.record(self._connection)
-        self._count(self._seconds + perf_counter() - began)
-
-    def _abandon(self) -> None:
-        self._leave(is_in_doubt=True)
-        self._lock.abandon()
+        if not self._write_set.is_tentative:
+            self._count(self._seconds + perf_counter() - began)
 
     def _leave(self, is_in_doubt: bool) -> None:
         for kept in self._kept.values():
@@ -125,7 +124,6 @@ class Commit:
         return connection.connection is not None and self._database.vendor.is_answering(connection)
 
     def _finish(self, rows: dict[str, tuple[Source, bytes]], may_record: bool) -> None:
-        self._leave(is_in_doubt=False)
         if _succeeds(partial(self._lock.release, rows, self._write_set.is_tentative)) and self._locked:
             return
         if may_record:

@@ -21,6 +21,8 @@ INTERVAL = 1.0
 # A table falls dormant once it has lost this many commits' worth, over so many seconds or more, and has
 # gained in none of those seconds. It wakes in the first second in which it would have gained.
 DEBT, PATIENCE = 100, 4.0
+# It wakes with a cold cache, and needs time to gain. So each waking multiplies those seconds, up to a limit.
+BACK_OFF, MAX_PATIENCE = 8, 600.0
 # A process follows a table from this commit of its own on, and until it has made none for so many seconds.
 FOLLOWED_FROM, IDLE = 10, 10.0
 
@@ -33,19 +35,23 @@ class _Account:
     written: float = field(default_factory=monotonic)
     looked: float = 0.0
     debt: int = 0
+    wakings: int = 0
     in_debt_since: float = field(default_factory=monotonic)
     # The fleet's balance in each of its latest buckets of counts, as last seen.
     seen: dict[int, int] = field(default_factory=dict)
 
     def settle(self, balances: dict[int, int]) -> None:
         gain = sum(balance - self.seen.get(bucket, 0) for bucket, balance in balances.items())
-        self.seen, self.looked = balances, monotonic()
-        self.debt -= gain
         if gain > 0:
+            self.wakings = min(self.wakings + self.is_dormant(), 10)
             self.debt, self.in_debt_since = 0, monotonic()
+        else:
+            self.debt -= gain
+        self.seen, self.looked = balances, monotonic()
 
     def is_dormant(self) -> bool:
-        return self.debt >= DEBT and self.looked - self.in_debt_since >= PATIENCE
+        patience = min(PATIENCE * BACK_OFF**self.wakings, MAX_PATIENCE)
+        return self.debt >= DEBT and self.looked - self.in_debt_since >= patience
 
 
 class Dormancy:
@@ -88,6 +94,9 @@ class Dormancy:
 def _may_sleep(account: _Account) -> bool:
     """A test counts on its hits. So does a policy that answers from the cache when the database can't."""
     if account.commits < FOLLOWED_FROM or account.database.inline:
+        return False
+    # On SQLite, a standing record would change the writer's last_insert_rowid().
+    if account.database.triggers.has_one_lock:
         return False
     known = registry()
     family = [each for each in known.tables.values() if each.root == account.table.root]

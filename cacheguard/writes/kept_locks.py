@@ -1,12 +1,14 @@
 """Write locks that a process keeps between its writes, which then need no call to Redis.
 
 While such a lock is there, nothing that it covers is cached. Redis can lose it, though. So no write under it
-returns until the database has a *standing record* of the same change: one that every audit replays, and none
-deletes for a few seconds. One such record serves all the writes of that time, in every process.
+returns until the database has a *standing record* of the same change: one that no audit deletes for a few
+seconds, and any replays if it finds the lock gone. One such record serves all the writes of that time, in
+every process.
 
 `dormancy.py` keeps the locks of tables, and `hot_rows.py` those of rows.
 """
 
+import atexit
 import os
 import threading
 from collections.abc import Hashable
@@ -14,10 +16,12 @@ from contextlib import suppress
 from functools import lru_cache
 from time import sleep
 
+from django.db import Error
+
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
-from cacheguard.core.threads import start_thread
+from cacheguard.core.threads import Loop, logger
 from cacheguard.databases.database import Database
 from cacheguard.dependencies import Change
 from cacheguard.schema.types import Connection
@@ -33,14 +37,14 @@ STATEMENT_SECONDS = 5.0
 
 
 class KeptLock:
-    def __init__(self, database: Database, change: Change) -> None:
+    def __init__(self, database: Database, change: Change, until: float) -> None:
         self.database = database
         self.change = change
         self.slots = database.slots.locked_by(change)
         self.lock = database.runtime.write_lock(self.slots, is_dormant=change.keys is None)
         # Whether it has been taken, and until when it is wanted.
         self.is_taken = False
-        self.until = 0.0
+        self.until = until
         self._recorded_until = 0.0
         # One item for each write that is relying on it now.
         self.running: list[None] = []
@@ -61,51 +65,67 @@ class KeptLock:
 
     def record(self, connection: Connection) -> None:
         """Call this after a write's COMMIT, between two transactions."""
-        # The statements of a role that may not record carry no mark, so the triggers have recorded them.
-        if monotonic() > self._recorded_until and self.database.catalogue(connection).may_record:
-            self._recorded_until = monotonic() + self.database.records.stand(connection, self.change)
-            # Until an audit has watched a table, its triggers record every write.
-            self.database.audit.used = monotonic()
+        if monotonic() < self._recorded_until:
+            return
+        with suppress(Error):  # the write has committed, whatever becomes of the connection now
+            # The statements of a role that may not record carry no mark, so the triggers have recorded them.
+            if self.database.catalogue(connection).may_record:
+                self._recorded_until = monotonic() + self.database.records.stand(connection, self.change)
+                # Until an audit has watched a table, its triggers record every write.
+                self.database.audit.used = monotonic()
 
 
 class Keeper:
-    """Takes and releases one process's kept locks, on a thread that lives for as long as there are any."""
+    """Takes and releases one process's kept locks, in the background."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.locks: dict[Hashable, KeptLock] = {}
-        self._changing = threading.Lock()
+        self._tending = threading.Lock()
+        self._loop = Loop("keeper", self._step, pause=None)
+        atexit.register(self._finish)
 
     def keep(self, key: Hashable, database: Database, change: Change, seconds: float) -> None:
         """Have the change's slots locked from soon after now, for this long."""
-        with self._changing, suppress(RuntimeError):  # the interpreter is exiting
-            if key not in self.locks and len(self.locks) < MAX_KEPT:
-                if not self.locks:
-                    # It is no daemon, so that a process that exits releases its locks first.
-                    start_thread(self._run, "cacheguard-keeper", daemon=False)
-                self.locks[key] = KeptLock(database, change)
-            if kept := self.locks.get(key):
-                kept.until = monotonic() + seconds
+        until = monotonic() + seconds
+        if kept := self.locks.get(key):
+            kept.until = until
+        elif len(self.locks) < MAX_KEPT and not self._loop.stopped:
+            self.locks.setdefault(key, KeptLock(database, change, until))
+            self._loop.wake()
 
     def let_go(self, key: Hashable) -> None:
         if kept := self.locks.get(key):
             kept.until = 0.0
 
-    def _run(self) -> None:
-        while os.getpid() == self._runtime.pid:  # under gevent, a forked child inherits this greenlet
-            with self._changing:
-                locks = list(self.locks.items())
-            ended = [key for key, kept in locks if not self._tend(kept)]
-            with self._changing:
-                for key in ended:
-                    del self.locks[key]
-                if not self.locks:
-                    return
+    def _step(self) -> None:
+        while self.locks and not self._loop.stopped:
+            if self._runtime.closed:
+                self._finish()
+            self._tend_all()
             sleep(TICK)
+
+    def _finish(self) -> None:
+        """Otherwise the tables of a process that has ended would stay uncached until its locks ran out."""
+        self._loop.stop()
+        if os.getpid() == self._runtime.pid:
+            self._tend_all()
+
+    def _tend_all(self) -> None:
+        with self._tending:
+            for key, kept in self.locks.copy().items():
+                is_over = True
+                try:
+                    is_over = not self._tend(kept)
+                except Exception:
+                    logger.exception("A kept lock could not be released, and will run out.")
+                    kept.lock.abandon()
+                if is_over:
+                    del self.locks[key]
 
     def _tend(self, kept: KeptLock) -> bool:
         """Return False once the lock is over. The watchdog extends it meanwhile."""
-        is_ending = self._runtime.closed or not threading.main_thread().is_alive()
+        is_ending = self._loop.stopped
         if monotonic() < kept.until and kept.lock.rivals < MAX_KEEPERS and not is_ending:
             with suppress(RedisAway):
                 if not kept.is_taken:
@@ -113,9 +133,9 @@ class Keeper:
                     kept.is_taken = True
                 return True
         kept.is_taken = False
-        if kept.running:
+        if kept.running and not is_ending:
             return True
-        if kept.is_in_doubt:
+        if kept.running or kept.is_in_doubt:
             kept.lock.abandon()
         else:
             with suppress(RedisAway):  # the standing record covers every write, so the lock may run out

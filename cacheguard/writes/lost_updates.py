@@ -156,14 +156,15 @@ def _may_have_been_stale(served: _Served, connection: Connection) -> bool:
     for names in (database.slots, own):
         slots.update(names.generation(table) for table in keys)
         slots.update(names.row(table, key) for table, key in keys.items() if key is not None)
+    late = runtime.writers.late
     try:
         is_our_write = tracker.has_written(slots)
         # The records come first, since an audit deletes them only after it has noted its invalidation.
         for table, key in keys.items():
-            for change in database.records.waiting_changes(connection, table):
-                if change.keys is None or key is None or key in change.keys:
+            for change, stands in database.records.waiting_changes(connection, table):
+                is_of_row = change.keys is None or key is None or key in change.keys
+                if is_of_row and not (stands and late.are_locked(database.slots.locked_by(change))):
                     return True
-        late = runtime.writers.late
         if runtime.lease.may_have_missed({*slots, *own.read_by_rows(*keys)}, began) or late.any_since(
             slots, began
         ):

@@ -120,6 +120,9 @@ class NamedWrites(Transactions):
         try:
             with suppress(RedisAway):
                 self._committing(run, is_atomic=False)
+        except (ProgrammingError, NotSupportedError):
+            # What we added may have failed. An error of the caller's own will come again.
+            database.forget_catalogue()
         finally:
             self._end()
         return has_written
@@ -182,12 +185,14 @@ class NamedWrites(Transactions):
         """Let the statement commit by itself. Return False if it still has to be run in the usual way."""
         if not (execution.can_run_in_time() and kept.join()):
             return False
+        is_in_doubt = True
         try:
-            has_run = execution.run_in_time(kept_locks.STATEMENT_SECONDS)
-        except BaseException as error:
-            kept.leave(not (isinstance(error, Error) and self.vendor.is_answering(self.connection)))
+            has_run, is_in_doubt = execution.run_in_time(kept_locks.STATEMENT_SECONDS), False
+        except Exception:
+            is_in_doubt = not self.vendor.is_answering(self.connection)
             raise
-        kept.leave()
+        finally:
+            kept.leave(is_in_doubt)
         if has_run:
             kept.record(self.connection)
         return has_run

@@ -5,21 +5,49 @@ is not, the statement writes nothing, and `lost_updates.py` decides as it does f
 """
 
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import lru_cache
+from typing import NamedTuple
+from uuid import UUID
 
-from django.db.models import Model
+from django.db.models import Choices, Manager, Model, QuerySet
 from django.db.models.signals import pre_save
 
 from cacheguard.databases import process
 from cacheguard.databases.base.statement import Prediction
 from cacheguard.exceptions import StaleInstanceError
+from cacheguard.schema.keys import innermost
 from cacheguard.schema.stock import foreign_methods, is_stock
 from cacheguard.schema.types import Connection, ModelClass
 from cacheguard.writes.lost_updates import Writing, protect
-from cacheguard.writes.staleness import Columns, Read, reads_of, set_reads
+from cacheguard.writes.staleness import Read, reads_of, set_reads
 from cacheguard.writes.tracker import tracker_of
 
 _SAVING = ("__getattribute__", "_do_update", "_save_parents", "_save_table", "save_base")
+_UPDATING = ("_update", "filter", "using")
+# The type that the driver gives for each kind of field.
+_TYPES: dict[str, type] = {
+    **{f"{size}{kind}Field": int for size in ("", "Big", "Small") for kind in ("Auto", "Integer")},
+    **{f"Positive{size}IntegerField": int for size in ("", "Big", "Small")},
+    **{f"{kind}Field": str for kind in ("Char", "Text", "Slug", "File", "FilePath")},
+    "BooleanField": bool,
+    "DecimalField": Decimal,
+    "FloatField": float,
+    "UUIDField": UUID,
+    "DateField": date,
+    "DateTimeField": datetime,
+    "TimeField": time,
+    "DurationField": timedelta,
+}
+# Any other value, such as an upload or a lazy one, may run the project's code as it is saved.
+_PLAIN = {type(None), *_TYPES.values()}
+
+
+class _Field(NamedTuple):
+    column: str
+    kind: type
+    value_type: type | None
 
 
 class _CaughtUp(Exception):
@@ -46,7 +74,8 @@ def save_protected(
         held.update(saved)
         is_refused = False
 
-    before = dict(zip(_columns_of(type(instance)).values(), read.values, strict=True))
+    columns = [each.column for each in _fields_of(type(instance)).values()]
+    before = dict(zip(columns, read.values, strict=True))
     tracker.prediction = Prediction(before, check, lambda: set_reads(instance, ()))
     try:
         return save()
@@ -63,36 +92,45 @@ def save_protected(
 def _predictable_read(instance: Model, connection: Connection) -> Read | None:
     """Return the instance's row as it was served, if nothing but Django's code runs until its UPDATE."""
     model, (read, *others) = type(instance), reads_of(instance)
-    columns = _columns_of(model)
+    if connection.vendor != "postgresql" or connection.needs_rollback or connection.execute_wrappers:
+        return None
+    connection.close_if_health_check_failed()  # a new connection would run the receivers of its signal
+    fields, held = _fields_of(model), vars(instance)
     if (
-        connection.vendor != "postgresql"
-        or connection.connection is None
-        or connection.needs_rollback
+        connection.connection is None
         or others
-        or read.names != tuple(columns)
+        or read.names != tuple(fields)
         or read.place != (connection.alias, "")
         or instance._state.adding
         or process.current().has_tenants
         or pre_save.has_listeners(model)
-        or not foreign_methods(model).isdisjoint(_SAVING)
-        or not vars(instance).keys().isdisjoint(_SAVING)
-        or not all(map(is_stock, _kinds_of_field(model)))
+        or not foreign_methods(model).isdisjoint((*_SAVING, *fields))
+        or not held.keys().isdisjoint(_SAVING)
+        or type(model._base_manager) is not Manager
+        or not foreign_methods(QuerySet).isdisjoint(_UPDATING)
     ):
         return None
+    for (name, field), served in zip(fields.items(), read.values, strict=True):
+        value = held.get(name, ...)
+        is_plain = type(value) in _PLAIN or isinstance(value, Choices)
+        if not (is_plain and is_stock(field.kind) and _is_unaltered(served, field)):
+            return None
     return read
 
 
+def _is_unaltered(served: object, field: _Field) -> bool:
+    """Return whether writing this value back leaves the column as it is. Its type may not be the model's."""
+    is_naive = type(served) is datetime and served.tzinfo is None
+    return served is None or (type(served) is field.value_type and not is_naive)
+
+
 @lru_cache(1024)
-def _columns_of(model: ModelClass) -> dict[str, str]:
-    """Return the columns by attname, or none if a value's trip to the database and back could change it."""
-    meta = model._meta.concrete_model._meta if model._meta.concrete_model else model._meta
+def _fields_of(model: ModelClass) -> dict[str, _Field]:
+    """Return them by attname, or none for a model whose saves can't be predicted."""
+    meta = (model._meta.concrete_model or model)._meta
+    types = {each: _TYPES.get(innermost(each).get_internal_type()) for each in meta.concrete_fields}
     # A deferred constraint could wait at COMMIT, past the statement's time limit.
     is_deferred = any(getattr(each, "deferrable", None) for each in meta.constraints)
-    if meta.parents or is_deferred or not Columns(dict(enumerate(meta.concrete_fields))).is_flat:
+    if meta.parents or is_deferred or None in types.values():
         return {}
-    return {each.attname: str(each.column) for each in meta.concrete_fields}
-
-
-@lru_cache(1024)
-def _kinds_of_field(model: ModelClass) -> set[type]:
-    return set(map(type, model._meta.concrete_fields))
+    return {each.attname: _Field(str(each.column), type(each), kind) for each, kind in types.items()}

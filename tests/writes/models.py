@@ -53,3 +53,39 @@ class Lot(models.Model):
     sold = models.DateTimeField(null=True)
 
     objects = GuardedManager()
+
+
+upload_hooks = []
+
+
+def upload_path(instance, name):
+    for hook in upload_hooks:
+        hook(instance)
+    return f"old/{name}"
+
+
+class Upload(models.Model):
+    paid = models.BooleanField(default=False)
+    file = models.FileField(upload_to=upload_path, blank=True)
+
+    objects = GuardedManager()
+
+
+class Everything(models.Model):
+    small = models.SmallIntegerField(default=-3)
+    big = models.BigIntegerField(default=-(2**63))
+    flag = models.BooleanField(null=True)
+    text = models.TextField(default='a "b", (c) %s \\ \' é')
+    day = models.DateField(null=True)
+    moment = models.DateTimeField(null=True)
+    time = models.TimeField(null=True)
+    span = models.DurationField(null=True)
+    price = models.DecimalField(max_digits=30, decimal_places=10, null=True)
+    weight = models.FloatField(null=True)
+    uid = models.UUIDField(null=True)
+    given = models.IntegerField(db_default=7)
+    double = models.GeneratedField(
+        expression=models.F("small") * 2, output_field=models.IntegerField(), db_persist=True
+    )
+
+    objects = GuardedManager(queries=True)

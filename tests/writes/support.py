@@ -196,13 +196,18 @@ _WAITING = """
 """
 
 
+def await_blocked():
+    """Return the process of PostgreSQL whose statement has come to wait for a lock."""
+    wait_until(lambda: elsewhere(lambda: run(_WAITING)), "the statement to wait")
+    return elsewhere(lambda: run(_WAITING))[0][0]
+
+
 def kill_while_blocked(writer, write):
     """Kill a child whose statement waits for item 1, and then let PostgreSQL go on with that statement."""
     with transaction.atomic():
         Item.objects.select_for_update().get(pk=1)
         writer.start(write)
-        wait_until(lambda: elsewhere(lambda: run(_WAITING)), "the statement to wait")
-        ((pid,),) = elsewhere(lambda: run(_WAITING))
+        pid = await_blocked()
         writer.kill()
     wait_until(lambda: not run("SELECT 1 FROM pg_stat_activity WHERE pid = %s", [pid]), "its session to end")
 

@@ -1,24 +1,39 @@
 """A table whose hits don't pay for its writes stops paying, and is cached again once it would gain."""
 
 import itertools
+import threading
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 from django.db import IntegrityError, transaction
 from django.test import override_settings
 
-from cacheguard import explain
+from cacheguard import computed, explain
+from cacheguard.core.clock import monotonic
 from cacheguard.core.runtime import write_lock
 from cacheguard.databases import records
+from cacheguard.models import Record
 from cacheguard.operations.dashboard.overview import _card
 from cacheguard.operations.fleet import history
 from cacheguard.writes import dormancy
-from tests.app.models import Item
-from tests.helpers import PATIENT, redis_trips, runtime, tier_of
-from tests.writes.support import SERVING, in_get, kept_locks_taken, round_trips, set_stock, stock
+from cacheguard.writes.kept_locks import keeper
+from tests.app.models import Book, Item, Shelf
+from tests.helpers import PATIENT, cached, redis_trips, runtime, tier_of
+from tests.schema.support import database
+from tests.writes.support import (
+    SERVING,
+    await_blocked,
+    in_get,
+    kept_locks_taken,
+    round_trips,
+    run,
+    set_stock,
+    stock,
+)
 from tools.servers import wait_until
 
-pytestmark = SERVING
+pytestmark = [*SERVING, pytest.mark.databases("postgresql", "mariadb")]
 
 _numbers = itertools.count(100)
 
@@ -125,7 +140,6 @@ def may_sleep():
     return [dormancy._may_sleep(each) for each in dormancy.dormancy(runtime())._accounts.values()]
 
 
-@pytest.mark.once
 def test_a_table_that_sheds_its_load_or_is_under_tests_never_falls_dormant(writer):
     assert writer.call(may_sleep) == [True]
     writer.call(hurry, SHED=True)
@@ -172,3 +186,99 @@ def test_a_write_that_fails_leaves_a_dormant_table_as_it_was(writer):
     writer.call(fall_asleep)
     pk = writer.call(refused_insert)
     assert (stock(pk), writer.call(kept_locks_taken)) == (0, ["app.Item"])
+
+
+def import_and_then_save():
+    stock()
+    item = cached(lambda: Item.objects.get(pk=1))
+    fall_asleep()
+    set_stock(5)
+    written = monotonic()
+    wait_until(lambda: database().audit.began > written, "an audit")
+    item.stock = 3
+    item.save()
+    return stock()
+
+
+def test_a_race_with_a_write_to_a_dormant_table_is_an_ordinary_one(writer):
+    assert writer.call(import_and_then_save) == 3
+
+
+def last_id_after_a_standing_record():
+    fall_asleep()
+    run("DELETE FROM cacheguard_change")
+    for kept in keeper(runtime()).locks.values():
+        kept._recorded_until = 0.0
+    return Item.objects.create().pk, run("SELECT LAST_INSERT_ID()")[0][0], Record.objects.count()
+
+
+@pytest.mark.databases("mariadb")
+def test_a_standing_record_leaves_the_last_inserted_id_alone(writer):
+    pk, *found = writer.call(last_id_after_a_standing_record)
+    assert found == [pk, 1]
+
+
+def wake_by_a_block():
+    block = computed(lambda: Item.objects.get(pk=2).stock)
+    fall_asleep()
+    for _ in range(4):  # from here on, the block is reused, and only its SELECT is run again
+        in_get(block)()
+    wait_until(lambda: insert() and in_get(block)() and not kept_locks_taken(), "the table to wake")
+
+
+def test_a_table_that_only_a_computed_block_reads_wakes(writer):
+    writer.call(wake_by_a_block)
+
+
+def test_a_table_that_has_woken_gets_longer_to_gain_each_time(monkeypatch):
+    seconds = itertools.count()
+    monkeypatch.setattr(dormancy, "monotonic", lambda: now)
+    now, lengths = 0, []
+    account = dormancy._Account(None, None, in_debt_since=0)
+    for _ in range(4):
+        began = now
+        while not account.is_dormant():
+            now += 1
+            account.settle({next(seconds): -50})
+        lengths.append(now - began)
+        account.settle({next(seconds): 1})
+    assert lengths == [4, 32, 256, 600]
+
+
+def write_on_a_daemon_thread():
+    threading.Thread(target=set_stock, args=(3,), daemon=True).start()
+
+
+@pytest.mark.databases("postgresql")
+def test_a_write_that_waits_on_a_daemon_thread_does_not_keep_its_process_alive(writer):
+    writer.call(fall_asleep)
+    with transaction.atomic():
+        Item.objects.select_for_update().get(pk=1)
+        writer.call(write_on_a_daemon_thread)
+        await_blocked()
+        assert writer.exit() == 0
+
+
+def fail_to_release():
+    fall_asleep()
+    dormancy.DEBT = 10**9
+    with mock.patch.object(write_lock.WriteLock, "release", side_effect=RuntimeError):
+        wait_until(lambda: not keeper(runtime()).locks, "the keeper to give the lock up")
+    dormancy.DEBT = 20
+    fall_asleep()
+
+
+def test_the_keeper_outlives_an_unexpected_error(writer):
+    writer.call(fail_to_release)
+
+
+def read_a_model_that_sheds():
+    hurry(MODELS={"app.Book": {"queries": True, "shed": True}})
+    Book.objects.create(pk=1, shelf=Shelf.objects.create(pk=1))
+    wait_until(lambda: Shelf.objects.create(pk=next(_numbers)) and kept_locks_taken(), "a dormant table")
+    with mock.patch.object(runtime().limits, "run", wraps=runtime().limits.run) as limited:
+        return in_get(why)(lambda: list(Book.objects.select_related("shelf"))), limited.call_count
+
+
+def test_a_model_that_sheds_its_load_still_does_when_it_joins_a_dormant_table(writer):
+    assert writer.call(read_a_model_that_sheds) == ("dormant table", 1)

@@ -49,6 +49,10 @@ class LateWrites:
         ages = self._link.run_all([(scripts.WRITTEN, [name], []) for name in names])
         return bool(monotonic() - min(ages) / 1000 + TICK < moment)
 
+    def are_locked(self, names: Iterable[str]) -> bool:
+        """Return whether each of the slots has a writer's lock now, or had one within this millisecond."""
+        return not any(self._link.run_all([(scripts.WRITTEN, [name], []) for name in names]))
+
     def _run(self, must_note: bool, names: Iterable[str]) -> int:
         buckets = list({crc32(name.encode()) % BUCKETS for name in names})
         return int(self._link.run(scripts.LATE, [LOG], [encode((must_note, buckets))]))

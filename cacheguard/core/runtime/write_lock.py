@@ -103,6 +103,7 @@ class WriteLock:
             if self._has_waited and (writers := self._log.extend(self._names, self._token)):
                 self._extended, self.rivals = now, writers - 1
             else:  # a reader may have stored an old row meanwhile
+                self._late.note(self._names)  # first too, or a save might take the new lock for the old
                 self._lock_and_wait()
                 self._late.note(self._names)
 
