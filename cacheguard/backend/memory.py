@@ -7,7 +7,7 @@ waits for those holders, as a writer of rows does. Other clients tell nobody, so
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from time import sleep
@@ -29,6 +29,8 @@ from cacheguard.core.slots.source import milliseconds
 HOLD = 1.0
 # When one hold has ended, up to this many others of small values are renewed in the same round trip.
 MAX_RENEWED, MAX_RENEWED_BYTES = 200, 16 * 1024
+# For so many seconds after its last read. That many renewals cost about as much as one more round trip.
+RENEWED_FOR = 5.0
 # Under "signal:", which `clear()` passes over in every release.
 HOLDERS_PREFIX = "signal:holders:"
 
@@ -49,8 +51,8 @@ class HeldValues:
         self._store = store
         self._params = params
         self._runtime: Runtime | None = None
-        # The keys that were asked for again since they were last read from Redis.
-        self._in_use: set[bytes] = set()
+        # The keys that were asked for more than once, and when they last were.
+        self._in_use: dict[bytes, float] = {}
 
     @property
     def runtime(self) -> Runtime:
@@ -71,15 +73,21 @@ class HeldValues:
                 entry = runtime.local.entries.get((self, key))
             else:
                 found[key] = entry.value
-            if entry is not None and entry.size <= MAX_RENEWED_BYTES and len(in_use) < MAX_RENEWED:
-                in_use.add(key)
+            if entry and entry.size <= MAX_RENEWED_BYTES and (key in in_use or len(in_use) < MAX_RENEWED):
+                in_use[key] = now
         if missed and runtime.may_hold():
             if has_lapsed:
-                self._in_use = set()
-                missed = list(in_use.union(missed))
+                missed = list({*missed, *self._due_for_renewal(runtime, now)})
             with suppress(RedisAway):
                 found |= self._hold(runtime, missed)
         return found
+
+    def _due_for_renewal(self, runtime: Runtime, now: float) -> Iterator[bytes]:
+        self._in_use = {key: at for key, at in self._in_use.copy().items() if now - at < RENEWED_FOR}
+        for key in list(self._in_use):
+            entry = runtime.local.entries.get((self, key))
+            if entry is not None and entry.expires < now + HOLD / 2:
+                yield key
 
     def _hold(self, runtime: Runtime, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
         runtime.start()

@@ -215,3 +215,19 @@ def test_a_full_redis_is_still_read_and_a_dead_one_is_a_miss(server):
     assert (cache.get("key"), trips_of(lambda: cache.get("key")) > 0) == (2, True)
     server.kill()
     wait_until(lambda: cache.get("held") is None, "the lease to end")
+
+
+@pytest.mark.parametrize(("renewed_for", "trips"), [(600, 0), (0, 1)])
+def test_a_hold_is_renewed_along_with_others_for_a_while_after_its_last_read(
+    on_single, long_hold, monkeypatch, renewed_for, trips
+):
+    monkeypatch.setattr(memory, "RENEWED_FOR", renewed_for)
+    cache = make(on_single, LOCAL)
+    for key in ("often", "seldom"):
+        cache.set(key, key)
+        hold(cache, key)
+    for _ in range(3):
+        for each in store_of(cache).held.runtime.local.entries.values():
+            each.expires = monotonic()
+        cache.get("often")
+    assert trips_of(lambda: cache.get("seldom")) == trips
