@@ -1,7 +1,6 @@
 """The `{% computed %}` tag. A fragment's inputs are the variables that it reads."""
 
-from collections import ChainMap
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from sys import getsizeof
@@ -261,19 +260,32 @@ def _in_words(path: Path) -> str:
 
 def flattened(context: Any) -> WatchedDict | None:
     """Return `context.flatten()` inside a fragment, such that only the variables in use are inputs."""
-    if not any(type(each) in (_Variables, WatchedDict) for each in context.dicts):
-        return None
-    dicts = [dict(each) if type(each) in (dict, ContextDict) else each for each in context.dicts]
-    written: set[object] = set()
+    is_watched = any(type(each) in (_Variables, _Flattened) for each in context.dicts)
+    return _Flattened(context.dicts) if is_watched else None
 
-    def on_read(name: Any) -> None:
-        """The same read of the context tells each fragment that it concerns."""
+
+class _Flattened(WatchedDict):
+    """Repeats each read on the context's dicts as they were, which tells every fragment that it concerns."""
+
+    def __init__(self, dicts: Sequence[Mapping[str, Any]]) -> None:
+        self._sources: list[Collection[str]] = []
+        self._written: set[str] = set()
+        for each in dicts:
+            if type(each) is _Flattened:
+                self._sources += [*each._sources, set(each._written)]
+            else:
+                self._sources.append(set(each) if type(each) in (dict, ContextDict) else each)
+        super().__init__(
+            _unnoted(dicts), partial(_look_up, [*self._sources, self._written]), self._written.add
+        )
+
+
+def _look_up(sources: Sequence[Collection[str]], name: Any) -> None:
+    for each in reversed(sources):
         if name is EVERY_KEY:
-            list(ChainMap(*dicts))
-        elif name not in written:
-            any(name in each for each in reversed(dicts))
-
-    return WatchedDict(_unnoted(dicts), on_read, written.add)
+            list(each)
+        elif name in each:
+            return
 
 
 def _unnoted(dicts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -191,11 +191,14 @@ def test_a_flattened_context_keeps_the_values_that_it_had():
     @register.simple_tag(takes_context=True)
     def changing(context):
         with context.push(a="old"):
-            flat = context.flatten()
+            first = context.flatten()
             context["a"] = "new"
-        return flat["a"]
+        second = Context(first).flatten()
+        first["b"] = "new"
+        return first["a"] + second["b"]
 
-    assert warm(render(engine(page="{% computed %}{% changing %}{% endcomputed %}"), "page")) == "old"
+    found = engine(page="{% computed %}{% changing %}{% endcomputed %}")
+    assert [warm(render(found, "page", b=each)) for each in "12"] == ["old1", "old2"]
 
 
 @pytest.mark.once
