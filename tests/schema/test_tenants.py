@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from django.db import connection, transaction
 from django.db.models import Sum
+from django.test import override_settings
 
 from cacheguard import StaleInstanceError
 from cacheguard.databases import installation as triggers
@@ -15,7 +16,7 @@ from cacheguard.schema.tables import registry
 from cacheguard.writes.tracker import tracker_of
 from tests.app.models import Item, Shelf
 from tests.helpers import PATIENT, cached, runtime
-from tests.schema.support import SERVING, audit, database, insert_item, outcome, outside, stock, warm
+from tests.schema.support import SERVING, audit, backlog, database, insert_item, outcome, outside, stock, warm
 from tests.schema.test_sessions import naming_key, schemas, tenant  # noqa: F401
 from tests.writes.support import run
 
@@ -187,13 +188,8 @@ def test_an_ordinary_race_between_a_tenants_writers_raises_nothing():
     assert_only_north_has(9)
 
 
-def test_a_lone_table_in_another_schema_is_served_without_a_key_function(ddl, settings):
-    settings.CACHES = {"default": {**settings.CACHES["default"], "KEY_FUNCTION": None}}
-    ddl(
-        "DROP TABLE south.app_item; ALTER TABLE app_item RENAME TO aside",
-        undo="ALTER TABLE aside RENAME TO app_item",
-    )
-    run("SET search_path = public, north")
+@pytest.mark.usefixtures("lone_table")
+def test_a_lone_table_in_another_schema_is_served_without_a_key_function():
     audit()
     everything()
     assert warm(everything) == (1, [1], 1)
@@ -219,3 +215,64 @@ def test_neither_an_audit_nor_a_writer_reads_the_catalogue_until_it_has_changed(
     assert catalogue_reads() == 0
     outside("ALTER TABLE north.app_item RENAME notes TO remarks")
     assert catalogue_reads() == 2
+
+
+@pytest.fixture
+def lone_table(ddl, settings):
+    """A site without tenants, which finds its items in the schema "north"."""
+    settings.CACHES = {"default": {**settings.CACHES["default"], "KEY_FUNCTION": None}}
+    ddl(
+        "DROP TABLE south.app_item; ALTER TABLE app_item RENAME TO aside",
+        "ALTER TABLE aside SET SCHEMA south",
+        undo="ALTER TABLE south.aside SET SCHEMA public; ALTER TABLE public.aside RENAME TO app_item",
+    )
+    run("SET search_path = public, north")
+
+
+@pytest.mark.usefixtures("lone_table")
+def test_a_lone_table_in_another_schema_is_saved_in_one_query(statements):
+    assert triggers.install(connection) == {}
+    assert triggers.Installation(connection).plan() == []
+    audit()
+    stock()
+    Item.objects.get(pk=1).save()
+    item = warm(lambda: Item.objects.get(pk=1))
+    item.stock = 5
+    with statements() as sent:
+        item.save()
+    assert (len(sent), backlog(), stock()) == (1, 0, 5)
+    outside("UPDATE north.app_item SET stock = 6")
+    audit()
+    assert stock() == 6
+
+
+@pytest.mark.usefixtures("lone_table")
+def test_a_write_to_a_lone_table_without_triggers_drops_only_its_row():
+    with override_settings(CACHEGUARD=PATIENT | {"MODELS": {"app.Item": {"triggers": False}}}):
+        assert triggers.install(connection) == {}
+        Item.objects.create(pk=2, stock=2)
+        audit()
+        stock()
+        warm()
+        Item.objects.filter(pk=2).update(stock=5)
+        assert cached(stock) == 1
+
+
+def test_a_tenant_with_an_earlier_releases_triggers_is_invalidated_under_the_common_names():
+    """That release's processes still serve it, and know no others."""
+    outside(
+        "DROP TABLE north.app_item; CREATE TABLE north.app_item (LIKE app_item INCLUDING ALL)",
+        "CREATE FUNCTION north.earlier() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'",
+        "CREATE TRIGGER cacheguard_0123456789ab_update AFTER UPDATE ON north.app_item "
+        "EXECUTE FUNCTION north.earlier('app_item')",
+    )
+    audit()
+    dropped = set()
+    outside("ALTER TABLE north.app_item ALTER stock TYPE bigint USING stock + 4")
+    database().audit.ledger.replay(dropped.update)
+    common = database().slots.generation(registry().tables["app_item"])
+    assert common in dropped
+    for sql in ("UPDATE app_item SET stock = 1", "ALTER TABLE app_item ALTER stock TYPE int"):
+        with as_tenant("north"), transaction.atomic():
+            run(sql)
+            assert common in tracker_of(connection).write_set

@@ -51,7 +51,7 @@ class Relation(NamedTuple):
     has_side_effects: bool
     # Changes with any DDL that may alter its rows, who may read them, or whether its writes were recorded.
     version: str
-    # Whether its schema may be a tenant's: on PostgreSQL, any but `public` and that of our own tables.
+    # Whether it is a tenant's table, whose triggers say which schema was written. Only PostgreSQL has those.
     is_apart: bool = False
 
     def tenant_of(self, table: Table) -> str:

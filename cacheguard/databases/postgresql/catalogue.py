@@ -10,15 +10,25 @@ from msgspec import json
 from cacheguard.databases.base.catalogue import Vendor, columns_by_table, complete_layouts, lowered
 from cacheguard.databases.base.connections import Row, execute_untracked, select_rewritten, succeeds
 from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState, digest
-from cacheguard.databases.postgresql.function import LISTED, LISTED_WHOLE, LISTENING
+from cacheguard.databases.postgresql.function import LISTED, LISTED_WHOLE, LISTENING, TENANT
 from cacheguard.schema.types import Connection
 
 ROW_EVENTS = ("insert", "change")
 
 _USERS_TRIGGER = "NOT tgisinternal AND NOT starts_with(tgname, 'cacheguard_')"
 _SYSTEM = "('pg_catalog'::regnamespace, 'information_schema'::regnamespace)"
-_IS_APART = f"""n.nspname <> 'public' AND n.oid <> ALL (
+_IS_OTHER_SCHEMA = f"""n.nspname <> 'public' AND n.oid <> ALL (
   ARRAY(SELECT relnamespace FROM pg_class WHERE relname = '{RECORDS}'))"""
+_HAS_NAMESAKE = """(SELECT count(*) > 1 FROM pg_class
+  WHERE relname = c.relname AND relkind IN ('r', 'p') AND relpersistence <> 't')"""
+# Whether the table `c` in the schema `n` is to get a tenant's triggers.
+LOOKS_APART = f"{_IS_OTHER_SCHEMA} AND {_HAS_NAMESAKE}"
+HAS_TENANT_ARGUMENT = f"tgargs = '{TENANT}'::bytea || decode('00', 'hex')"
+# Once it has triggers, they decide. So its readers and its records agree, whichever release made them.
+_IS_APART = f"""{_IS_OTHER_SCHEMA} AND coalesce(
+  (SELECT bool_or({HAS_TENANT_ARGUMENT}) FROM pg_trigger
+    WHERE tgrelid = c.oid AND starts_with(tgname, 'cacheguard_')),
+  {_HAS_NAMESAKE})"""
 
 _SESSION = f"""SELECT json_build_array(
 current_database(), extract(epoch FROM pg_postmaster_start_time())::text,
@@ -68,13 +78,14 @@ WHERE c.oid = ANY (ARRAY(
     UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
   ) SELECT oid FROM family))"""
 
-_TENANTS = f"""SELECT relname, nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+_TENANTS = f"""SELECT relname, nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relname IN ({{names}}) AND nspname IN ({{schemas}}) AND {_IS_APART}"""
 
 # A new table hides none that was served, once its name is in several schemas.
-_OWN_SCHEMA = f"""SELECT nspname FROM pg_namespace n WHERE nspname = current_schema() AND {_IS_APART} AND (
-  SELECT bool_or(relnamespace = n.oid) OR {{is_new}} AND count(*) > 1
-  FROM pg_class WHERE relname = {{name}})"""
+_OWN_SCHEMA = f"""SELECT nspname FROM pg_namespace n
+WHERE nspname = current_schema() AND {_IS_OTHER_SCHEMA} AND (
+  SELECT coalesce(bool_or({_IS_APART}) FILTER (WHERE relnamespace = n.oid), {{is_new}} AND count(*) > 1)
+  FROM pg_class c WHERE relname = {{name}})"""
 
 # Each new version of a row has a new xmin. This covers every row that the two queries beside it read.
 _SUM = "(SELECT concat(count(*), '/', sum(xmin::text::bigint)) FROM {})"

@@ -18,6 +18,8 @@ CLAIM_LOCK, SILENCE_LOCK = int.from_bytes(b"cachegrd"), int.from_bytes(b"cachegr
 # Settings that last as long as the transaction: its records, and those that stand for whole tables.
 LISTED, LISTED_WHOLE = "cacheguard.listed", "cacheguard.listed_whole"
 PROVING = "cacheguard.proving"
+# The argument of a tenant's triggers. Only with it does the function say which schema was written.
+TENANT = "tenant"
 # Random, so that it can't meet an id from a dump or a publisher. nextval() would change the writer's
 # lastval().
 NEW_ID = f"uuid_hash_extended(gen_random_uuid(), 0) & {2**63 - 1}"

@@ -29,6 +29,7 @@ from cacheguard.databases.base.triggers import (
     trigger_name,
 )
 from cacheguard.databases.postgresql import function
+from cacheguard.databases.postgresql.catalogue import HAS_TENANT_ARGUMENT, LOOKS_APART, ROW_EVENTS
 from cacheguard.databases.postgresql.function import (
     CLAIM_LOCK,
     LISTED,
@@ -36,6 +37,7 @@ from cacheguard.databases.postgresql.function import (
     LISTENING,
     NOW,
     SILENCE_LOCK,
+    TENANT,
 )
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
@@ -44,20 +46,22 @@ _HOME = f"""SELECT relnamespace::regnamespace::text, relowner::regrole::text
 FROM pg_class WHERE oid = to_regclass('{RECORDS}')"""
 
 # Another tenant's tables are left to that tenant's own `migrate`. A partition's copy goes with its original.
-_INSTALLED = """
+_INSTALLED = f"""
 SELECT tgrelid::regclass::text, tgname, concat(pronamespace::regnamespace, ' ', (
   SELECT max(tgenabled::text) FROM pg_trigger copy WHERE copy.tgname = t.tgname AND copy.tgrelid IN (
-    SELECT t.tgrelid UNION ALL SELECT relid FROM pg_partition_tree(t.tgrelid))))
+    SELECT t.tgrelid UNION ALL SELECT relid FROM pg_partition_tree(t.tgrelid))),
+  CASE WHEN {HAS_TENANT_ARGUMENT} THEN '{TENANT}' END)
 FROM pg_trigger t JOIN pg_proc p ON p.oid = tgfoid
 JOIN pg_class root ON root.oid = coalesce(pg_partition_root(tgrelid), tgrelid)
 WHERE starts_with(tgname, 'cacheguard_') AND tgparentid = 0
 AND (pg_table_is_visible(root.oid) OR relname = ANY (%s))"""
 
-_FAMILY = """
+_FAMILY = f"""
 WITH RECURSIVE family(oid) AS (
   SELECT oid FROM pg_class WHERE relname = %s AND relkind IN ('r', 'p') AND (%s OR pg_table_is_visible(oid))
   UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid
-) SELECT oid::regclass::text, relispartition FROM family JOIN pg_class USING (oid)"""
+) SELECT c.oid::regclass::text, relispartition, {LOOKS_APART}
+FROM family JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace"""
 
 # This release's functions, and those of the previous one, which all stand or fall with its first.
 _FUNCTIONS = """
@@ -98,8 +102,8 @@ def _function_name(table: Table) -> str:
     return f"cacheguard_{layout_of(table)}"
 
 
-def _function(home: str, table: Table) -> str:
-    return f"{home}.{_function_name(table)}()"
+def _function(home: str, table: Table, argument: str = "") -> str:
+    return f"{home}.{_function_name(table)}({argument})"
 
 
 class PostgreSQLTriggers(Triggers):
@@ -115,13 +119,11 @@ class PostgreSQLTriggers(Triggers):
         for home, _ in execute_untracked(connection, _HOME):
             for table in tables:
                 family = execute_untracked(connection, _FAMILY, [relation_name(table), names_schema(table)])
-                for member, is_partition in family:
-                    yield self._definition(home, table, member, "truncate")
-                    if not is_partition:
-                        yield self._definition(home, table, member, "insert")
-                        yield self._definition(home, table, member, "change")
+                for member, is_partition, is_apart in family:
+                    for event in ("truncate",) if is_partition else ("truncate", *ROW_EVENTS):
+                        yield self._definition(home, table, member, event, TENANT * is_apart)
 
-    def _definition(self, home: str, table: Table, member: str, event: str) -> Definition:
+    def _definition(self, home: str, table: Table, member: str, event: str, argument: str) -> Definition:
         name, when = trigger_name(table, event), function.WHEN.format(layout=layout_of(table))
         timing = {
             "truncate": f"TRUNCATE ON {member}",
@@ -129,17 +131,19 @@ class PostgreSQLTriggers(Triggers):
             "change": f"UPDATE OR DELETE ON {member} FOR EACH ROW\nWHEN ({when})",
         }[event]
         statements = [
-            f"CREATE OR REPLACE TRIGGER {name} AFTER {timing}\nEXECUTE FUNCTION {_function(home, table)}",
+            f"CREATE OR REPLACE TRIGGER {name} AFTER {timing}\n"
+            f"EXECUTE FUNCTION {_function(home, table, argument)}",
             # Also under session_replication_role = replica, as tools that load data set it.
             f"ALTER TABLE {member} ENABLE ALWAYS TRIGGER {name}",
         ]
-        return Definition(table, Trigger(member, name), statements, f"{home} A")
+        return Definition(table, Trigger(member, name), statements, f"{home} A{argument}")
 
     def _source(self, connection: Connection, home: str, table: Table) -> str:
         literal, quote = self.vendor.literal, connection.ops.quote_name
         # A partition's schema need not be its table's.
         schema = (
-            f"CASE WHEN TG_TABLE_SCHEMA <> 'public' AND quote_ident(TG_TABLE_SCHEMA) <> {literal(home)} "
+            "CASE WHEN TG_NARGS > 0 AND TG_TABLE_SCHEMA <> 'public' "
+            f"AND quote_ident(TG_TABLE_SCHEMA) <> {literal(home)} "
             f"AND TG_TABLE_NAME = {literal(relation_name(table))} "
             """THEN concat(',"schema":', to_json(TG_TABLE_SCHEMA)) END"""
         )
