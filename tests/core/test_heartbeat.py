@@ -83,28 +83,6 @@ def test_a_slow_databases_auditor_keeps_its_role_and_does_not_wait_to_report(con
     assert (roles, audit.is_late) == ({True}, True)
 
 
-def test_no_process_adds_its_own_audits_to_a_slow_auditors(configure, client):
-    runs = []
-    audit, fleet = (
-        audit_of("slow", lambda _: (runs.append(1), threading.Event().wait(0.7))),
-        runtime().link.key(runtime().fleet),
-    )
-
-    def another_audits_slowly():
-        seconds, microseconds = client.time()
-        now = seconds * 1000 + microseconds // 1000
-        client.hset(fleet, mapping={"auditor:slow": f"{now + 700} another", "audit:slow": now - 1900})
-        audit.began = audit.began and min(audit.began, monotonic() - 10)
-        return is_trusted(audit)
-
-    another_audits_slowly()
-    wait_until(
-        lambda: not another_audits_slowly() and audit.is_late and not audit.is_stalled, "news of a late audit"
-    )
-    before = len(runs)
-    assert ([another_audits_slowly() for _ in range(5)], len(runs)) == ([False] * 5, before)
-
-
 def fleet_state(client, **fields):
     """Set fields that other processes would, each by its age in milliseconds, and return them all."""
     key, (seconds, microseconds) = runtime().link.key(runtime().fleet), client.time()
@@ -181,3 +159,21 @@ def test_a_process_whose_audit_has_failed_tries_again(configure):
     wait_until(lambda: not is_trusted(audit) and replay.call_count > 1, "a second attempt")
     replay.side_effect = None
     wait_until(lambda: is_trusted(audit) and audit.is_auditor, "the role to be taken again")
+
+
+@pytest.mark.parametrize("cause", ["its own audit has failed", "the auditor hangs"])
+def test_audits_resume_though_the_last_one_came_late(beating, client, cause):
+    runs = []
+    audit = audit_of("db", runs.append)
+    fleet_state(client, auditor_db=0)
+    beat(audit)
+    audit.began, audit.is_late = audit.began - 5, True
+    if cause == "its own audit has failed":
+        audit.failed = audit.began + 1
+
+    def has_audited():
+        fleet_state(client, auditor_db=0 if cause == "the auditor hangs" else 700, audit_db=5000)
+        beat(audit)
+        return runs[1:]
+
+    wait_until(has_audited, "another audit")

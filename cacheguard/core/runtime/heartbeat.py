@@ -140,10 +140,7 @@ class Heartbeat:
             return
         # The next pulse tells the fleet of these, so that a caller who waits for one is not kept longer.
         for audit in ours:
-            # While another process has the role and its audits come late, ours would only add to the load.
-            is_needed = (
-                (audit.is_standby or inline) and audit.trusted_until < monotonic() and not audit.is_late
-            )
+            is_needed = (audit.is_standby or inline) and audit.trusted_until < monotonic()
             if audit not in first and (audit.is_auditor or is_needed):
                 self._run(audit)
                 if audit.is_stalled:
