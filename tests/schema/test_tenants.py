@@ -276,3 +276,22 @@ def test_a_tenant_with_an_earlier_releases_triggers_is_invalidated_under_the_com
         with as_tenant("north"), transaction.atomic():
             run(sql)
             assert common in tracker_of(connection).write_set
+
+
+def test_the_first_tenants_writes_drop_nothing_of_a_later_one(ddl):
+    ddl(
+        "DROP TABLE south.app_item; ALTER TABLE app_item RENAME TO aside; ALTER TABLE aside SET SCHEMA south",
+        undo="ALTER TABLE south.aside SET SCHEMA public; ALTER TABLE public.aside RENAME TO app_item",
+    )
+    with as_tenant("north"):
+        assert triggers.install(connection) == {}
+    outside(
+        "CREATE TABLE south.app_item (LIKE north.app_item INCLUDING ALL)", insert_item(1, 2, "south.app_item")
+    )
+    with as_tenant("south"):
+        assert triggers.install(connection) == {}
+    audit()
+    of("south"), of("south", warm)
+    with as_tenant("north"):
+        Item(pk=1, stock=5).save()
+    assert of("south", cached) == (2, [2], 2)

@@ -21,8 +21,8 @@ _IS_OTHER_SCHEMA = f"""n.nspname <> 'public' AND n.oid <> ALL (
   ARRAY(SELECT relnamespace FROM pg_class WHERE relname = '{RECORDS}'))"""
 _HAS_NAMESAKE = """(SELECT count(*) > 1 FROM pg_class
   WHERE relname = c.relname AND relkind IN ('r', 'p') AND relpersistence <> 't')"""
-# Whether the table `c` in the schema `n` is to get a tenant's triggers.
-LOOKS_APART = f"{_IS_OTHER_SCHEMA} AND {_HAS_NAMESAKE}"
+# Whether the table `c` in the schema `n` is to get a tenant's triggers. The parameter has the key's words.
+LOOKS_APART = f"{_IS_OTHER_SCHEMA} AND (n.nspname::text = ANY (%s) OR {_HAS_NAMESAKE})"
 HAS_TENANT_ARGUMENT = f"tgargs = '{TENANT}'::bytea || decode('00', 'hex')"
 # Once it has triggers, they decide. So its readers and its records agree, whichever release made them.
 _IS_APART = f"""{_IS_OTHER_SCHEMA} AND coalesce(

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
+from django.conf import settings
 from django.db import transaction
 from msgspec import json
 
+from cacheguard import conf
 from cacheguard.core.audit import LedgerError
 from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.databases.base.metadata import (
@@ -39,6 +41,7 @@ from cacheguard.databases.postgresql.function import (
     SILENCE_LOCK,
     TENANT,
 )
+from cacheguard.databases.tenants import Tenants
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
 
@@ -116,10 +119,11 @@ class PostgreSQLTriggers(Triggers):
         return {Trigger(table, name): state for table, name, state in rows}
 
     def wanted(self, connection: Connection, tables: Collection[Table]) -> Iterator[Definition]:
+        words = Tenants(settings.CACHES.get(conf.project().cache, {})).words()
         for home, _ in execute_untracked(connection, _HOME):
             for table in tables:
-                family = execute_untracked(connection, _FAMILY, [relation_name(table), names_schema(table)])
-                for member, is_partition, is_apart in family:
+                params = [relation_name(table), names_schema(table), words]
+                for member, is_partition, is_apart in execute_untracked(connection, _FAMILY, params):
                     for event in ("truncate",) if is_partition else ("truncate", *ROW_EVENTS):
                         yield self._definition(home, table, member, event, TENANT * is_apart)
 
