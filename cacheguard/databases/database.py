@@ -114,7 +114,8 @@ class Database:
         self._slots_by_viewpoint: Memo[SlotNames] = Memo(MAX_VIEWPOINTS)
         # By table and tenant's schema: the generations in which its relations were read, and those relations.
         self._vetted: Memo[tuple[object, list[Relation]]] = Memo(MAX_VETTED)
-        self._refused: dict[str, tuple[Reason, float]] = {}
+        # By table and tenant: why its last fill was refused, and until when that stands.
+        self._refused: dict[tuple[str, str], tuple[Reason, float]] = {}
         self._logged: dict[str, str] = {}
 
     def _compare(self, state: SessionState) -> str:
@@ -207,9 +208,16 @@ class Database:
     def refuse_known(self, tables: Iterable[Table]) -> None:
         """Save the trip to Redis for a table whose last fill was refused."""
         if self._refused:
+            tenant = self._tenants.current()
             for table in tables:
-                if (refused := self._refused.get(table.name)) and monotonic() < refused[1]:
+                if (refused := self._refused.get((table.name, tenant))) and monotonic() < refused[1]:
                     raise Bypass(refused[0], table.label)
+
+    def _refuse(self, tables: Iterable[Table], reason: Reason) -> None:
+        if len(self._refused) > MAX_VETTED:
+            self._refused.clear()
+        for table in tables:
+            self._refused[table.name, self._tenants.current()] = reason, monotonic() + REFUSAL_LIFE
 
     def select(
         self,
@@ -252,7 +260,7 @@ class Database:
             if not (unvetted and vendor.is_forbidden(error)) or vendor.has_failed(connection):
                 raise
             # If it is the caller's own table that this role may not read, Django will say so.
-            self._refused |= {table.name: (Reason.DATABASE, monotonic() + REFUSAL_LIFE) for table in stamps}
+            self._refuse(stamps, Reason.DATABASE)
             raise Bypass(Reason.DATABASE) from None
         state = vendor.session(connection, session)
         self._verify_session(connection, state, viewpoint)
@@ -345,9 +353,9 @@ class Database:
             raise Bypass(Reason.SESSION_CHANGED)
         if problem is None:
             return
-        is_for_one_tenant = self._tenants.exist and (len(relations) > 1 or believed)
-        if not is_for_one_tenant:
-            self._refused[table.name] = problem.reason, monotonic() + REFUSAL_LIFE
+        # The tenant's next session may have the search path that its key names.
+        if not (self._tenants.exist and problem.reason == Reason.SCHEMAS):
+            self._refuse([table], problem.reason)
         if self._logged.get(table.name) != problem.advice:
             self._logged[table.name] = problem.advice
             logger.warning("%s is not cached. %s", table.label, problem.advice)

@@ -295,3 +295,18 @@ def test_the_first_tenants_writes_drop_nothing_of_a_later_one(ddl):
     with as_tenant("north"):
         Item(pk=1, stock=5).save()
     assert of("south", cached) == (2, [2], 2)
+
+
+def test_a_tenant_that_is_not_served_pays_one_query_for_a_read_and_leaves_the_others_served(
+    statements, monkeypatch
+):
+    """As one does that was cloned with its triggers."""
+    monkeypatch.setattr("cacheguard.databases.database.REFUSAL_LIFE", 600)
+    outside("ALTER TABLE north.app_item ENABLE TRIGGER USER")
+    audit()
+    with as_tenant("north"):
+        assert outcome() == (1, "no triggers")
+        with statements() as sent:
+            stock()
+    assert len(sent) == 1
+    assert of("south", cached) == (2, [2], 2)

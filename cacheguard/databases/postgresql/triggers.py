@@ -134,9 +134,9 @@ class PostgreSQLTriggers(Triggers):
             "insert": f"INSERT ON {member} FOR EACH ROW",
             "change": f"UPDATE OR DELETE ON {member} FOR EACH ROW\nWHEN ({when})",
         }[event]
+        call = _function(home, table, argument)
         statements = [
-            f"CREATE OR REPLACE TRIGGER {name} AFTER {timing}\n"
-            f"EXECUTE FUNCTION {_function(home, table, argument)}",
+            f"CREATE OR REPLACE TRIGGER {name} AFTER {timing}\nEXECUTE FUNCTION {call}",
             # Also under session_replication_role = replica, as tools that load data set it.
             f"ALTER TABLE {member} ENABLE ALWAYS TRIGGER {name}",
         ]
