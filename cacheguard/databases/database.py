@@ -185,7 +185,12 @@ class Database:
     def redefinition(self, connection: Connection, table: Table, text: str) -> Change:
         """Return what a statement, given in lower case, may do to a table that it names, before it runs."""
         schema = ""
-        if self._tenants.exist and _PLAIN_DDL.fullmatch(text) and not names_schema(table):
+        if (
+            self._tenants.exist
+            and _PLAIN_DDL.fullmatch(text)
+            and wants_triggers(table)
+            and not names_schema(table)
+        ):
             with suppress(Error):
                 schema = self.vendor.ask_own_schema(
                     connection, relation_name(table), text.startswith("create")

@@ -34,6 +34,7 @@ from cacheguard.databases.base.metadata import (
     SessionState,
     digest,
     relation_name,
+    wants_triggers,
 )
 from cacheguard.databases.base.triggers import ANY_RECORD, CLAIMED_COLUMNS, Triggers
 from cacheguard.databases.cache_identity import CacheIdentity, now_in_ms
@@ -325,9 +326,9 @@ class DatabaseLedger:
 
 
 def _tenant(name: str, relation: Relation) -> str:
-    """The readers of a table that only another release guards may know it by the common names."""
+    """Another release may read a table by the common names, if we don't guard it or it needs no triggers."""
     table = registry().tables.get(table_name(name))
-    return relation.tenant_of(table) if table else ""
+    return relation.tenant_of(table) if table and wants_triggers(table) else ""
 
 
 def _fingerprints(names: Collection[str], relations: Relations, ours: Collection[Relation]) -> dict[str, str]:

@@ -310,3 +310,16 @@ def test_a_tenant_that_is_not_served_pays_one_query_for_a_read_and_leaves_the_ot
             stock()
     assert len(sent) == 1
     assert of("south", cached) == (2, [2], 2)
+
+
+def test_ddl_on_a_tenants_table_that_wants_no_triggers_is_invalidated_under_the_common_names():
+    """An earlier release goes on serving such a table after the migration."""
+    with override_settings(CACHEGUARD=PATIENT | {"MODELS": {"app.Item": {"triggers": False}}}):
+        audit()
+        common, dropped = database().slots.generation(registry().tables["app_item"]), set()
+        outside("ALTER TABLE north.app_item ALTER stock TYPE bigint USING stock + 4")
+        database().audit.ledger.replay(dropped.update)
+        assert common in dropped
+        with as_tenant("north"), transaction.atomic():
+            run("ALTER TABLE app_item ALTER stock TYPE int")
+            assert common in tracker_of(connection).write_set
