@@ -15,8 +15,8 @@ from cacheguard.schema.stock import is_stock
 
 def obstacles_in(query: Query) -> Iterator[Bypass]:
     """Yield every reason, where serving stops at the first. An unknown class is named by its dotted path."""
-    # An ordering is not resolved yet, so Django's own nodes in it say nothing.
-    ordering = (node for term in query.order_by for node in walk(term) if not is_stock(type(node)))
+    # An ordering is not resolved yet, so the ORM's own nodes in it say nothing.
+    ordering = (node for term in query.order_by for node in walk(term) if not _is_the_orms(type(node)))
     for node in (*walk(query), *ordering):
         kind = type(node)
         if isinstance(node, Query):
@@ -28,6 +28,10 @@ def obstacles_in(query: Query) -> Iterator[Bypass]:
             if bypass.reason == Reason.UNKNOWN and is_named:
                 bypass.culprit = f"{kind.__module__}.{kind.__qualname__}"
             yield bypass
+
+
+def _is_the_orms(kind: type) -> bool:
+    return kind.__module__.startswith("django.db.") and is_stock(kind)
 
 
 def _in_options(query: Query) -> Iterator[Bypass]:

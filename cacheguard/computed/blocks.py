@@ -24,6 +24,8 @@ from cacheguard.reasons import in_words
 OFF_FOR = 300
 # One hit in so many runs anyway. A slow block gets more, so that the samples add about this much to a hit.
 FEWEST_HITS, MOST_HITS, SAMPLE_SECONDS = 100, 5000, 20e-6
+# After so many runs in a row that could not be kept, a fragment is traced only once in so many calls.
+MAX_REFUSALS, RETRY_EVERY = 50, 20
 # How many different culprits and lines are counted for one block.
 MAX_CAUSES = 20
 MAX_BLOCKS, MAX_PROVEN_READS = 5000, 50_000
@@ -40,7 +42,8 @@ class Block:
         self._runtime = runtime
         self.label = label.replace(" ", "_")
         self._off_until = 0.0
-        self._hits = 0
+        self._hits = self._refusals = 0
+        self._refusal: Why | None = None
         self._causes: set[Why] = set()
         self._last_state: State | None = None
 
@@ -49,6 +52,18 @@ class Block:
 
     def turn_off(self) -> None:
         self._off_until = monotonic() + OFF_FOR
+
+    def note_outcome(self, refusal: Why | None) -> None:
+        """Hear why a traced run could not be kept, or None if it could."""
+        self._refusal, self._refusals = refusal, self._refusals + 1 if refusal else 0
+
+    def skips_trace(self) -> bool:
+        """Return whether to run as if it were no block, since a trace can double a fragment's time."""
+        if self._refusal is None or self._refusals < MAX_REFUSALS or not self._refusals % RETRY_EVERY:
+            return False
+        self._refusals += 1
+        self.ran(self._refusal)
+        return True
 
     def is_due_for_sample(self, seconds: float) -> bool:
         self._hits += 1
@@ -66,6 +81,7 @@ class Block:
     def hit(self, saved: float) -> None:
         counts, saved = self._runtime.stats.counts, max(saved, 0)
         counts[self.label, "hit"] += 1
+        self._refusals = 0
         counts[self.label, "saved"] += int(saved * 1e6)
         if listeners.get():
             self._tell(Read("", "", "reused", f"saved {saved * 1000:.1f} ms", caller=caller()))

@@ -285,6 +285,7 @@ class Call(ABC):
         if why.cause == Cause.FIRST_RUN and not self.sets_surroundings:
             why = block.first_run_in(self._state)
         block.ran(trace.why_not or why)
+        block.note_outcome(trace.why_not)
         trace.rows = []
 
     def _set_by_run(self) -> set[str]:

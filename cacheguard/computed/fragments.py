@@ -76,6 +76,8 @@ class ComputedNode(Node):
             return self.nodelist.render(context)
         line = self.token.lineno if self.token else 0
         block = found.block("fragment", f"{self.origin.template_name or 'a_string'!s}:{line}")
+        if block.skips_trace():
+            return self.nodelist.render(context)
         try:
             stand_ins = Contents([each.resolve(context) for each in self._stand_ins.values()]).digest
         except Unkeyable as error:

@@ -117,13 +117,15 @@ def advise(runtime: Runtime) -> Advice:
     if outage := shapes.pop(OUTAGE, None):
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
     savings = [*_forecasts({**shapes, **pages}), *_unguardings(commits, shapes, hits)]
+    blocks = _costliest([*_unreusable_pages(pages), *_unreused_blocks(runtime)])
     return Advice(
         summary,
         spent[CALLS],
         _time(spent),
         changes=_suggestions(savings),
         templates=_costliest(list(_repeating_templates(pages))),
-        blocks=_costliest([*_unreusable_pages(pages), *_unreused_blocks(runtime)]),
+        # Somebody has asked for each fragment and function by name, so those come first.
+        blocks=sorted(blocks, key=lambda cost: cost.name.startswith("page ")),
         queries=_costliest([_cost_of(shape, counts) for shape, counts in shapes.items()]),
         writes=_costliest(list(_reloads(shapes, fleet.total(list(commits.values()))))),
     )

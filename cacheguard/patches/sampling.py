@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from django.conf import settings
-from django.template import Template
+from django.template import Context, Template
 from django.template.loader_tags import ExtendsNode
 
 from cacheguard.computed import holes
@@ -74,14 +74,16 @@ class _SampledPage:
         _kept.put(output, now)
         return False
 
-    def render(self, template: Any, render: Callable[[], str]) -> str:
-        trace, name = running(), str(template.name or "")
-        is_in_fragment = trace is not self.trace and not (
-            self.has_middleware and trace is not None and trace.parent is self.trace
-        )
+    def is_in_fragment(self) -> bool:
+        trace = running()
+        is_in_page = self.has_middleware and trace is not None and trace.parent is self.trace
+        return trace is not self.trace and not is_in_page
+
+    def render(self, template: Any, context: Any, render: Callable[[], str]) -> str:
+        name = str(template.name or "")
         before, self.trace.why_not = self.trace.why_not, None
         inner, selects, flattened = len(self.templates), len(self.selects), self.flattened
-        readers = self.request_readers
+        readers, names = self.request_readers, set(context.dicts[-1])
         self.request_readers += _reads_request(template.source)
         began = perf_counter()
         try:
@@ -92,13 +94,13 @@ class _SampledPage:
         if (
             saved >= SHORTEST_TEMPLATE
             and name
-            and not (
-                is_in_fragment or why_not or self.flattened > flattened or name.startswith(_DJANGOS_TEMPLATES)
-            )
+            and not (why_not or self.flattened > flattened or name.startswith(_DJANGOS_TEMPLATES))
             and not any(isinstance(node, ExtendsNode | ComputedNode) for node in template.nodelist)
             and self.would_be_hit(name, None, text.encode(errors="replace"))
         ):
             doubt = "it reads `request`, which may need a stand-in" * (self.request_readers > readers)
+            if new := sorted(map(str, set(context.dicts[-1]) - names)):
+                doubt = f"it sets `{new[0]}`, so put {{% with {new[0]}=None %}} just inside the tag"
             self.templates[inner:] = [(f"{name}\n{doubt}", saved)]
         return text
 
@@ -198,10 +200,14 @@ async def around_respond_async(
     return visit.response
 
 
-def around_render(render: Callable[..., str], template: Template, /, *args: object, **kwargs: object) -> str:
-    if (page := _sampled.get()) is None or page.is_over:
-        return render(template, *args, **kwargs)
-    return page.render(template, lambda: render(template, *args, **kwargs))
+def around_render(
+    render: Callable[..., str], template: Template, /, context: Any, *args: object, **kwargs: object
+) -> str:
+    page = _sampled.get()
+    # Inside a fragment, a look at the context would count as a read of it.
+    if page is None or page.is_over or page.is_in_fragment() or not isinstance(context, Context):
+        return render(template, context, *args, **kwargs)
+    return page.render(template, context, lambda: render(template, context, *args, **kwargs))
 
 
 def around_flatten(flatten: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -1,5 +1,6 @@
 import re
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 from django import template as templates
@@ -8,8 +9,9 @@ from django.middleware import csrf
 from django.template import Context, Engine, TemplateSyntaxError
 from django.test import Client, RequestFactory
 
+from cacheguard.computed import calls
 from tests.app.models import Book
-from tests.computed.support import PAGES, member, never_reused, page, reused, serve, template, warm
+from tests.computed.support import PAGES, member, never_reused, outcome, page, reused, serve, template, warm
 
 register = templates.Library()
 
@@ -347,3 +349,11 @@ def test_a_variable_that_cannot_be_keyed_is_named_and_can_have_a_stand_in():
 def test_a_bad_option_is_a_syntax_error(options):
     with pytest.raises(TemplateSyntaxError, match="'computed'"):
         fragment("", options).render({})
+
+
+def test_a_fragment_that_is_never_kept_is_seldom_traced_until_it_can_be():
+    made = fragment("{% if sets %}{% firstof 'x' as mark %}{% endif %}{{ mark }}")
+    with mock.patch.object(calls, "Trace", wraps=calls.Trace) as traced:
+        assert {made.render({"sets": True}) for _ in range(260)} == {"x"}
+    assert traced.call_count == 50 + 10
+    assert [outcome(lambda: made.render({"sets": False}))[1].tier for _ in range(25)][-1] == "reused"

@@ -7,6 +7,7 @@ from uuid import uuid4
 
 import pytest
 from django.contrib.auth.models import Group, User
+from django.contrib.postgres.search import SearchQuery, SearchRank, SearchVector
 from django.core import checks
 from django.core.management import call_command
 from django.db import connection, transaction
@@ -394,6 +395,25 @@ def test_a_template_that_reads_the_request_is_told_that_it_may_need_a_stand_in(a
     site(card="{{ request.path }}")
     reuses("/cards/?count")
     assert "stand-in" in only(advise()["templates"], name="page.html")["reason"]
+
+
+@once
+def test_a_template_that_sets_a_variable_is_told_how_to_keep_it_in(advise, site):
+    card = "{% firstof 'x' as mark %}{{ mark }}" + TEMPLATES["card.html"]
+    pages = {"page": "{% extends 'frame.html' %}", "frame": TEMPLATES["page.html"]}
+    site(card=card, **pages)
+    reuses("/cards/?count")
+    assert "{% with mark=None %}" in only(advise()["templates"], name="card.html")["reason"]
+    card = "{% load cacheguard %}{% computed %}{% with mark=None %}" + card + "{% endwith %}{% endcomputed %}"
+    site(card=card, **pages)
+    assert reuses("/cards/?count") == TIMES - 2
+
+
+@pytest.mark.databases("postgresql")
+def test_a_function_of_djangos_contrib_is_named_although_it_only_orders(follow, lamp):
+    rank = SearchRank(SearchVector("name"), SearchQuery("lamp"))
+    change = follow(lambda: list(Product.objects.order_by(rank.desc())))
+    assert "django.contrib.postgres.search.SearchRank" in change["settings"]["CACHEGUARD"]["DETERMINISTIC"]
 
 
 @once
