@@ -41,7 +41,7 @@ class WatchedDict(dict[str, Any]):
         dict.__setitem__(self, key, value)
         self.original[key] = value
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
+    def update(self, /, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
 

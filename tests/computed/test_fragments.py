@@ -32,7 +32,7 @@ def flattened(context):
 def card(context, name, **more):
     """As the tags of Oscar, Wagtail and crispy-forms render another template."""
     flat = context.flatten()
-    flat.update(more)
+    flat.update(**more)
     return context.template.engine.get_template(name).render(Context(flat))
 
 
@@ -179,6 +179,12 @@ def test_a_flattened_context_counts_by_the_variables_that_are_used(inner):
     assert reused(render(found, "page", a=1, b=object(), unused=object())) == "1!"
     assert render(found, "page", a=2)() == "2!"
     assert render(found, "page", a=1, c=3)() == "1!3"
+
+
+@pytest.mark.once
+def test_a_flattened_context_takes_a_variable_of_any_name():
+    found = engine(page="{% computed %}{% card 'inner' self=a %}{% endcomputed %}", inner="{{ self }}")
+    assert warm(render(found, "page", a=1)) == "1"
 
 
 @pytest.mark.once
