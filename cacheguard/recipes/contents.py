@@ -13,11 +13,22 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from django.db.models import DateTimeField, Field, ForeignObjectRel, JSONField, Lookup, Model, QuerySet, Value
-from django.db.models.expressions import Col
+from django.db.models import (
+    DateTimeField,
+    Field,
+    ForeignObjectRel,
+    JSONField,
+    Lookup,
+    Model,
+    Q,
+    QuerySet,
+    Value,
+)
+from django.db.models.expressions import Col, RawSQL
 from django.db.models.fields.related_lookups import RelatedIn, RelatedLookupMixin
 from django.db.models.sql import Query
 from django.db.models.sql.datastructures import Join
+from django.db.models.sql.where import ExtraWhere
 from django.utils.functional import cached_property
 
 from cacheguard.adapters.context import is_restricted
@@ -28,6 +39,7 @@ from cacheguard.schema.stock import is_djangos
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, Decimal, UUID})
 _IMMUTABLE |= {date, datetime, time, timedelta, timezone, ZoneInfo}
 COLLECTIONS = frozenset({tuple, list, set, frozenset})
+_MUTABLE = (dict, list, set)
 # Attributes that Django works out from the others, or that only say how an object was made.
 DERIVED = frozenset(
     {"_annotation_select_cache", "_constructor_args", "_extra_select_cache", "convert_value", "identity"}
@@ -60,8 +72,25 @@ def can_be_shared(value: Any, seen: set[int] | None = None) -> bool:
         is_known_class(kind)
         and not issubclass(kind, Model | QuerySet)
         and is_resolved_alike_again(value)
+        and not _has_callers_container(value)
         and all(can_be_shared(each, seen) for each in _attributes(value).values())
     )
+
+
+def _has_callers_container(node: object) -> bool:
+    """Django reads such a dict or list only when it compiles, and its owner may change it until then."""
+    if isinstance(node, Lookup):  # its lists are copies
+        return _contains(node.rhs, (dict,))
+    if isinstance(node, Q):
+        return any(_contains(each, _MUTABLE) for each in node.children)
+    if isinstance(node, RawSQL | ExtraWhere):
+        return _contains(node.params, _MUTABLE)
+    return isinstance(node, Value) and _contains(node.value, _MUTABLE)
+
+
+def _contains(value: Any, kinds: tuple[type, ...]) -> bool:
+    kind = type(value)
+    return kind in kinds or (kind in COLLECTIONS and any(_contains(each, kinds) for each in value))
 
 
 def is_resolved_alike_again(node: object) -> bool:

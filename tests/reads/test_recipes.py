@@ -9,7 +9,20 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from django.db.models import CharField, Count, ExpressionWrapper, F, IntegerField, Q, Value, lookups
+from django.db.models import (
+    Case,
+    CharField,
+    Count,
+    ExpressionWrapper,
+    F,
+    IntegerField,
+    JSONField,
+    Q,
+    Value,
+    When,
+    lookups,
+)
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Abs
 from django.db.models.sql import Query
 from django.test.utils import register_lookup
@@ -41,6 +54,31 @@ def test_a_dict_that_its_caller_changes_is_not_kept():
     assert count(wanted) == 0
     Book.objects.filter(pk=2).update(extra={"size": 1})
     assert count({"size": 1}) == 2
+
+
+HOLDERS = {
+    "lookup": lambda held: Book.objects.filter(extra=held),
+    "nested": lambda held: Book.objects.filter(extra__in=[held]),
+    "value": lambda held: Book.objects.filter(extra=Value(held, JSONField())),
+    "ordering": lambda held: Book.objects.order_by(Case(When(stock__in=held["n"], then=0), default=1)),
+    "extra": lambda held: Book.objects.extra(where=["stock = %s"], params=held["n"]),
+    "raw": lambda held: Book.objects.filter(stock=RawSQL("%s", held["n"])),
+}
+
+
+@pytest.mark.databases("postgresql", "sqlite")
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_value_that_changes_before_the_queryset_is_evaluated_counts_as_changed(name):
+    for pk in (2, 3):
+        Book.objects.filter(pk=pk).update(extra={"n": [pk]})
+
+    def read():
+        rows = HOLDERS[name](held := {"n": [2]})
+        held["n"][0] = 3
+        return list(rows[:1])
+
+    for _ in range(2):
+        assert_right(read)
 
 
 class Scaled(IntegerField):
