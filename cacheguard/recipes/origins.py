@@ -50,7 +50,8 @@ def _containers_in(value: Any, seen: set[int]) -> Iterator[Collection[object]]:
         yield (inside := value)
     elif is_node(value):
         inside = [vars(value)]
-    for each in inside:
+    parts = list(inside)  # another thread may be adding a cached property to a node
+    for each in parts:
         yield from _containers_in(each, seen)
 
 

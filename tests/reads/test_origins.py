@@ -91,6 +91,29 @@ def test_a_change_to_the_long_lived_query_shows_at_once(change):
     assert_right(read)
 
 
+def test_a_copy_follows_a_dict_that_the_long_lived_query_holds():
+    Book.objects.filter(pk=1).update(extra={"tenant": "a"})
+    Book.objects.filter(pk=2).update(extra={"tenant": "b"})
+    current = {"tenant": "a"}
+    source = long_lived(lambda: Book.objects.filter(extra=current))
+    copies = [source.all() for _ in range(5)]
+    current["tenant"] = "b"
+    assert [each.get().pk for each in copies] == [2] * 5
+
+
+def test_another_thread_may_fill_a_cached_property_while_the_query_is_looked_at(monkeypatch):
+    source = long_lived(lambda: Book.objects.filter(stock=2))
+    lookup, is_node = _lookup(source.query), origins.is_node
+
+    def with_other_thread(value):
+        if value is lookup.lhs:
+            assert not lookup.contains_subquery
+        return is_node(value)
+
+    monkeypatch.setattr(origins, "is_node", with_other_thread)
+    assert [source.all().get().pk for _ in range(4)] == [2] * 4
+
+
 def test_a_change_to_a_copy_reaches_no_other():
     source = long_lived(lambda: Book.objects.filter(stock=2))
     assert_served(lambda: list(source.all()))
