@@ -51,6 +51,7 @@ _SIDE_EFFECT = re.compile(r"\binto\b|\bnext\s+value\b|:=", re.IGNORECASE)
 # The name and columns of a common table expression, which look like a call.
 _CTE_HEAD = re.compile(r"\b\w+[\"`]?\s*\([\w\s\"`,]*\)\s*AS\s*\((?=\s*SELECT\b)", re.IGNORECASE)
 _TABLE = re.compile(r"\b(?:INTO|UPDATE|FROM) [\"`](\w+)[\"`]")
+_BOUND = re.compile(r"(?:[<>]=?|\bBETWEEN)[\s(]*$", re.IGNORECASE)
 _RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
 
 _encode = msgpack.Encoder(enc_hook=lambda value: Contents(value).digest).encode
@@ -98,6 +99,11 @@ def _is_random_uuid(value: object) -> bool:
     return type(value) is UUID and value.version == 4
 
 
+def _is_bounded_by_uuid(sql: str, params: Sequence[object]) -> bool:
+    pairs = zip(sql.replace("%%", "").split("%s"), params, strict=False)
+    return any(_is_random_uuid(param) and _BOUND.search(before) for before, param in pairs)
+
+
 def table_in(sql: str) -> str:
     found = _TABLE.search(sql)
     return found[1] if found else ""
@@ -115,15 +121,19 @@ class Read(Struct, eq=False):
         """Return what has to be equal in two runs for them to count as having had one trace.
 
         A random UUID that finds no row is left out, since it may be the run's own, as a request's id is.
-        A check asks with the kept run's UUID, which is as good a draw as a new one.
+        A check asks with the kept run's UUID, which is as good a draw as a new one. That is not so
+        for one that bounds a range, since the next draw may well find a row.
         """
         params = self.parameters() if self.is_empty else ()
-        if not any(map(_is_random_uuid, params)):
+        if not any(map(_is_random_uuid, params)) or _is_bounded_by_uuid(self.statement(), params):
             return self.question, self.digest
         return self.pattern(), repr([None if _is_random_uuid(each) else each for each in params])
 
     def parameters(self) -> Sequence[object]:
         return ()
+
+    def statement(self) -> str:
+        return ""
 
     def identity(self) -> Hashable:
         """Return what is equal for reads of which one check covers all."""
@@ -149,8 +159,11 @@ class ServedRead(Read):
     def parameters(self) -> Sequence[object]:
         return self.plan.params
 
+    def statement(self) -> str:
+        return self.plan.describe()[1]
+
     def pattern(self) -> Hashable:
-        return _without_lists(self.plan.describe()[1]), len(self.plan.instants)
+        return _without_lists(self.statement()), len(self.plan.instants)
 
     def end_in(self, intervals: Sequence[Any]) -> float:
         """Return until when an answer with these intervals holds for the query, if its instants move on."""
@@ -176,6 +189,9 @@ class Select(Read):
 
     def parameters(self) -> Sequence[object]:
         return self.params if isinstance(self.params, list) else ()
+
+    def statement(self) -> str:
+        return self.sql
 
     def pattern(self) -> Hashable:
         return _without_lists(self.sql), *self.instants.values()

@@ -397,6 +397,14 @@ def test_a_filter_by_a_uuid_column_may_have_the_requests_own_too():
     assert warm(page()) == "False"
 
 
+@pytest.mark.parametrize("is_served", [True, False])
+def test_a_row_that_is_picked_by_a_random_uuid_is_picked_each_time(book, is_served):
+    books = Book.objects.all() if is_served else Book.objects.uncached()
+    rename("0")  # before every UUID
+    serve(lambda request: books.filter(title__gte=str(uuid.uuid4())).first() or books.first())
+    assert never_reused(page()).reason == "reads differ between runs"
+
+
 @pytest.mark.parametrize("draw", [uuid.uuid1, time.time_ns])
 def test_a_filter_by_any_other_new_value_may_follow_the_clock(draw):
     serve(lambda request: list(Book.objects.filter(title=str(draw()))))
