@@ -27,9 +27,6 @@ EXCUSES = {
     "It takes a feature away from the database in mid-run, after the same query has been compiled.": [
         Excuse("FallbackTests::test_outer_ref_pk_filter_on_pk_comparison_unsupported", "NotSupportedError"),
     ],
-    "It expects that no app listens to post_save.": [
-        Excuse("SignalTests::test_disconnect_in_dispatch", "signals.post_save.receivers"),
-    ],
     "get_or_create() of a row that is missing, and not cached, runs its SELECT twice.": [
         Excuse("TestCase::test_add_queries", "assertNumQueries(queries, apple.tags.add"),
     ],

@@ -210,6 +210,7 @@ def iterate(
     by_django = method(iterable, *args, **kwargs)  # a generator, which has not begun
     if (
         QUICK_HITS.cause
+        or bypassing.get()
         or type(query := queryset.query) is not DeferredQuery
         or type(iterable) is not ModelIterable
         or iterable.chunked_fetch
