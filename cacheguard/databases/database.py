@@ -29,11 +29,11 @@ from cacheguard.databases.base.metadata import (
     relation_name,
     wants_triggers,
 )
+from cacheguard.databases.base.tenants import Tenants
 from cacheguard.databases.cache_identity import CacheIdentity
 from cacheguard.databases.ledger import DatabaseLedger, Target
 from cacheguard.databases.records import Records
 from cacheguard.databases.session import session_of
-from cacheguard.databases.tenants import Tenants
 from cacheguard.databases.vendors import triggers_of
 from cacheguard.dependencies import Change, SlotNames
 from cacheguard.memo import Memo

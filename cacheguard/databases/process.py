@@ -12,9 +12,9 @@ from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import close_runtimes, runtime_for
 from cacheguard.databases.base.connections import has_no_database
+from cacheguard.databases.base.tenants import Tenants
 from cacheguard.databases.database import REFUSAL_LIFE, Database
 from cacheguard.databases.session import Address, Session, forget_defaults, session_of
-from cacheguard.databases.tenants import Tenants
 from cacheguard.databases.test_runner import tests
 from cacheguard.reasons import Reason
 from cacheguard.schema.tables import registry

@@ -15,6 +15,7 @@ from django.db.models import Choices, Manager, Model, QuerySet
 from django.db.models.signals import pre_save
 
 from cacheguard.databases import process
+from cacheguard.databases.base.connections import has_execute_wrappers
 from cacheguard.databases.base.statement import Prediction
 from cacheguard.exceptions import StaleInstanceError
 from cacheguard.schema.keys import innermost
@@ -92,7 +93,7 @@ def save_protected(
 def _predictable_read(instance: Model, connection: Connection) -> Read | None:
     """Return the instance's row as it was served, if nothing but Django's code runs until its UPDATE."""
     model, (read, *others) = type(instance), reads_of(instance)
-    if connection.vendor != "postgresql" or connection.needs_rollback or connection.execute_wrappers:
+    if connection.vendor != "postgresql" or connection.needs_rollback or has_execute_wrappers(connection):
         return None
     connection.close_if_health_check_failed()  # a new connection would run the receivers of its signal
     fields, held = _fields_of(model), vars(instance)

@@ -122,7 +122,7 @@ def test_only_the_busiest_models_are_charted_and_the_others_are_listed(staff, re
     redis_server.client().hset(key, mapping=counts)
     response = staff("view_dashboard").get(LIVE)
     assertContains(response, "cg-model", count=overview.MAX_CHARTED_MODELS)
-    assert re.search(r"big.Model0 </td>\s*<td[^>]*>100% of 1,000<", response.text)
+    assert re.search(r"big.Model0\s*</td>\s*<td[^>]*>100% of 1,000<", response.text)
 
 
 @once

@@ -4,6 +4,7 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 
+from cacheguard.core.clock import monotonic
 from tests.app.models import Item
 from tests.helpers import cached, runtime
 from tests.schema.support import audit, database, is_mysql, outside, stock, warm
@@ -60,7 +61,7 @@ def test_a_post_pays_one_query_and_a_get_none(client, statements):
 @pytest.mark.once
 def test_a_post_audits_for_itself_where_nobody_else_has(client):
     outside("UPDATE app_item SET stock = 97 WHERE id = 1")
-    database().audit.trusted_until = 0
+    database().audit.trusted_until = monotonic()
     assert client.post("/twice/").text == "107"
     assert cached(stock) == 97
 

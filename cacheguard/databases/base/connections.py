@@ -75,6 +75,10 @@ def has_no_database(connection: Connection) -> bool:
     return connection.alias == NO_DB_ALIAS
 
 
+def has_execute_wrappers(connection: Connection) -> bool:
+    return bool(connection.execute_wrappers)
+
+
 def in_test_case(connection: Connection) -> bool:
     return any(block._from_testcase for block in connection.atomic_blocks)  # type: ignore[attr-defined]
 

@@ -19,6 +19,7 @@ from cacheguard.databases.base.metadata import (
     names_schema,
     relation_name,
 )
+from cacheguard.databases.base.tenants import Tenants
 from cacheguard.databases.base.triggers import (
     PRIVILEGES,
     VERSIONS,
@@ -41,7 +42,6 @@ from cacheguard.databases.postgresql.function import (
     SILENCE_LOCK,
     TENANT,
 )
-from cacheguard.databases.tenants import Tenants
 from cacheguard.schema.tables import Table, registry
 from cacheguard.schema.types import Connection
 
