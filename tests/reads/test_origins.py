@@ -114,6 +114,7 @@ def test_another_thread_may_fill_a_cached_property_while_the_query_is_looked_at(
     assert [source.all().get().pk for _ in range(4)] == [2] * 4
 
 
+@needs_recipes  # Django's own copies share their lookups
 def test_a_change_to_a_copy_reaches_no_other():
     source = long_lived(lambda: Book.objects.filter(stock=2))
     assert_served(lambda: list(source.all()))
