@@ -149,6 +149,8 @@ class Tracker(NamedWrites):
         if RECORDS in words:  # as in `flush`: it may delete what the triggers have recorded so far
             tables = list(registry().tables.values())
             self._changed_schema = database
+            if database.inline:  # no audit runs in the background, to put the watches back
+                database.audit.doubt()
         if tables or are_indirect(words, catalogue) or not catalogue.cascading.isdisjoint(words):
             return self._writing_unmarked(statement.verb, database, tables)
         return nullcontext()

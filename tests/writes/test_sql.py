@@ -5,6 +5,7 @@ import json
 import pytest
 from django.apps import apps
 from django.core.management import call_command
+from django.core.management.color import no_style
 from django.db import IntegrityError, connection, migrations, models, transaction
 from django.db.migrations.state import ProjectState
 
@@ -240,3 +241,11 @@ def test_a_column_that_is_dropped_and_added_again_has_its_new_values(items):
 )
 def test_a_statement_in_doubt_reaches_every_table(sql, kind, reach):
     assert classify(sql)[:2] == (kind, reach)
+
+
+def test_a_test_that_follows_a_flush_is_served_at_once(items, monkeypatch):
+    monkeypatch.setattr("cacheguard.reads.admission.PAUSE", 0.0)
+    tables = connection.introspection.table_names()
+    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), tables))
+    Item.objects.create(pk=1, stock=4)
+    assert warm_stock() == 4
