@@ -10,6 +10,7 @@ from cacheguard.databases.base.connections import Row, execute_untracked, flush_
 from cacheguard.databases.base.cursors import Call
 from cacheguard.databases.base.metadata import RECORDS
 from cacheguard.databases.base.statement import Prediction, Write
+from cacheguard.databases.database import Database
 from cacheguard.databases.session import session_of
 from cacheguard.databases.test_runner import tests
 from cacheguard.reasons import Reason
@@ -149,8 +150,7 @@ class Tracker(NamedWrites):
         if RECORDS in words:  # as in `flush`: it may delete what the triggers have recorded so far
             tables = list(registry().tables.values())
             self._changed_schema = database
-            if database.inline:  # no audit runs in the background, to put the watches back
-                database.audit.doubt()
+            _audit_after_flush(database)
         if tables or are_indirect(words, catalogue) or not catalogue.cascading.isdisjoint(words):
             return self._writing_unmarked(statement.verb, database, tables)
         return nullcontext()
@@ -195,6 +195,8 @@ class Tracker(NamedWrites):
         database = self._database()
         if database is None:
             return
+        if RECORDS in text:
+            _audit_after_flush(database)
         if statement.may_commit and are_indirect(words_in(text), database.catalogue(self.connection)):
             statement = statement._replace(reach=Reach.EVERYTHING)
         self._add(database.redefinition(self.connection, table, text) for table in _reached(statement, text))
@@ -220,6 +222,12 @@ class Tracker(NamedWrites):
                 0, self._session_locks + (count if lock is Lock.FOR_SESSION else -count)
             )
         self._set_open(self._in_transaction)
+
+
+def _audit_after_flush(database: Database) -> None:
+    """A test's database has no audit in the background, which would put its watches back."""
+    if database.inline:
+        database.audit.doubt()
 
 
 def _reached(statement: Statement, text: str) -> Collection[Table]:
