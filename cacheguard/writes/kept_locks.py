@@ -59,7 +59,7 @@ class KeptLock:
         self.running.pop()
         return False
 
-    def leave(self, is_in_doubt: bool = False) -> None:
+    def leave(self, is_in_doubt: bool) -> None:
         self.is_in_doubt |= is_in_doubt
         self.running.pop()
 

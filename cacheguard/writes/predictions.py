@@ -5,11 +5,9 @@ is not, the statement writes nothing, and `lost_updates.py` decides as it does f
 """
 
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
-from uuid import UUID
 
 from django.db.models import Choices, Manager, Model, QuerySet
 from django.db.models.signals import pre_save
@@ -22,27 +20,13 @@ from cacheguard.schema.keys import innermost
 from cacheguard.schema.stock import foreign_methods, is_stock
 from cacheguard.schema.types import Connection, ModelClass
 from cacheguard.writes.lost_updates import Writing, protect
-from cacheguard.writes.staleness import Read, reads_of, set_reads
+from cacheguard.writes.staleness import FLAT_TYPES, Read, reads_of, set_reads
 from cacheguard.writes.tracker import tracker_of
 
 _SAVING = ("__getattribute__", "_do_update", "_save_parents", "_save_table", "save_base")
 _UPDATING = ("_update", "filter", "using")
-# The type that the driver gives for each kind of field.
-_TYPES: dict[str, type] = {
-    **{f"{size}{kind}Field": int for size in ("", "Big", "Small") for kind in ("Auto", "Integer")},
-    **{f"Positive{size}IntegerField": int for size in ("", "Big", "Small")},
-    **{f"{kind}Field": str for kind in ("Char", "Text", "Slug", "File", "FilePath")},
-    "BooleanField": bool,
-    "DecimalField": Decimal,
-    "FloatField": float,
-    "UUIDField": UUID,
-    "DateField": date,
-    "DateTimeField": datetime,
-    "TimeField": time,
-    "DurationField": timedelta,
-}
 # Any other value, such as an upload or a lazy one, may run the project's code as it is saved.
-_PLAIN = {type(None), *_TYPES.values()}
+_PLAIN = {type(None), *FLAT_TYPES.values()}
 
 
 class _Field(NamedTuple):
@@ -129,7 +113,7 @@ def _is_unaltered(served: object, field: _Field) -> bool:
 def _fields_of(model: ModelClass) -> dict[str, _Field]:
     """Return them by attname, or none for a model whose saves can't be predicted."""
     meta = (model._meta.concrete_model or model)._meta
-    types = {each: _TYPES.get(innermost(each).get_internal_type()) for each in meta.concrete_fields}
+    types = {each: FLAT_TYPES.get(innermost(each).get_internal_type()) for each in meta.concrete_fields}
     # A deferred constraint could wait at COMMIT, past the statement's time limit.
     is_deferred = any(getattr(each, "deferrable", None) for each in meta.constraints)
     if meta.parents or is_deferred or None in types.values():

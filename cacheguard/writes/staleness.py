@@ -4,14 +4,17 @@ Every such instance keeps the row that it was made from. One from a fallback or 
 marked as stale. Both are kept on `_state`, in built-in types only, so that any process can unpickle them.
 """
 
+import datetime
 import math
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
+from decimal import Decimal
 from operator import itemgetter
 from typing import NamedTuple
+from uuid import UUID
 
 from django.db.models import Model
 
@@ -22,13 +25,21 @@ from cacheguard.schema.keys import innermost
 from cacheguard.schema.types import Field
 
 _SERVED, _READS = "cacheguard_served", "served_from"
-# The kinds of field whose values no driver gives as a mutable object or as a memoryview.
-_FLAT = frozenset(
-    f"{kind}Field"
-    for kind in """Auto BigAuto SmallAuto Integer BigInteger SmallInteger PositiveInteger PositiveBigInteger
-    PositiveSmallInteger Boolean Char Text Slug File FilePath Date DateTime Time Duration Decimal Float UUID
-    """.split()
-)
+# The kinds of field whose values no driver gives as a mutable object or as a memoryview, each with the type
+# that PostgreSQL's drivers give.
+FLAT_TYPES: dict[str, type] = {
+    **{f"{size}{kind}Field": int for size in ("", "Big", "Small") for kind in ("Auto", "Integer")},
+    **{f"Positive{size}IntegerField": int for size in ("", "Big", "Small")},
+    **{f"{kind}Field": str for kind in ("Char", "Text", "Slug", "File", "FilePath")},
+    "BooleanField": bool,
+    "DecimalField": Decimal,
+    "FloatField": float,
+    "UUIDField": UUID,
+    "DateField": datetime.date,
+    "DateTimeField": datetime.datetime,
+    "TimeField": datetime.time,
+    "DurationField": datetime.timedelta,
+}
 
 # When this process's monotonic clock began. It lets another process make sense of a pickled time.
 CLOCK_START = time.time() - monotonic()
@@ -49,7 +60,7 @@ class Columns:
         # A slice of a whole tuple is that tuple, so the usual case copies nothing.
         self.pick = itemgetter(slice(first, first + len(fields))) if is_run else itemgetter(*fields)
         self.is_flat = all(
-            type(each).__module__.startswith("django.") and each.get_internal_type() in _FLAT
+            type(each).__module__.startswith("django.") and each.get_internal_type() in FLAT_TYPES
             for each in map(innermost, fields.values())
         )
 

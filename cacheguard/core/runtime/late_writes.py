@@ -46,12 +46,16 @@ class LateWrites:
 
     def is_unwritten_since(self, names: Iterable[str], moment: float) -> bool:
         """Return whether it is certain that no writer has locked these slots since that moment."""
-        ages = self._link.run_all([(scripts.WRITTEN, [name], []) for name in names])
+        ages = self._ages(names)
         return bool(monotonic() - min(ages) / 1000 + TICK < moment)
 
     def are_locked(self, names: Iterable[str]) -> bool:
         """Return whether each of the slots has a writer's lock now, or had one within this millisecond."""
-        return not any(self._link.run_all([(scripts.WRITTEN, [name], []) for name in names]))
+        return not any(self._ages(names))
+
+    def _ages(self, names: Iterable[str]) -> list[int]:
+        """Return at least how many milliseconds ago each slot's last write ended."""
+        return self._link.run_all([(scripts.WRITTEN, [name], []) for name in names])
 
     def _run(self, must_note: bool, names: Iterable[str]) -> int:
         buckets = list({crc32(name.encode()) % BUCKETS for name in names})

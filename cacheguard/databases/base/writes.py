@@ -91,8 +91,8 @@ class Execution:
         """Return what the statement will change if the prediction holds, or None if it can't check that."""
         return None
 
-    def run_if_unchanged(self, prediction: Prediction, seconds: float | None) -> bool:
-        """Execute the statement, but only on the predicted row and within the time limit. Return whether."""
+    def run_if_unchanged(self, prediction: Prediction, seconds: float) -> bool:
+        """Execute the statement, only on the predicted row and in time (0: no limit). Return whether."""
         raise NotImplementedError
 
     @property

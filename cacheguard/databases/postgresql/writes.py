@@ -72,7 +72,7 @@ class PostgreSQLExecution(Execution):
             return None
         return watched.updated([old], [[*old[: watched.identifying], *new[watched.identifying :]]])
 
-    def run_if_unchanged(self, prediction: Prediction, seconds: float | None) -> bool:
+    def run_if_unchanged(self, prediction: Prediction, seconds: float) -> bool:
         """The rows are compared as text, since `=` may ignore case, or a number's trailing zeros."""
         before, save = prediction.before, self._save()
         values = ", ".join(["%s::float8" if type(each) is float else "%s" for each in before.values()])
