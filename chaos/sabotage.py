@@ -80,7 +80,7 @@ def _replay_no_record() -> None:
 def _do_without_triggers() -> None:
     from cacheguard.databases import installation as triggers
 
-    patch("cacheguard.databases.database.wants_triggers", lambda _: False).start()
+    patch("cacheguard.databases.vetting.wants_triggers", lambda _: False).start()
     triggers.uninstall(connection)
 
 

@@ -19,8 +19,8 @@ from cacheguard import explain
 
 FIRST, CHANGED, UNCHANGED, NOT_A_MISS = "first load", "changed", "unchanged", "not a miss"
 
-# A fill selects its checks of the session and the catalogue beside the query, as a last column.
-_WRAPPED = re.compile(r"\(SELECT \*, true FROM \((.*)\) query OFFSET 0\) fill", re.DOTALL)
+# A fill's checks of the session and the catalogue follow its query, as a second statement.
+_WRAPPED = re.compile(r"(.*)\n; SELECT CAST", re.DOTALL)
 
 
 class MissLog:
@@ -65,11 +65,11 @@ class MissLog:
         )
 
     def _note(self, sql: str, params: Any, cursor: psycopg.Cursor[Any]) -> None:
-        outcome, wrapped = NOT_A_MISS, _WRAPPED.search(sql)
+        outcome, wrapped = NOT_A_MISS, _WRAPPED.match(sql)
         sql = wrapped[1] if wrapped else sql
         if _is_filling():
             if not wrapped:
-                raise LookupError(f"A fill no longer wraps its query in the words that this looks for: {sql}")
+                raise LookupError(f"A fill no longer ends in the words that this looks for: {sql}")
             # A filter on the present moment is the same question each time.
             question = repr([sql, *(each for each in params or () if not isinstance(each, datetime))])
             answer, before = _digest(cursor), self._answers.get(question)
@@ -101,7 +101,7 @@ def _digest(cursor: psycopg.Cursor[Any]) -> int:
     result = cursor.pgresult
     assert result is not None
     cells = (
-        result.get_value(row, column) for row in range(result.ntuples) for column in range(result.nfields - 1)
+        result.get_value(row, column) for row in range(result.ntuples) for column in range(result.nfields)
     )
     return hash(tuple(cells))
 

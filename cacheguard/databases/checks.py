@@ -55,7 +55,7 @@ def _check_installation(connection: Connection) -> Iterator[checks.CheckMessage]
 def _check_serving(connection: Connection) -> Iterator[checks.CheckMessage]:
     database, alias = process.current().database(connection), connection.alias
     try:
-        problems, is_ready = database.problems(connection), is_migrated(connection)
+        problems, is_ready = database.vetting.problems(connection), is_migrated(connection)
     except Error as error:
         problems, is_ready = {}, False
         yield checks.Error(f"The database {alias!r}: {unusable_tables(error)}", id="cacheguard.E011")

@@ -13,9 +13,10 @@ from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import close_runtimes, runtime_for
 from cacheguard.databases.base.connections import has_no_database
 from cacheguard.databases.base.tenants import Tenants
-from cacheguard.databases.database import REFUSAL_LIFE, Database
+from cacheguard.databases.database import Database
 from cacheguard.databases.session import Address, Session, forget_defaults, session_of
 from cacheguard.databases.test_runner import tests
+from cacheguard.databases.vetting import REFUSAL_LIFE
 from cacheguard.reasons import Reason
 from cacheguard.schema.tables import registry
 from cacheguard.schema.types import Connection

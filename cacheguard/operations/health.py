@@ -75,7 +75,7 @@ def _database(alias: str, fleet: Fleet | None, proving: bool) -> DatabaseHealth:
     try:
         database = current().database(connection)
         with transaction.atomic(alias) if connection.in_atomic_block else nullcontext():
-            backlog, tables = database.records.backlog(connection), database.problems(connection)
+            backlog, tables = database.records.backlog(connection), database.vetting.problems(connection)
             cause = why_writes_fail(database, connection) if proving else ""
     except Error as error:
         return DatabaseHealth(alias, problem=unusable_tables(error))
@@ -99,7 +99,7 @@ def _neglect(backlog: int, audit_age: float | None) -> str:
 def why_not_served(model: ModelClass) -> str:
     try:
         cached, _ = locate(model, None, {})
-        cached.database.refuse_known(cached.tables)
+        cached.database.vetting.refuse_known(cached.tables)
     except Unserved as unserved:
         return unserved.reason
     except Error:

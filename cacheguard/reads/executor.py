@@ -130,7 +130,7 @@ def _fetch(plan: Plan, reading: ReadThrough, has_replica: bool) -> tuple[Sequenc
     policy = plan.cached.policy
     sheds = policy.shed or policy.fallback is not None
     try:
-        plan.cached.database.refuse_known(plan.tables)
+        plan.cached.database.vetting.refuse_known(plan.tables)
         assembled = plan.assemble(reading)
         reading.confirm()
     except Loaded as loaded:

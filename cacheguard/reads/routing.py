@@ -11,9 +11,10 @@ from django.db import DEFAULT_DB_ALIAS, Error, connections, router
 from cacheguard import conf
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import Bypass
-from cacheguard.databases.database import REFUSAL_LIFE, Database
+from cacheguard.databases.database import Database
 from cacheguard.databases.process import current
 from cacheguard.databases.replicas import is_replica
+from cacheguard.databases.vetting import REFUSAL_LIFE
 from cacheguard.dependencies import SlotNames
 from cacheguard.memo import Memo
 from cacheguard.reads.admission import Admission, admit

@@ -314,7 +314,7 @@ class CachedModel:
     ) -> list[Value]:
         """Run a SELECT on the primary, whose rows other callers may be given."""
         began = perf_counter()
-        rows = self.database.select(
+        rows = self.database.vetting.select(
             connections[self.alias], sql, params, tables, generations, self.viewpoint, self.slots
         )
         note_select(self.label, sql, params, perf_counter() - began, reason, footprint=footprint)

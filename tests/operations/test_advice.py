@@ -232,10 +232,10 @@ def test_changing_a_line_of_the_sites_own_saves_what_it_said(follow, word, befor
 def test_installing_missing_triggers_saves_what_it_said(follow, cacheguard, monkeypatch):
     def install():
         assert cacheguard("triggers", "--database", "default").status == 0
-        database()._refused.clear()  # as it is after a moment
+        database().vetting.forget_refusals()  # as it is after a moment
         audit()
 
-    monkeypatch.setattr("cacheguard.databases.database.REFUSAL_LIFE", 600)
+    monkeypatch.setattr("cacheguard.databases.vetting.REFUSAL_LIFE", 600)
     installation.uninstall(connection)
     database().needs_triggers = True
     audit()

@@ -52,7 +52,7 @@ def test_a_dropped_trigger_stops_the_table_and_migrate_mends_it(ddl, caplog, mon
     audit()
     assert outcome() == outcome() == (3, "no triggers")
     assert caplog.text.count("lacks working triggers. Run `manage.py cacheguard triggers`") == 1
-    assert list(database().problems(connection)) == ["app.Item"]
+    assert list(database().vetting.problems(connection)) == ["app.Item"]
     assert "(cacheguard.W002) Not cached in the database 'default': app.Item." in warnings()
     migrate()
     audit()
@@ -81,9 +81,9 @@ def test_a_table_that_was_swapped_in_gets_the_triggers_of_the_old_one(ddl):
         "ALTER TABLE fresh RENAME TO app_ticket",
         undo=["DROP TABLE app_ticket", "ALTER TABLE worn RENAME TO app_ticket"],
     )
-    assert list(database().problems(connection)) == ["app.Ticket"]
+    assert list(database().vetting.problems(connection)) == ["app.Ticket"]
     call_command("cacheguard", "triggers", stdout=StringIO())
-    assert (database().problems(connection), "worn" in triggered_tables()) == ({}, False)
+    assert (database().vetting.problems(connection), "worn" in triggered_tables()) == ({}, False)
 
 
 @pytest.mark.databases("sqlite")
@@ -117,7 +117,7 @@ def test_a_table_that_only_django_writes_loses_its_triggers_and_is_still_served(
 def test_triggers_for_other_scope_columns_do_not_count(ddl, monkeypatch):
     monkeypatch.delitem(registry().tables["app_item"].scope_columns, "shelf_id")
     layout_of.cache_clear()
-    assert list(database().problems(connection)) == ["app.Item"]
+    assert list(database().vetting.problems(connection)) == ["app.Item"]
     monkeypatch.undo()
     layout_of.cache_clear()
 
@@ -190,7 +190,7 @@ def test_flush_and_a_projects_own_test_database_get_no_triggers(ddl, monkeypatch
     call_command("flush", interactive=False, verbosity=0)
     monkeypatch.setattr("cacheguard.databases.migrating.tests.own", lambda _: True)
     migrate()
-    assert list(database().problems(connection)) == ["app.Item"]
+    assert list(database().vetting.problems(connection)) == ["app.Item"]
 
 
 @pytest.mark.once

@@ -264,7 +264,7 @@ def test_a_cascade_that_no_model_declares(ddl):
         "ON DELETE CASCADE ON UPDATE CASCADE",
         undo=["ALTER TABLE app_item DROP CONSTRAINT in_lot", "DROP TABLE lot", "DROP TABLE region"],
     )
-    assert bool(database().problems(connection)) == (connection.vendor == "mysql")
+    assert bool(database().vetting.problems(connection)) == (connection.vendor == "mysql")
     assert triggers.install(connection) == {}
     for sql, expected in [("UPDATE lot SET id = 11", 11), ("DELETE FROM region", None)]:
         audit()

@@ -10,8 +10,8 @@ from django.db.backends.signals import connection_created
 from django.db.models import Count
 
 from cacheguard.core.audit import LedgerError
-from cacheguard.databases import database as databases
 from cacheguard.databases import installation as triggers
+from cacheguard.databases import vetting
 from cacheguard.databases.base.connections import execute_untracked
 from cacheguard.reads.admission import admit
 from cacheguard.reads.routing import locate
@@ -323,7 +323,7 @@ def test_a_fill_returns_the_rows_of_any_select_in_one_statement(queryset, statem
     sql, params = queryset.query.sql_with_params()
     expected, admission = run(sql, params), admit("default", "default")
     with statements() as sent:
-        rows = database().select(
+        rows = database().vetting.select(
             connection,
             sql,
             params,
@@ -334,6 +334,22 @@ def test_a_fill_returns_the_rows_of_any_select_in_one_statement(queryset, statem
         )
     assert [tuple(row) for row in rows] == expected
     assert len(sent) == 1 + is_mysql() or connection.vendor == "sqlite"  # which has no round trips
+
+
+@postgresql
+@pytest.mark.psycopg3
+@pytest.mark.parametrize("comment", [" /* a */", " -- a", " /* a; b */"])
+def test_a_fills_check_is_a_second_statement_after_the_querys_comment(items, statements, comment):
+    def add_comment(execute, sql, *args):
+        return execute(sql + comment, *args)
+
+    Item.objects.filter(pk=1).invalidate()
+    with connection.execute_wrapper(add_comment), statements() as sent:
+        assert stock() == 10
+    (fill,) = [sql for sql in sent if "app_item" in sql]
+    assert fill.partition("\n; SELECT ")[0].endswith(comment)
+    assert ("LEFT JOIN (SELECT *" in fill) == (";" in comment)
+    assert cached(stock) == 10
 
 
 @pytest.mark.databases("mariadb")
@@ -348,7 +364,7 @@ def test_a_server_that_turns_read_only_is_taken_for_a_replica(ddl):
 def test_queries_that_are_only_shared_read_the_catalogue_once_in_each_period(items, statements, monkeypatch):
     rows = locate(Item, None, {})[0].primary
     with statements() as sent:
-        for now in (0.1, 0.2, 0.1 + databases.VETTING_LIFE):
-            monkeypatch.setattr(databases, "monotonic", lambda now=now: now)
+        for now in (0.1, 0.2, 0.1 + vetting.VETTING_LIFE):
+            monkeypatch.setattr(vetting, "monotonic", lambda now=now: now)
             assert len(rows.select(["1"], {})) == 1
     assert ["relrowsecurity" in sql for sql in sent] == [True, False, True]

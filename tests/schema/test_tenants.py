@@ -301,7 +301,7 @@ def test_a_tenant_that_is_not_served_pays_one_query_for_a_read_and_leaves_the_ot
     statements, monkeypatch
 ):
     """As one does that was cloned with its triggers."""
-    monkeypatch.setattr("cacheguard.databases.database.REFUSAL_LIFE", 600)
+    monkeypatch.setattr("cacheguard.databases.vetting.REFUSAL_LIFE", 600)
     outside("ALTER TABLE north.app_item ENABLE TRIGGER USER")
     audit()
     with as_tenant("north"):

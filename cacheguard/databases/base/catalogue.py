@@ -109,6 +109,10 @@ class Vendor:
     def session_sql(self, connection: Connection) -> str:
         raise NotImplementedError
 
+    def session_text(self, connection: Connection) -> str:
+        """Return `session_sql` as an expression, for a fill's check."""
+        return self.as_text(self.session_sql(connection))
+
     def session(self, connection: Connection, answer: str) -> SessionState:
         raise NotImplementedError
 

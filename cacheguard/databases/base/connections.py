@@ -84,9 +84,15 @@ def in_test_case(connection: Connection) -> bool:
 
 
 def select_rewritten(
-    connection: Connection, sql: str, params: Sequence[object], rewrite: Callable[[str], str], results: int
+    connection: Connection,
+    sql: str,
+    params: Sequence[object],
+    rewrite: Callable[[str, object], tuple[str, int]],
 ) -> list[list[Row]] | None:
-    """Run `rewrite(sql)` while the execute wrappers see `sql`, and return that many sets of rows.
+    """Run other SQL while the execute wrappers see `sql`, and return its sets of rows.
+
+    `rewrite` is given what the wrappers put after `sql`, and the driver's cursor. It returns the SQL to
+    run in place of both, and its number of results.
 
     Return None without running anything if a wrapper did more than add text around the statement.
     """
@@ -97,8 +103,9 @@ def select_rewritten(
         if same and ";" not in before:
             cursor = context["cursor"].cursor
             connection.validate_no_broken_transaction()
+            rewritten, results = rewrite(after, cursor)
             with connection.wrap_database_errors:
-                cursor.execute(before + rewrite(sql) + after, params)
+                cursor.execute(before + rewritten, params)
                 for _ in range(results):
                     if found:
                         cursor.nextset()

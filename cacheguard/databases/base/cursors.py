@@ -8,6 +8,7 @@ from django.db import DataError
 from django.db.backends.utils import CursorWrapper
 
 from cacheguard.databases.base.connections import Row
+from cacheguard.databases.base.driver import takes_several_statements
 
 Sql = tuple[str, Sequence[object]]
 
@@ -79,13 +80,7 @@ class Call:
         return hasattr(self._cursor.cursor, "mogrify")
 
     def takes_several_statements(self) -> bool:
-        """Only psycopg 3 keeps each one's result, and only with client-side binding outside a pipeline."""
-        cursor = self._cursor.cursor
-        return (
-            hasattr(cursor, "pgresult")
-            and self.binds_itself()
-            and not cursor.connection.pgconn.pipeline_status
-        )
+        return takes_several_statements(self._cursor.cursor)
 
     def next_result(self) -> None:
         self._cursor.cursor.nextset()

@@ -1,7 +1,7 @@
 """Getting between Django and the driver at the end of a transaction, for which there is no public API."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cacheguard.schema.types import Connection
 
@@ -35,6 +35,15 @@ def is_closed(connection: Connection) -> bool:
 
 def is_psycopg3(connection: Connection) -> bool:
     return hasattr(connection.connection, "pgconn")
+
+
+def takes_several_statements(cursor: Any) -> bool:
+    """Only psycopg 3 keeps each one's result, and only with client-side binding outside a pipeline."""
+    return (
+        hasattr(cursor, "pgresult")
+        and hasattr(cursor, "mogrify")
+        and not cursor.connection.pgconn.pipeline_status
+    )
 
 
 def has_djangos_time_zone(connection: Connection) -> bool:

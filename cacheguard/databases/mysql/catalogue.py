@@ -185,7 +185,7 @@ class MySQL(Vendor):
             return super().select_with(connection, sql, params, check)
         check = self.unabridged(connection, check).replace("%", "%%")
         found = select_rewritten(
-            connection, sql, params, lambda sql: f"BEGIN NOT ATOMIC {sql}; {check}; END", 2
+            connection, sql, params, lambda after, _: (f"BEGIN NOT ATOMIC {sql}; {check}; END{after}", 2)
         )
         return (found[0], found[1][0][0]) if found else None
 

@@ -9,6 +9,7 @@ from msgspec import json
 
 from cacheguard.databases.base.catalogue import Vendor, columns_by_table, complete_layouts, lowered
 from cacheguard.databases.base.connections import Row, execute_untracked, select_rewritten, succeeds
+from cacheguard.databases.base.driver import takes_several_statements
 from cacheguard.databases.base.metadata import RECORDS, Catalogue, Relation, Relations, SessionState, digest
 from cacheguard.databases.postgresql.function import LISTED, LISTED_WHOLE, LISTENING, TENANT
 from cacheguard.schema.types import Connection
@@ -30,7 +31,7 @@ _IS_APART = f"""{_IS_OTHER_SCHEMA} AND coalesce(
     WHERE tgrelid = c.oid AND starts_with(tgname, 'cacheguard_')),
   {_HAS_NAMESAKE})"""
 
-_SESSION = f"""SELECT json_build_array(
+_SESSION = f"""json_build_array(
 current_database(), extract(epoch FROM pg_postmaster_start_time())::text,
 CASE WHEN pg_is_in_recovery() THEN 'it is a standby' ELSE '' END, current_user,
 concat_ws(' ', current_setting('TimeZone'), current_setting('DateStyle'), current_setting('IntervalStyle')),
@@ -198,6 +199,9 @@ class PostgreSQL(Vendor):
         return self.ask(connection, "SELECT system_identifier FROM pg_control_system()")
 
     def session_sql(self, connection: Connection) -> str:
+        return f"SELECT {_SESSION}"
+
+    def session_text(self, connection: Connection) -> str:
         return _SESSION
 
     def session(self, connection: Connection, answer: str) -> SessionState:
@@ -283,10 +287,17 @@ class PostgreSQL(Vendor):
         self, connection: Connection, sql: str, params: Sequence[object], check: str
     ) -> tuple[list[Row], str] | None:
         check = check.replace("%", "%%")
-        found = select_rewritten(
-            connection, sql, params, lambda sql: _WITH_CHECK.format(sql=sql, check=check), 1
-        )
-        return ([row[:-2] for row in found[0] if row[-2]], found[0][0][-1]) if found else None
+
+        def rewrite(after: str, cursor: object) -> tuple[str, int]:
+            # Two statements in one string share a transaction, and take half as long to plan as the join.
+            if takes_several_statements(cursor) and ";" not in after:
+                return f"{sql}{after}\n; {check}", 2
+            return _WITH_CHECK.format(sql=sql, check=check) + after, 1
+
+        if (found := select_rewritten(connection, sql, params, rewrite)) is None:
+            return None
+        rows = found[0] if len(found) > 1 else [row[:-2] for row in found[0] if row[-2]]
+        return rows, found[-1][0][-1]
 
     def driver_isolation(self, connection: Connection) -> str:
         level = connection.connection.isolation_level
