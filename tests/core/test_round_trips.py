@@ -121,6 +121,17 @@ def test_a_row_is_in_memory_from_its_fill(shop):
     assert [shop.cost(shop.product, "1") for _ in range(2)] == [(2, 1), (0, 0)]
 
 
+def test_a_young_process_does_not_lose_all_its_rows_when_its_first_hold_ends(shop):
+    shop.product("1")
+    generation = runtime().local.entries[None, "products"]
+    generation.created -= 5
+    generation.expires -= 5
+    first_hold_ends = generation.expires
+    runtime().lease._born -= 5
+    assert shop.cost(shop.product, "2") == (2, 1)
+    assert runtime().local.entries[shop.products, "2"].expires > first_hold_ends + 20
+
+
 def test_a_missing_row_costs_two_trips_and_is_in_memory_from_its_second_read(shop):
     shop.products = replace(shop.products, absence=("rows",))
     assert [shop.cost(shop.product, "3") for _ in range(3)] == [(2, 1), (1, 0), (0, 0)]

@@ -18,6 +18,9 @@ HOLD_USED = 0.95
 # A held generation stamps other reads for this long, and is then read with them again. That extends its
 # hold, which bounds theirs, and brings the processes back to one value if Redis has evicted it.
 GENERATION_REUSE = 10.0
+# The reuse also ends after this share of a hold. Otherwise all that a young process reads, whose holds are
+# short but growing, would leave its memory together with the generation's first hold.
+REUSED_SHARE = 0.05
 
 
 class StampedReply(Struct):
@@ -88,9 +91,10 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[SlotRead]) -> list[St
     held: dict[str, tuple[str, float]] = {}
     for request in requests:
         if request.hold:
+            read_after = asked - min(GENERATION_REUSE, request.hold * (REUSED_SHARE / 1000))
             for name in request.generations:
                 entry = local.recall((None, name), asked)
-                if entry is not None and asked < entry.created + GENERATION_REUSE:
+                if entry is not None and entry.created > read_after:
                     held[name] = (entry.value, entry.expires)
                     request.known[name] = entry.value
     answers = []
