@@ -267,15 +267,13 @@ class _Served:
         for read in self._reads:
             plan = read.plan
             entry = self._recall(plan.key, admission)
-            # A result is held from its second read, and only a held one shows its intervals.
-            for _ in range(may_load * (2 if plan.instants else 1)):
-                if entry is None:
-                    served = answer(plan, admission, False, has_replica=True)  # so only the cache answers
-                    if served.is_stale or digest_of_rows(served.rows) != read.digest:
-                        return read
-                    entry = self._recall(plan.key, admission)
+            if entry is None and may_load:
+                served = answer(plan, admission, False, has_replica=True)  # so only the cache answers
+                if served.is_stale or digest_of_rows(served.rows) != read.digest:
+                    return read
+                entry = self._recall(plan.key, admission)
             if entry is None:
-                if plan.instants or not may_load:
+                if plan.instants or not may_load:  # only an answer in memory shows its intervals
                     return read
                 continue
             end = min(end, read.end_in(entry.value.conditions))

@@ -414,7 +414,7 @@ def test_a_log_that_changes_just_after_the_script_counts_as_a_gap(pk, client, fi
 
 
 @once
-@pytest.mark.parametrize(("quick", "share"), [(math.inf, lease.RENEW_LATER_AT), (0, lease.RENEW_AT)])
+@pytest.mark.parametrize(("quick", "share"), [(math.inf, lease.USED), (0, lease.RENEW_AT)])
 def test_only_a_slow_renewal_has_the_next_begin_early(pk, monkeypatch, quick, share):
     monkeypatch.setattr(lease, "QUICK", quick)
     runtime().lease.catch_up()

@@ -139,8 +139,8 @@ def test_a_missing_row_costs_two_trips_and_is_in_memory_from_its_second_read(sho
     assert shop.cost(shop.product, "3") == (2, 1)
 
 
-def test_a_listing_misses_in_one_select_and_is_remembered_from_its_second_read(shop):
-    assert [shop.cost(shop.page) for _ in range(3)] == [(2, 1), (1, 0), (0, 0)]
+def test_a_listing_misses_in_one_select_and_is_in_memory_from_its_fill(shop):
+    assert [shop.cost(shop.page) for _ in range(2)] == [(2, 1), (0, 0)]
     assert runtime().local.recall("all").value.values == PAGE
     runtime().invalidate(["column:0"])
     assert [shop.cost(shop.page) for _ in range(2)] == [(2, 1), (0, 0)]
@@ -201,6 +201,7 @@ def test_the_hits_of_a_remembered_answer_count_for_its_rows(shop):
 def test_a_write_between_two_steps_is_never_mixed_with_what_came_before(configure, local):
     shop = Shop(local=local)
     shop.page()
+    runtime().local.drop("all")
     with pytest.raises(Contended, match="concurrent write"):
         shop.page(between=lambda: shop.write("1", (7, "a"), "column:0"))
     assert runtime().local.recall("all") is None
@@ -316,11 +317,12 @@ def test_results_that_are_read_once_displace_none_that_was_read_again(configure,
     enrolled = client.zscore(quota, "v list:useful")
     shop.page("useful")
     wait_until(lambda: client.zscore(quota, "v list:useful") > enrolled, "the report")
+    version = runtime().local.version
     for number in range(30):
         shop.page(str(number))
     wait_until(lambda: len(client.keys("*:list:*")) == 5, "the evictions")
     assert client.exists(runtime().link.key("list:useful"))
-    assert not [key for key in runtime().local.entries if key in map(str, range(30))]
+    assert runtime().local.version == version  # they had no holders, so evicting them took no write
 
 
 @pytest.mark.parametrize("key", ["1", "3"], ids=["row", "sentinel"])

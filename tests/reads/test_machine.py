@@ -78,7 +78,12 @@ class Machine:
 
     def read(self, read):
         self.recent.append(read)
-        self.compare([read], times=4)
+        local = runtime().local
+        earlier = set(local.entries)
+        self.compare([read], times=2)
+        for key in set(local.entries) - earlier:  # so that Redis answers next, as it would another process
+            local.drop(key)
+        self.compare([read], times=2)
 
     def write(self, write):
         with suppress(DatabaseError, ObjectDoesNotExist), self.savepoint():

@@ -6,6 +6,7 @@ only until that lease ends.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 
@@ -20,11 +21,11 @@ from cacheguard.core.threads import Loop
 LENGTH = LEASE_LENGTH
 # A lease is counted from before it was asked for, and only this share is used: clocks drift.
 USED = 0.95
-# A hit after this share of the lease has it renewed in the background. In a busy process that takes about
-# 50 ms, since the thread waits 5 ms for the GIL after each system call.
+# Where a renewal takes less than this many seconds, the first hit after the lease has ended makes it. That
+# costs a busy process less than a thread would, which has to take the GIL after each system call.
+QUICK = 0.003
+# Elsewhere, a hit after this share of the lease has it renewed in the background, which can take 50 ms.
 RENEW_AT = 0.3
-# After a renewal that took less than this many seconds, the next can wait for this share.
-QUICK, RENEW_LATER_AT = 0.005, 0.6
 # How long a slot lists a holder. A young process gets less, since a job that exits leaves its name behind.
 FIRST_HOLD, LONGEST_HOLD = 15.0, 1800.0
 
@@ -40,6 +41,7 @@ class ProcessLease:
         self._seen: Position | None = None
         # When the latest lease was asked for.
         self._asked = 0.0
+        self._durations: deque[float] = deque(maxlen=16)
         self._born = self._lapsed = monotonic()
         self._renewing = threading.Lock()
         self._extending = threading.Lock()
@@ -73,7 +75,7 @@ class ProcessLease:
 
     def hold_length(self, now: float) -> int:
         """Return for how many milliseconds this process asks to be listed as a holder."""
-        return milliseconds(min(FIRST_HOLD + 4 * (now - self._born), LONGEST_HOLD))
+        return milliseconds(min(FIRST_HOLD + 20 * (now - self._born), LONGEST_HOLD))
 
     def renew(self, needed_until: float) -> None:
         """Renew the lease, unless another thread has made it last beyond `needed_until` meanwhile."""
@@ -86,7 +88,8 @@ class ProcessLease:
             self._note_missed(logged, asked - seen.time / 1000)
             self._drop_logged(logged)
             self._seen, self._asked = seen, asked
-            share = RENEW_LATER_AT if monotonic() - asked < QUICK else RENEW_AT
+            self._durations.append(monotonic() - asked)
+            share = USED if min(self._durations) < QUICK else RENEW_AT
             with self._extending:
                 if asked >= self._lapsed:
                     local.leased_until, local.renew_at = asked + LENGTH * USED, asked + LENGTH * share

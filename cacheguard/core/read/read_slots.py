@@ -20,7 +20,7 @@ HOLD_USED = 0.95
 GENERATION_REUSE = 10.0
 # The reuse also ends after this share of a hold. Otherwise all that a young process reads, whose holds are
 # short but growing, would leave its memory together with the generation's first hold.
-REUSED_SHARE = 0.05
+REUSED_SHARE = 0.01
 
 
 class StampedReply(Struct):

@@ -232,7 +232,6 @@ class Slots:
                     milliseconds(life),
                     proof,
                     position,
-                    part.source.is_result,
                     part.source.options,
                 )
             )

@@ -48,7 +48,7 @@ class Source:
     fleet_name: str = ""
     # Whether a thread other than the caller's can run the loader.
     background: bool = True
-    # Whether values count against the quota of results.
+    # Whether the values are results, which have a quota of their own and are never written.
     is_result: bool = False
     # What stands for a key in its slot's name, after the prefix. A key that may be secret has a digest.
     in_slot: Callable[[str], str] = str
@@ -58,7 +58,7 @@ class Source:
     options: Raw = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "options", _pack(self.variant, self.policy))
+        object.__setattr__(self, "options", _pack(self.variant, self.policy, self.is_result))
 
     def slot(self, key: str) -> str:
         """Return the name of a key's slot."""
@@ -82,7 +82,7 @@ class Source:
         return SENTINEL + (stamp + tail).encode()
 
 
-def _pack(variant: str, policy: Policy) -> Raw:
+def _pack(variant: str, policy: Policy, is_result: bool) -> Raw:
     expiries = (policy.expiry, policy.expiry_jitter, policy.missing_expiry, policy.missing_jitter)
     grace, missing_refresh_after = 0.0, policy.refresh_after
     if not policy.triggers:  # then only a reload shows what was written from outside
@@ -93,6 +93,7 @@ def _pack(variant: str, policy: Policy) -> Raw:
         policy.hot_after,
         policy.local_after,
         *map(milliseconds, (policy.wait, grace, policy.refresh_after, missing_refresh_after)),
+        is_result,
     )
     return Raw(msgpack.encode(options))
 

@@ -103,7 +103,7 @@ local function value(key)
   local least, spread = lifetime(policy, payload)
   local reads = policy[COLD_EXPIRY] > 0 and is_value(payload) and count(key) or nil
   if reads and reads >= policy[HOT_AFTER] then least, spread = policy[EXPIRY], policy[JITTER] end
-  local length = payload ~= '!' and hold(key, holder, hold_length(longest, least, due, deadline), policy, reads) or 0
+  local length = payload == '!' and 0 or hold_value(key, holder, hold_length(longest, least, due, deadline), policy, reads)
   if deadline == 0 then slide(key, least, spread) elseif length > 0 then cover(key, length) end
   if (mode == 'refresh' or (mode == 'fill' and due <= now)) and claim(key) == FILL then length = -1 end
   return fill, cap < 0 and '' or payload, length

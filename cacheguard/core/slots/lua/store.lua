@@ -5,7 +5,7 @@
 -- `life`, if not 0, is a hard deadline counted from the token's grant.
 -- Two replies for each key: the stored value's fill token or 0, and for how long the caller may hold it.
 local MAX_FIELDS, MAX_ENTRIES, MAX_EXAMINED = 8192, 200, 8
-local token, holder, longest, generations, life, proof, position, is_result, policy =
+local token, holder, longest, generations, life, proof, position, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
 local variant, stamp, slots = policy[VARIANT], identity .. table.concat(generations), #ARGV - 2
 
@@ -42,13 +42,9 @@ end
 local outcomes = {}
 for i = 1, slots do
   local fill, deadline = admit(KEYS[i], ARGV[2 + i])
-  -- What counts against a quota is held from its second read, so that a scan takes no room. A result that
-  -- replaces an outdated one has been read before.
-  local may_hold = is_value(ARGV[2 + i])
-    and not (is_result and not redis.call('HGET', KEYS[i], 'm' .. variant))
-  outcomes[i] = {may_hold, fill, deadline}
+  outcomes[i] = {fill, deadline}
   if fill and ARGV[2 + i] ~= '' then
-    outcomes[i][4], outcomes[i][5] = put(KEYS[i], policy, ARGV[2 + i], fill, deadline, stamp)
+    outcomes[i][3], outcomes[i][4] = put(KEYS[i], policy, ARGV[2 + i], fill, deadline, stamp)
   end
 end
 
@@ -72,7 +68,7 @@ end
 
 local replies = {}
 for i = 1, slots do
-  local key, payload, may_hold, fill, deadline, due, ttl = KEYS[i], ARGV[2 + i], unpack(outcomes[i], 1, 5)
+  local key, payload, fill, deadline, due, ttl = KEYS[i], ARGV[2 + i], unpack(outcomes[i], 1, 4)
   replies[2 * i - 1], replies[2 * i] = 0, 0
   if fill then
     if proof == 'token' then redis.call('HDEL', key, 't' .. variant) end
@@ -91,8 +87,9 @@ for i = 1, slots do
       ttl = life > 0 and life or ttl
       if alone then redis.call('PEXPIRE', key, ttl) else cover(key, ttl) end
       replies[2 * i - 1] = fill
-      if may_hold then
-        replies[2 * i] = hold(key, holder, hold_length(longest, lifetime(policy, payload), due, deadline), policy)
+      -- A sentinel is held from its second read, so that a scan for missing rows leaves no holders behind.
+      if is_value(payload) then
+        replies[2 * i] = hold_value(key, holder, hold_length(longest, lifetime(policy, payload), due, deadline), policy)
       end
     end
   end

@@ -1,6 +1,6 @@
 -- Storing and holding values. A policy is the array that `Source.options` packs.
 local VARIANT, EXPIRY, JITTER, MISSING_EXPIRY, MISSING_JITTER, COLD_EXPIRY = 1, 2, 3, 4, 5, 6
-local HOT_AFTER, HOLD_AFTER, WAIT, GRACE, REFRESH_AFTER, MISSING_REFRESH_AFTER = 7, 8, 9, 10, 11, 12
+local HOT_AFTER, HOLD_AFTER, WAIT, GRACE, REFRESH_AFTER, MISSING_REFRESH_AFTER, IS_RESULT = 7, 8, 9, 10, 11, 12, 13
 
 -- The least time for which Redis keeps a new value, and how much may be added at random.
 local function lifetime(policy, payload)
@@ -49,6 +49,11 @@ local function hold(key, holder, length, policy, reads)
   if fields <= MAX_FIELDS then return length end
   redis.call('HDEL', key, field)
   return 0
+end
+
+-- As `hold`, for a value. No writer knows of a result, which ends with its generations, so it lists nobody.
+local function hold_value(key, holder, length, policy, reads)
+  return policy[IS_RESULT] and math.max(math.floor(length), 0) or hold(key, holder, length, policy, reads)
 end
 
 -- How long a value may be held: not past its logical expiry or its deadline, and so briefly that the
