@@ -18,7 +18,7 @@ from cacheguard.core.slots.commands import BATCH_BYTES
 from cacheguard.core.slots.exercise import exercise
 from cacheguard.core.slots.log import LOG
 from cacheguard.core.slots.source import CodecError, Source
-from tests.core.support import get_acquainted
+from tests.core.support import get_acquainted, holders
 from tests.helpers import redis_trips, runtime
 from tools.servers import wait_until
 
@@ -130,6 +130,38 @@ def test_a_young_process_does_not_lose_all_its_rows_when_its_first_hold_ends(sho
     runtime().lease._born -= 5
     assert shop.cost(shop.product, "2") == (2, 1)
     assert runtime().local.entries[shop.products, "2"].expires > first_hold_ends + 20
+
+
+def test_a_generation_is_not_held_anew_by_each_read_without_a_lease(shop, client):
+    shop.product("1")
+    generation, name = runtime().local.entries[None, "products"], runtime().link.key("products")
+    generation.created += 60  # however slow the machine is
+    runtime().lease.lapse()
+    before = client.hgetall(name)
+    assert shop.cost(shop.product, "2") == (2, 1)
+    assert (runtime().local.entries[None, "products"], client.hgetall(name)) == (generation, before)
+    assert runtime().local.entries[shop.products, "2"].expires <= generation.expires
+
+
+@pytest.mark.parametrize("generation", ["replaced", "missing", "locked"])
+def test_a_held_generation_stamps_nothing_without_a_lease_unless_redis_still_has_it(shop, client, generation):
+    shop.product("1")
+    runtime().local.entries[None, "products"].created += 60
+    runtime().local.drop((shop.products, "1"))
+    runtime().lease.lapse()
+    shop.rows["product"]["1"], name = (7, "a"), runtime().link.key("products")
+    if generation == "replaced":
+        client.hset(name, "v", "another")
+    else:
+        client.delete(name)
+    if generation == "locked":
+        runtime().log.lock(["products"], "another")
+        with pytest.raises(Contended, match="write lock"):
+            shop.product("1")
+    else:
+        assert shop.product("1") == (7, "a")
+        assert runtime().local.entries[None, "products"].value == client.hget(name, "v").decode()
+        assert len(holders(client, name)) == 1
 
 
 def test_a_missing_row_costs_two_trips_and_is_in_memory_from_its_second_read(shop):

@@ -44,7 +44,10 @@ class Latency:
     def note_database(self, seconds: float) -> None:
         """Hear how long the database took to answer a query."""
         self._database.append((monotonic() - seconds, seconds))
-        self._set_limit()
+        if TIMES_THE_DATABASE * seconds <= self._timeout * LEAST_SHARE:
+            self.limit = self._timeout * LEAST_SHARE
+        else:
+            self._set_limit()
 
     def _set_limit(self) -> None:
         quickest = min((took for at, took in self._database.copy() if at >= self._since), default=math.inf)

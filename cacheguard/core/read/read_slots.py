@@ -8,7 +8,7 @@ from msgspec import Struct
 from cacheguard.core.audit import Audit
 from cacheguard.core.clock import monotonic
 from cacheguard.core.local.sizes import is_immutable, size_of, unshared
-from cacheguard.core.local.tier import LocalEntry
+from cacheguard.core.local.tier import LocalEntry, LocalTier
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.slots.commands import REFRESH_DUE, Reply, SlotRead, State
 from cacheguard.core.slots.source import Source, Value
@@ -88,27 +88,33 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[SlotRead]) -> list[St
         asked = monotonic()
     local, token = runtime.local, runtime.slots.new_token()
     version = local.version
-    held: dict[str, tuple[str, float]] = {}
-    for request in requests:
-        if request.hold:
-            read_after = asked - min(GENERATION_REUSE, request.hold * (REUSED_SHARE / 1000))
-            for name in request.generations:
-                entry = local.recall((None, name), asked)
-                if entry is not None and entry.created > read_after:
-                    held[name] = (entry.value, entry.expires)
-                    request.known[name] = entry.value
+    held = [_offer_generations(local, request, asked) if request.hold else {} for request in requests]
     answers = []
-    for request, reply in zip(requests, runtime.slots.read(requests, token), strict=True):
-        generations = {name: held[name] for name in request.known} if len(requests) > 1 else held
+    for request, own, reply in zip(requests, held, runtime.slots.read(requests, token), strict=True):
+        generations = {name: own[name] for name in request.known}
         for name, (value, length) in reply.generations.items():
-            if name not in request.known:
-                generations[name] = (value, expires := end_of_hold(asked, length))
-                if expires:
-                    local.keep(
-                        (None, name), LocalEntry(value, 0, frozenset((name,)), expires, audit), version
-                    )
+            if name in request.known:
+                continue
+            if request.unconfirmed.get(name) == value:
+                generations[name] = own[name]
+                continue
+            generations[name] = (value, expires := end_of_hold(asked, length))
+            if expires:
+                local.keep((None, name), LocalEntry(value, 0, frozenset((name,)), expires, audit), version)
         answers.append(StampedReply(request, reply, token, asked, version, generations))
     return answers
+
+
+def _offer_generations(local: LocalTier, request: SlotRead, now: float) -> dict[str, tuple[str, float]]:
+    """Add the generations that this process holds to the request. Return each one's value and expiry."""
+    held, read_after = {}, now - min(GENERATION_REUSE, request.hold * (REUSED_SHARE / 1000))
+    for name in request.generations:
+        entry = local.entries.get((None, name))
+        if entry is not None and entry.created > read_after and now < (expires := entry.expires):
+            held[name] = (entry.value, expires)
+            offered = request.known if local.recall((None, name), now) is entry else request.unconfirmed
+            offered[name] = entry.value
+    return held
 
 
 def keep(

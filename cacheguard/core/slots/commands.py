@@ -58,6 +58,8 @@ class SlotRead(Struct):
     ignored: Sequence[bytes] = ()
     # The values of the generations that the caller holds.
     known: dict[str, str] = {}
+    # The same, where Redis has to confirm them because the process lease has lapsed. That needs no new hold.
+    unconfirmed: dict[str, str] = {}
     # Who is to be listed, if not this process.
     holder: str = ""
     # Reads that count towards `local_after`, beside those that Redis has seen since the last write.
@@ -129,15 +131,18 @@ class Slots:
         source = request.source
         names: list[str] = []
         parts: list[str | int] = []
+        listed: dict[int, str] = {}
         for name in request.generations:
             if name in known:
                 parts.append(known[name])
             else:
                 names.append(name)
                 parts.append(len(names))
+                if name in request.unconfirmed:
+                    listed[len(names)] = request.unconfirmed[name]
         first, stamped = len(names) + 1, len(source.generations)
         names += map(source.slot, keys)
-        options = self._options(request, token, parts[:stamped], parts[stamped:], first, len(names))
+        options = self._options(request, token, parts[:stamped], parts[stamped:], listed, first, len(names))
         if with_log:
             names.append(LOG)
         return scripts.READ, names, (options,)
@@ -166,7 +171,7 @@ class Slots:
             name: request for request in requests for name in request.generations if name not in request.known
         }
         calls: list[Call] = [
-            (scripts.READ, [name], (self._options(request, token, [1], [], 2, 1),))
+            (scripts.READ, [name], (self._options(request, token, [1], [], {}, 2, 1),))
             for name, request in lacking.items()
         ]
         read = dict(zip(lacking, link.run_all(calls) if calls else (), strict=True))

@@ -1,12 +1,13 @@
 -- Read the slots of one source. A value counts only if it was stamped with all of its `generations`, and a
 -- sentinel only if it also names those of `absence`. Each generation is given as its value, or as the number
--- of its key. The values' keys are `first` to `last`. The log may follow them.
+-- of its key. By those numbers, `listed` has the values under which the caller is a holder already.
+-- The values' keys are `first` to `last`. The log may follow them.
 -- Three replies for each key: the fill token of its value, the value, and for how long the caller may hold it
 -- (-1: past its logical expiry, and the caller now holds the fill token); or a state, a detail of that state
 -- or 0, and 0. Then, if a fill token was granted, the log's position.
 -- `cap` is the size of the largest value to send: 0 for any, -1 for none. commands.py describes the modes.
 local FILL, FILLING, LOCKED, OVERRUN, ABSENT, FULL, LARGE, DORMANT = 1, 2, 3, 4, 5, 6, 7, 8
-local token, holder, longest, earned, mode, generations, absence, first, last, cap, ignored, draw, policy =
+local token, holder, longest, earned, mode, generations, absence, listed, first, last, cap, ignored, draw, policy =
   unpack(cmsgpack.unpack(ARGV[2]))
 local variant, wait = policy[VARIANT], policy[WAIT]
 policy[HOLD_AFTER] = policy[HOLD_AFTER] - earned
@@ -41,9 +42,10 @@ local function claim(key)
   return FILL
 end
 
-local function generation(key, is_wanted)
+local function generation(key, held, is_wanted)
   local fill, value, _, deadline = current(key, 'v', 'm', identity)
   if mode == 'look' then return fill or ABSENT, value or 0, 0 end
+  if fill and value == held then return fill, value, 0 end
   if not fill then
     local locks, live, doubtful = locks_of(key)
     for other in pairs(live and locks or {}) do
@@ -68,7 +70,7 @@ local function resolve(parts, separator, is_wanted)
   for at, part in ipairs(parts) do
     values[at] = part
     if type(part) == 'number' then
-      local fill, value, length = generation(KEYS[part], is_wanted)
+      local fill, value, length = generation(KEYS[part], listed[part], is_wanted)
       replies[3 * part - 2], replies[3 * part - 1], replies[3 * part] = fill, value, length
       if type(fill) == 'number' then return nil, fill end
       values[at] = value
