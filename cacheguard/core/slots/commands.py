@@ -1,4 +1,4 @@
-"""Reading and storing slots as Python calls. lua/shared.lua describes a slot."""
+"""Reading and storing slots as Python calls. lua/slot.lua describes a slot."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence

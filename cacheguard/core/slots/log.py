@@ -211,7 +211,8 @@ class InvalidationLog:
         """
         link, channel, known = self._link, self._tokens.channel, seen or Position(b"", 0, [])
         numbers = range(known.entry + 1, known.entry + 1 + known.news * (known.news in _FETCHED))
-        options = encode((channel, milliseconds(length), known.epoch.decode(), known.entry, len(numbers)))
+        place = known.epoch.decode(), known.entry, known.time
+        options = encode((channel, milliseconds(length), *place, len(numbers)))
         fetch = Request(key := link.key(LOG), ("HMGET", key, "epoch", *numbers)) if numbers else None
         calls: list[Call] = [(scripts.LEASE, _KEYS, [options])]
         if backup := next(filter(link.is_up, self._backup_slots()), ""):

@@ -1,13 +1,17 @@
 -- Set a process lease to `length`. KEYS are the log and the leases. Replies with the log's epoch and head,
 -- the time, and the entries after `seen`, or nil in their place if some are gone. It leaves out the first
 -- `fetched` of them, which the caller reads by itself.
-local process, length, known_epoch, seen, fetched = unpack(cmsgpack.unpack(ARGV[2]))
+local TIDY_EVERY = 10000
+local process, length, known_epoch, seen, seen_at, fetched = unpack(cmsgpack.unpack(ARGV[2]))
 -- A script that starts with a delete may go on writing when Redis is full.
-ask('ZREMRANGEBYSCORE', KEYS[2], 0, now - 1)
-redis.call('ZADD', KEYS[2], now + length, process)
-cover(KEYS[2], length + BRIEF)
+ask('ZREM', KEYS[2], '')
+local is_new = redis.call('ZADD', KEYS[2], now + length, process) == 1
 local epoch, head, tail = open_log(KEYS[1])
-redis.call('PEXPIRE', KEYS[1], LOG_LIFE)
+-- Renewals are the commonest call, so a process tidies up only at its first in each period.
+if is_new or math.floor(now / TIDY_EVERY) ~= math.floor(seen_at / TIDY_EVERY) then
+  redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, now - 1)
+  for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, LOG_LIFE) end
+end
 if epoch ~= known_epoch or seen < tail or seen > head then return {epoch, head, now, false} end
 local entries = {}
 for first = seen + fetched + 1, head, 1000 do

@@ -6,7 +6,7 @@
 --               the process is followed by the time and the request, each on a line of its own.
 --               "-": these slots were unlocked, which matters only to store.lua.
 --   l<bucket>   see late.lua
--- It expires when no process has renewed its lease for LOG_LIFE.
+-- It expires about LOG_LIFE after the last renewal of a lease.
 -- Beside it, a sorted set has the deadline of each process lease.
 local LOG_BYTES, ENTRY_BYTES, LOG_LIFE = 1048576, 64, 7200000
 

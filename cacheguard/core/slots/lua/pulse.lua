@@ -10,8 +10,11 @@ local process, audits, period, number, reads, counts, ranking_seen, pins_due = u
 ask('HDEL', fleet, '')
 redis.pcall('PUBLISH', process, 'alive')
 
-local known = redis.call('HGET', fleet, 'identity')
-if known ~= identity then redis.call('HSET', fleet, 'identity', identity, 'replaced', known and now or 0) end
+local known, replaced, ranked = unpack(redis.call('HMGET', fleet, 'identity', 'replaced', 'ranked'))
+if known ~= identity then
+  replaced = known and now or 0
+  redis.call('HSET', fleet, 'identity', identity, 'replaced', replaced)
+end
 
 local function holder(role) return string.match(redis.call('HGET', fleet, role) or '', '^(%d+) (.*)$') end
 
@@ -80,7 +83,7 @@ local function rank()
   return cmsgpack.pack(ranking)
 end
 
-local ranked = tonumber(redis.call('HGET', fleet, 'ranked')) or 0
+ranked = tonumber(ranked) or 0
 if math.abs(now - ranked) >= RANK_EVERY then
   ranked = now
   redis.call('HSET', fleet, 'ranked', now, 'ranking', rank())
@@ -92,6 +95,6 @@ local tends = pins_due and take('tender', 1000, false) or 0
 
 redis.call('PEXPIRE', fleet, 2 * DAY)
 return {
-  now, tonumber(redis.call('HGET', fleet, 'replaced')), audited,
+  now, tonumber(replaced), audited,
   ranked, ranked ~= ranking_seen and redis.call('HGET', fleet, 'ranking'), pins, tends,
 }
