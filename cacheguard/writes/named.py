@@ -105,7 +105,8 @@ class NamedWrites(Transactions):
                 raise
             if has_written:
                 self.write_set.is_tentative = False
-                self._add([change])
+                if not is_alone:
+                    self._add([change])
                 self.write_set.keep(execution.returned)
                 prediction.on_success()
 

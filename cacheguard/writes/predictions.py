@@ -29,10 +29,13 @@ _UPDATING = ("_update", "filter", "using")
 _PLAIN = {type(None), *FLAT_TYPES.values()}
 
 
-class _Field(NamedTuple):
-    column: str
-    kind: type
-    value_type: type | None
+class _Fields(NamedTuple):
+    """A model's concrete fields, in order. `classes` has each of their classes once."""
+
+    names: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    value_types: tuple[type | None, ...] = ()
+    classes: frozenset[type] = frozenset()
 
 
 class _CaughtUp(Exception):
@@ -59,8 +62,7 @@ def save_protected(
         held.update(saved)
         is_refused = False
 
-    columns = [each.column for each in _fields_of(type(instance)).values()]
-    before = dict(zip(columns, read.values, strict=True))
+    before = dict(zip(_fields_of(type(instance)).columns, read.values, strict=True))
     tracker.prediction = Prediction(before, check, lambda: set_reads(instance, ()))
     try:
         return save()
@@ -84,38 +86,42 @@ def _predictable_read(instance: Model, connection: Connection) -> Read | None:
     if (
         connection.connection is None
         or others
-        or read.names != tuple(fields)
+        or read.names != fields.names
         or read.place != (connection.alias, "")
         or instance._state.adding
         or process.current().has_tenants
         or pre_save.has_listeners(model)
-        or not foreign_methods(model).isdisjoint((*_SAVING, *fields))
+        or not foreign_methods(model).isdisjoint((*_SAVING, *fields.names))
         or not held.keys().isdisjoint(_SAVING)
         or type(model._base_manager) is not Manager
         or not foreign_methods(QuerySet).isdisjoint(_UPDATING)
     ):
         return None
-    for (name, field), served in zip(fields.items(), read.values, strict=True):
+    if not all(map(is_stock, fields.classes)):
+        return None
+    for name, expected, served in zip(fields.names, fields.value_types, read.values, strict=True):
         value = held.get(name, ...)
-        is_plain = type(value) in _PLAIN or isinstance(value, Choices)
-        if not (is_plain and is_stock(field.kind) and _is_unaltered(served, field)):
+        if not (type(value) in _PLAIN or isinstance(value, Choices)):
+            return None
+        # Writing the served value back has to leave the column as it is. Its type may not be the model's.
+        if served is not None and (type(served) is not expected or _is_naive(served)):
             return None
     return read
 
 
-def _is_unaltered(served: object, field: _Field) -> bool:
-    """Return whether writing this value back leaves the column as it is. Its type may not be the model's."""
-    is_naive = type(served) is datetime and served.tzinfo is None
-    return served is None or (type(served) is field.value_type and not is_naive)
+def _is_naive(value: object) -> bool:
+    return type(value) is datetime and value.tzinfo is None
 
 
 @lru_cache(1024)
-def _fields_of(model: ModelClass) -> dict[str, _Field]:
-    """Return them by attname, or none for a model whose saves can't be predicted."""
+def _fields_of(model: ModelClass) -> _Fields:
+    """Return none for a model whose saves can't be predicted."""
     meta = (model._meta.concrete_model or model)._meta
-    types = {each: FLAT_TYPES.get(innermost(each).get_internal_type()) for each in meta.concrete_fields}
+    fields = meta.concrete_fields
+    types = tuple(FLAT_TYPES.get(innermost(each).get_internal_type()) for each in fields)
     # A deferred constraint could wait at COMMIT, past the statement's time limit.
     is_deferred = any(getattr(each, "deferrable", None) for each in meta.constraints)
-    if meta.parents or is_deferred or None in types.values():
-        return {}
-    return {each.attname: _Field(str(each.column), type(each), kind) for each, kind in types.items()}
+    if meta.parents or is_deferred or None in types:
+        return _Fields()
+    names, columns = tuple(each.attname for each in fields), tuple(str(each.column) for each in fields)
+    return _Fields(names, columns, types, frozenset(map(type, fields)))
