@@ -40,8 +40,8 @@ class DeafReader(Scenario):
                 fleet.writers[0].change(POPULAR)
 
 
-def _hear_nothing(_: object, connection: Any) -> None:
-    connection.read_response()
+def _hear_nothing(*_: object) -> None:
+    """Stands in for the listener's handling of a message."""
 
 
 class LostMessages(Calm):

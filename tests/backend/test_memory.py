@@ -51,7 +51,7 @@ def become_holder(params, is_deaf):
     listener.loop.start()
     wait_until(lambda: listener.is_subscribed, "the subscription")
     if is_deaf:
-        listener._hear = lambda connection: connection.read_response()
+        listener._hear = lambda *_: None
 
 
 def hold_key():

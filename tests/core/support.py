@@ -79,7 +79,7 @@ def deafen():
     """From now on this process misses every message, and can't tell."""
     listener = runtime().listener
     subscribe()
-    listener.expect_message, listener._hear = lambda: None, lambda connection: connection.read_response()
+    listener.expect_message, listener._hear = lambda: None, lambda *_: None
 
 
 def audit():

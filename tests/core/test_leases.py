@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 from django.db import connection
+from redis import Connection
+from redis import TimeoutError as RedisTimeout
 
 from cacheguard.core.clock import monotonic
 from cacheguard.core.local import lease, listener
@@ -68,6 +70,34 @@ def test_a_write_in_another_process_ends_the_copy_in_memory(peer, pk, write):
         hold(pk)
         writer.call(write, pk, value)
         assert stock(pk) == value
+
+
+@once
+def test_a_listener_keeps_its_subscription_through_silence(pk, client):
+    hold(pk)
+    subscribe()
+    silences, read = [], Connection.read_response
+
+    def listeners():
+        return {each["id"] for each in client.client_list("pubsub")}
+
+    def note_silence(*args, **kwargs):
+        try:
+            return read(*args, **kwargs)
+        except RedisTimeout:
+            silences.append(None)
+            raise
+
+    before = listeners()
+    with (
+        runtime().heartbeat._beating,
+        mock.patch.object(Connection, "read_response", note_silence),
+    ):
+        wait_until(lambda: len(silences) >= 2, "the listener to time out")
+    assert listeners() == before
+    rings = runtime().fill_notifier.rings
+    client.publish(runtime().tokens.channel, "filled")
+    wait_until(lambda: runtime().fill_notifier.rings > rings, "the message")
 
 
 @once
@@ -268,7 +298,7 @@ def test_a_listener_that_hears_nothing_subscribes_again(pk, client):
     hold(pk)
     subscribe()
     first = subscribers()
-    with mock.patch.object(runtime().listener, "_hear", lambda connection: connection.read_response()):
+    with mock.patch.object(runtime().listener, "_hear"):
         wait_until(lambda: subscribers() - first, "a new subscription")
 
 
@@ -411,6 +441,29 @@ def test_a_log_that_changes_just_after_the_script_counts_as_a_gap(pk, client, fi
 
     with runtime().heartbeat._beating, mock.patch.object(link, "send", with_a_change_between):
         assert log.renew(0.1, seen._replace(news=10))[1] is None
+
+
+@once
+def test_only_the_first_renewal_in_a_period_tidies_up(pk, client):
+    log, keys = runtime().log, [runtime().link.key(name) for name in (LOG, f"{LOG}:leases")]
+
+    def renew(seen):
+        """Return whether each chore was done, and whether a new period had begun."""
+        client.zadd(keys[1], {"gone": 1})
+        for key in keys:
+            client.expire(key, 100)
+        latest, _ = log.renew(60, seen)
+        done = {client.zscore(keys[1], "gone") is None, *(client.ttl(key) > 100 for key in keys)}
+        return done, latest.time // 10_000 != seen.time // 10_000
+
+    with runtime().lease._renewing:
+        seen, _ = log.renew(60, None)
+        done, is_new_period = renew(seen)
+        assert done == {is_new_period}
+        assert renew(seen._replace(time=seen.time - 10_000))[0] == {True}
+        client.delete(keys[1])
+        log.renew(0.1, seen)
+        assert client.ttl(keys[1]) > 100
 
 
 @once

@@ -112,9 +112,9 @@ class Node:
         # No slot is read here before this time.
         self.serves_from = 0.0
 
-    def connect(self) -> Any:
+    def connect(self, **options: object) -> Any:
         """Open a connection that is the caller's own."""
-        connection = self._connection_class(**self._options, parser_class=_Parser)
+        connection = self._connection_class(**self._options | options, parser_class=_Parser)
         _connections.add(connection)
         connection.connect()
         return connection

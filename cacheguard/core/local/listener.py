@@ -2,9 +2,10 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+import redis
 from msgspec.msgpack import Decoder
 from redis.connection import AbstractConnection
 from redis.exceptions import NoPermissionError
@@ -17,6 +18,8 @@ from cacheguard.core.slots.log import InvalidationLog, Wakeup
 from cacheguard.core.threads import FillNotifier, Loop, logger
 
 BATCH = 500
+# After this many seconds without a message, the listener looks whether it should go on.
+QUIET = 0.5
 # An acknowledgement can come before its writer waits for it, or after. This many are kept.
 MAX_ACKNOWLEDGED = 4096
 # A holder is told that it was late if it has kept a writer waiting for this many seconds, and never answered.
@@ -26,6 +29,17 @@ LATE = 0.05
 MAX_LATE, REST = 4, 30.0
 
 _decode_drop = Decoder(tuple[str, str, list[str]]).decode
+
+Reply = list[bytes | int]
+
+
+def _with_waiting(first: Reply, connection: AbstractConnection) -> Iterator[Reply]:
+    """Yield a message, and then those that have piled up behind it."""
+    yield first
+    for _ in range(BATCH):
+        if not connection.can_read(0):
+            return
+        yield connection.read_response()
 
 
 class Listener:
@@ -72,13 +86,14 @@ class Listener:
 
     def _subscribe(self) -> None:
         channel = self._channel.encode()
-        connection = self._link.topology.node_for(channel).connect()
+        connection = self._link.topology.node_for(channel).connect(socket_timeout=QUIET)
         try:
             self._unanswered = 0
             connection.send_command("SUBSCRIBE", channel)
             while not self.loop.stopped and self._unanswered <= 3:
-                if connection.can_read(0.5):
-                    self._hear(connection)
+                # Each system call can cost a wait for the GIL, and `can_read` would make three more.
+                with suppress(redis.TimeoutError):
+                    self._hear(connection.read_response(disconnect_on_error=False), connection)
         except NoPermissionError:
             logger.warning(
                 "The Redis ACL forbids the channels %sto:*, so no row is kept in memory.", self._link.prefix
@@ -87,11 +102,10 @@ class Listener:
         finally:
             connection.disconnect()
 
-    def _hear(self, connection: AbstractConnection) -> None:
+    def _hear(self, first: Reply, connection: AbstractConnection) -> None:
         requests: list[tuple[str, str]] = []
         was_late = False
-        for _ in range(BATCH):
-            *_, message = connection.read_response()
+        for *_, message in _with_waiting(first, connection):
             verb, _, body = message.partition(b" ") if isinstance(message, bytes) else (b"", b"", b"")
             if verb == b"filled":
                 self._fill_notifier.ring()
@@ -104,8 +118,6 @@ class Listener:
                 self._local.revoke(names := self._log.names_of(keys))
                 self._local.missed.cancel(request, names)
                 requests.append((writer, request))
-            if not connection.can_read(0):
-                break
         self._unanswered, self.is_subscribed = 0, True
         self._note_lateness(was_late, was_woken=bool(requests))
         if requests:
