@@ -20,7 +20,7 @@ from cacheguard.computed.blocks import Store, store
 from cacheguard.computed.calls import MAX_SELECTS
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.checks import PAGES
-from cacheguard.computed.fragments import ComputedNode
+from cacheguard.computed.fragments.tag import ComputedNode
 from cacheguard.computed.pages import _why_not
 from cacheguard.computed.trace import Trace, running
 from cacheguard.core.trace import tracing

@@ -17,8 +17,9 @@ from django.core.signing import b62_decode
 from django.db.backends.utils import CursorWrapper
 from django.template.context import BaseContext
 
-from cacheguard.computed import fragments, reads
+from cacheguard.computed import reads
 from cacheguard.computed.causes import Cause
+from cacheguard.computed.fragments.context import flattened
 from cacheguard.computed.reads import ABSENT
 from cacheguard.computed.trace import Trace, running, under
 from cacheguard.databases.base.cursors import FetchedCursor
@@ -83,7 +84,7 @@ def connect(original: Method, *args: Any, **kwargs: Any) -> Any:
 
 
 def flatten(original: Method, context: BaseContext, /, *args: Any, **kwargs: Any) -> Any:
-    watched = None if args or kwargs or running() is None else fragments.flattened(context)
+    watched = None if args or kwargs or running() is None else flattened(context)
     return original(context, *args, **kwargs) if watched is None else watched
 
 

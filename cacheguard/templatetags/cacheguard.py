@@ -1,6 +1,6 @@
 from django import template
 
-from cacheguard.computed.fragments import parse
+from cacheguard.computed.fragments.tag import parse
 
 register = template.Library()
 register.tag("computed", parse)
