@@ -1,7 +1,7 @@
 """A block is one view, template fragment or function. The store is what one process knows of them all."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,8 +24,11 @@ from cacheguard.reasons import in_words
 OFF_FOR = 300
 # One hit in so many runs anyway. A slow block gets more, so that the samples add about this much to a hit.
 FEWEST_HITS, MOST_HITS, SAMPLE_SECONDS = 100, 5000, 20e-6
-# After so many runs in a row that could not be kept, a fragment is traced only once in so many calls.
-MAX_REFUSALS, RETRY_EVERY = 50, 20
+# A block's credit is the seconds by which keying and tracing may yet exceed what its hits save. One call
+# takes no more than MOST_LOST from it, since a pause of the whole process is no cost of the block's.
+FIRST_CREDIT, MOST_CREDIT, MOST_LOST = 0.25, 2.0, 0.025
+# A fragment without credit runs as if it had no tag, and earns this share of that time for another try.
+RETRY_SHARE = 0.03
 # How many different culprits and lines are counted for one block.
 MAX_CAUSES = 20
 MAX_BLOCKS, MAX_PROVEN_READS = 5000, 50_000
@@ -34,7 +37,8 @@ MAX_BLOCKS, MAX_PROVEN_READS = 5000, 50_000
 class Block:
     """Counts its hits and runs, and can be turned off.
 
-    Its events in `core.stats` are "hit", "saved" (in microseconds) and "run:<cause>|<culprit>|<line>".
+    Its events in `core.stats` are "hit", "run:<cause>|<culprit>|<line>", and the microseconds that calls
+    have "saved" or "lost" against running without it.
     """
 
     def __init__(self, runtime: Runtime, label: str) -> None:
@@ -42,8 +46,10 @@ class Block:
         self._runtime = runtime
         self.label = label.replace(" ", "_")
         self._off_until = 0.0
-        self._hits = self._refusals = 0
-        self._refusal: Why | None = None
+        self._hits = 0
+        self.credit = FIRST_CREDIT
+        # Why the last traced run could not be kept, if it could not.
+        self.refusal: Why | None = None
         self._causes: set[Why] = set()
         self._last_state: State | None = None
 
@@ -53,17 +59,20 @@ class Block:
     def turn_off(self) -> None:
         self._off_until = monotonic() + OFF_FOR
 
-    def note_outcome(self, refusal: Why | None) -> None:
-        """Hear why a traced run could not be kept, or None if it could."""
-        self._refusal, self._refusals = refusal, self._refusals + 1 if refusal else 0
+    def gain(self, seconds: float) -> None:
+        """Hear how much sooner a call ended than it would have as plain code. A loss is negative."""
+        seconds = max(seconds, -MOST_LOST)
+        self.credit = min(self.credit + seconds, MOST_CREDIT)
+        self._runtime.stats.counts[self.label, "saved" if seconds > 0 else "lost"] += int(abs(seconds) * 1e6)
 
-    def skips_trace(self) -> bool:
-        """Return whether to run as if it were no block, since a trace can double a fragment's time."""
-        if self._refusal is None or self._refusals < MAX_REFUSALS or not self._refusals % RETRY_EVERY:
-            return False
-        self._refusals += 1
-        self.ran(self._refusal)
-        return True
+    def run_plainly(self, run: Callable[[], str]) -> str:
+        """Run a fragment that has no credit."""
+        self.ran(self.refusal or Why(Cause.NO_GAIN))
+        began = monotonic()
+        try:
+            return run()
+        finally:
+            self.credit += RETRY_SHARE * (monotonic() - began)
 
     def is_due_for_sample(self, seconds: float) -> bool:
         self._hits += 1
@@ -79,12 +88,10 @@ class Block:
         return Why(Cause.SURROUNDINGS, first_of(others)) if others else Why(Cause.FIRST_RUN)
 
     def hit(self, saved: float) -> None:
-        counts, saved = self._runtime.stats.counts, max(saved, 0)
-        counts[self.label, "hit"] += 1
-        self._refusals = 0
-        counts[self.label, "saved"] += int(saved * 1e6)
+        self._runtime.stats.counts[self.label, "hit"] += 1
+        self.gain(saved)
         if listeners.get():
-            self._tell(Read("", "", "reused", f"saved {saved * 1000:.1f} ms", caller=caller()))
+            self._tell(Read("", "", "reused", f"saved {max(saved, 0) * 1000:.1f} ms", caller=caller()))
 
     def ran(self, why: Why) -> None:
         if len(self._causes) < MAX_CAUSES:

@@ -103,6 +103,10 @@ class Call(ABC):
 
     def __init__(self, store: Store, key: Hashable, timeout: float | None = None) -> None:
         self.store, self.inputs = store, {}
+        self.began = monotonic()
+        # The seconds that went into looking for output, and into keying inputs during the run. Of both,
+        # `evaluating` went into lazy inputs, which the plain code would have loaded too.
+        self._looking = self.keying = self.evaluating = 0.0
         self._timeout = store.project.computed_timeout if timeout is None else timeout
         self._state: State = {} if self.sets_surroundings else store.surroundings.now(evaluates=True)
         self._key = (store, key, *self._state.items())
@@ -218,7 +222,7 @@ class Call(ABC):
         else:
             if parent is not None:
                 parent.include(trace)
-            entry.block.hit(entry.seconds - (monotonic() - started))
+            entry.block.hit(entry.seconds - (monotonic() - self.began - self.evaluating))
             return True
         return False
 
@@ -229,6 +233,7 @@ class Call(ABC):
     def _join(self) -> Future[None] | None:
         """Return another caller's run that is worth waiting for, or else announce our own."""
         key, runs = self._run_key, self.store.runs
+        self._looking = self._looking or monotonic() - self.began
         if key is None or key in _leading.get():
             return None
         with self.store.lock:
@@ -249,7 +254,7 @@ class Call(ABC):
             raise
         finally:
             _leading.reset(leading)
-            self._seconds = monotonic() - trace.started
+            self._seconds = monotonic() - trace.started - self.keying
 
     # After the run
 
@@ -264,7 +269,7 @@ class Call(ABC):
                 self._run.set_result(None)
 
     def _finish(self, result: Any) -> None:
-        trace, store, block = self.trace, self.store, self.block()
+        trace, store, block, ended = self.trace, self.store, self.block(), monotonic()
         output = self.output_of(result) if trace.why_not is None else None
         sets = self._set_by_run() if trace.why_not is None else set()
         if trace.is_recording:
@@ -285,8 +290,8 @@ class Call(ABC):
         if why.cause == Cause.FIRST_RUN and not self.sets_surroundings:
             why = block.first_run_in(self._state)
         block.ran(trace.why_not or why)
-        block.note_outcome(trace.why_not)
-        trace.rows = []
+        block.refusal, trace.rows = trace.why_not, []
+        block.gain(self.evaluating - self._looking - self.keying - (monotonic() - ended))
 
     def _set_by_run(self) -> set[str]:
         """Return the surroundings that the run has given new values. One that it cleared may be an input."""

@@ -16,6 +16,7 @@ class Cause(StrEnum):
     SURROUNDINGS = "thread's state differs"
     OTHER_READS = "reads differ between runs"
     DIFFERS = "output differs between runs"
+    NO_GAIN = "costs more than it saves"
     # What the block did. No block around it is kept either.
     WRITE = "write"
     LOCK = "lock"

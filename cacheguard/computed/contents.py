@@ -26,6 +26,7 @@ from django.http import HttpRequest
 from django.template import Template
 from django.utils.functional import LazyObject, Promise, empty
 
+from cacheguard.core.clock import monotonic
 from cacheguard.recipes.state import RECIPE, VALUES, state_of
 
 # The repr() of each of these tells it from every other value.
@@ -77,9 +78,14 @@ class Contents:
     Lazy objects are evaluated. A queryset counts by its SQL, and by its rows if it has fetched them.
     """
 
-    def __init__(self, value: object, is_result: bool = False) -> None:
-        """Raise `Unkeyable` if a part is hidden from us. A result may hold no queryset that is still lazy."""
-        self._is_result = is_result
+    def __init__(self, value: object, is_result: bool = False, evaluates: bool = True) -> None:
+        """Raise `Unkeyable` if a part is hidden from us. A result may hold no queryset that is still lazy.
+
+        Without `evaluates`, lazy objects and queries are left alone, so equal digests are only a guess.
+        """
+        self._is_result, self._evaluates = is_result, evaluates
+        # The seconds that lazy objects took to load.
+        self.evaluating = 0.0
         self._parts: list[object] = []
         # By id(). Each object is kept here, so that no other takes its id.
         self._seen: dict[int, tuple[int, object]] = {}
@@ -141,9 +147,11 @@ class Contents:
             self._add_all(("def", serial(value.__code__)), (value.__defaults__, value.__kwdefaults__, *cells))
 
     def _add_lazy(self, value: Any) -> None:
-        if value._wrapped is empty:
+        if value._wrapped is empty and self._evaluates:
+            began = monotonic()
             value._setup()
-        self._add(value._wrapped)
+            self.evaluating += monotonic() - began
+        self._add(None if value._wrapped is empty else value._wrapped)
 
     def _add_promise(self, value: Any) -> None:
         self._add_all("promise", value.__reduce__()[1])
@@ -162,7 +170,8 @@ class Contents:
             return
         if not self._is_result:
             state = {name: each for name, each in vars(value).items() if name != "_query"}
-            self._add_all((serial(type(value)), *state), (*state.values(), *_query_of(value)))
+            query = _query_of(value) if self._evaluates else ()
+            self._add_all((serial(type(value)), *state), (*state.values(), *query))
         elif value._result_cache is None:
             raise Unkeyable("a lazy queryset")
         else:

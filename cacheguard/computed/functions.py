@@ -49,12 +49,12 @@ class _Function:
     def call(self, store: Store, args: tuple[object, ...], kwargs: dict[str, object]) -> "_Call | None":
         """Return None if the arguments can't be keyed."""
         given: object = args, kwargs
-        has_request = False
+        has_request, began = False, monotonic()
         if self.stand_ins:
             given, bound = self.arguments(args, kwargs), self.signature.bind(*args, **kwargs).arguments
             has_request = any(holds_request(bound.get(name)) for name in self.stand_ins)
         try:
-            return _Call(self, store, Contents(given), has_request)
+            return _Call(self, store, Contents(given), has_request, began)
         except Unkeyable as error:
             why = Why(Cause.UNKEYABLE, f"{self._culprit(args, kwargs)} ({error})")
             store.block("function", self.name).ran(why)
@@ -70,11 +70,12 @@ class _Function:
 
 
 class _Call(Call):
-    def __init__(self, function: _Function, store: Store, arguments: Contents, has_request: bool) -> None:
+    def __init__(
+        self, function: _Function, store: Store, arguments: Contents, has_request: bool, began: float
+    ) -> None:
         super().__init__(store, (serial(function), arguments.digest), function.timeout)
         self._function, self._arguments = function, arguments
-        self._began = monotonic()
-        self.has_stand_ins = has_request
+        self.has_stand_ins, self.began, self.evaluating = has_request, began, arguments.evaluating
 
     def block(self) -> Block:
         return self.store.block("function", self._function.name)
@@ -100,7 +101,7 @@ class _Call(Call):
         for instance in instances:  # a save() must not undo what was committed before this call
             reads = staleness.reads_of(instance)
             staleness.set_reads(
-                instance, [each._replace(stamp=(self._began, *each.stamp[1:])) for each in reads]
+                instance, [each._replace(stamp=(self.began, *each.stamp[1:])) for each in reads]
             )
         return result
 

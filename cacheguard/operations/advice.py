@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import time
 from typing import Any
 
+from cacheguard.computed.blocks import FIRST_CREDIT
 from cacheguard.computed.causes import Cause
 from cacheguard.core.runtime import Runtime
 from cacheguard.operations import fleet
@@ -37,6 +38,8 @@ LIMIT, MAX_LISTED = 4, 50
 PLACES_SHOWN = 3
 # Fewer in an hour say nothing of what guarding a model is worth.
 FEWEST_COMMITS = 10
+# A template that would save less of its views' time is not worth a tag.
+LEAST_SHARE = 0.03
 # A block that ran for one of these reasons has nothing wrong with it.
 _PASSING = (Cause.FIRST_RUN, Cause.SECOND_RUN, Cause.CHANGED, Cause.EXPIRED, Cause.SAMPLE, Cause.UNCACHED)
 
@@ -96,7 +99,7 @@ class Advice:
     def costs(self) -> dict[str, list[Cost]]:
         """Return the lists that go with the changes, by their titles."""
         return {
-            "Templates whose output repeats, with the most that {% computed %} could save": self.templates,
+            "Templates that might gain from {% computed %}, with an estimate": self.templates,
             "Output that can't be reused": self.blocks,
             "Queries that cost the database most": self.queries,
             "Writes that made results load again": self.writes,
@@ -116,8 +119,10 @@ def advise(runtime: Runtime) -> Advice:
     summary += f", and the cache {hits.total():,}."
     if outage := shapes.pop(OUTAGE, None):
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
-    savings = [*_forecasts({**shapes, **pages}), *_unguardings(commits, shapes, hits)]
-    blocks = _costliest([*_unreusable_pages(pages), *_unreused_blocks(runtime)])
+    history = fleet.history(runtime, minutes=60, step=step, blocks=True)
+    computed = {label.replace(":", " ", 1): fleet.total(buckets) for label, buckets in history.items()}
+    savings = [*_forecasts({**shapes, **pages}), *_unguardings(commits, shapes, hits), *_losses(computed)]
+    blocks = _costliest([*_unreusable_pages(pages), *_unreused_blocks(computed)])
     return Advice(
         summary,
         spent[CALLS],
@@ -146,7 +151,7 @@ def _shares(counts: Counter[str], prefix: str) -> Iterator[tuple[str, float]]:
 
 
 def _most(places: Counter[str]) -> list[str]:
-    return [place for place, _ in places.most_common() if place][:PLACES_SHOWN]
+    return [place for place, n in places.most_common() if place and n > 0][:PLACES_SHOWN]
 
 
 def _costliest(costs: list[Cost]) -> list[Cost]:
@@ -239,27 +244,37 @@ def _unreusable_pages(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]
                 yield Cost(f"page {page.view}", calls, share * _time(counts), reason, [line] if line else [])
 
 
-def _unreused_blocks(runtime: Runtime) -> Iterator[Cost]:
-    history = fleet.history(runtime, minutes=60, step=samples.BUCKET_SECONDS, blocks=True)
-    for label, buckets in history.items():
+def _losses(blocks: Mapping[str, Counter[str]]) -> Iterator[tuple[Needs, _Saving]]:
+    """A loss within the first credit may be no more than warming up."""
+    for name, counts in blocks.items():
+        if not name.startswith("page ") and (lost := (counts["lost"] - counts["saved"]) / 1e6) > FIRST_CREDIT:
+            yield frozenset([Need(Remedy.UNCOMPUTE, name)]), _Saving(seconds=lost)
+
+
+def _unreused_blocks(blocks: Mapping[str, Counter[str]]) -> Iterator[Cost]:
+    for label, counts in blocks.items():
         lines: dict[str, Counter[str]] = defaultdict(Counter)
-        for name, calls in _named(fleet.total(buckets), "run:").items():
+        for name, calls in _named(counts, "run:").items():
             cause, culprit, *_, line = name.split("|")
-            if cause not in (Cause.STATUS, *_PASSING):
+            if cause not in (Cause.STATUS, Cause.NO_GAIN, *_PASSING):
                 lines[in_words(cause, culprit)][line] += calls
         for reason, own in lines.items():
-            yield Cost(label.replace(":", " ", 1), own.total(), None, reason, _most(own))
+            yield Cost(label, own.total(), None, reason, _most(own))
 
 
 def _repeating_templates(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]:
-    """These promise no saving, since only a real block finds out whether its inputs can be keyed."""
+    """These promise no saving, since only a real block finds out what it reads."""
     views: dict[str, Counter[str]] = defaultdict(Counter)
+    doubts: dict[str, str] = {}
     for page, counts in pages.items():
         for name, share in _shares(counts, REPEATED):
-            views[name][page.view] += round(share * counts[MICROSECONDS])
-    for name, own in views.items():
-        template, _, doubt = name.partition("\n")
-        yield Cost(template, None, own.total() / 1e6, doubt, _most(own))
+            template, _, doubt = name.partition("\n")
+            views[template][page.view] += round(share * counts[MICROSECONDS])
+            doubts[template] = doubts.get(template) or doubt
+    spent = {page.view: counts[MICROSECONDS] for page, counts in pages.items()}
+    for template, own in views.items():
+        if own.total() > LEAST_SHARE * sum(spent[view] for view in own):
+            yield Cost(template, None, own.total() / 1e6, doubts[template], _most(own))
 
 
 def _reloads(shapes: Shapes, committed: Counter[str]) -> Iterator[Cost]:

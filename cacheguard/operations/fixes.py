@@ -26,6 +26,7 @@ _SENTENCES = {
     Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
     Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",
     Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE.',
+    Remedy.UNCOMPUTE: "Stop reusing the {names}, which costs more than its hits save.",
 }
 # What each sets among a model's options. Raising a limit sets its amount.
 _MODEL_OPTIONS = {

@@ -16,6 +16,8 @@ def percent(share: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
+    if seconds < 0:
+        return f"-{duration(-seconds)}"
     if seconds < 1:
         return f"{seconds * 1000:.{int(0 < seconds < 0.01)}f} ms"
     if seconds < 120:

@@ -4,6 +4,8 @@ A cache hit never comes here. A query pays for a dictionary lookup and a checksu
 from a background thread.
 """
 
+import atexit
+import os
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -29,12 +31,13 @@ from cacheguard.profiling.unobserved import is_observed
 from cacheguard.reasons import Reason, in_words
 
 REPORT_EVERY = 5.0
-# Between two reports: how many subjects are counted, and how many calls of each are all sampled.
+# How many subjects are counted between two reports.
 MAX_SUBJECTS = 500
-ALWAYS_SAMPLED = 4
+# A sample costs more than its query. So only this many calls of a subject are all sampled in so many seconds.
+ALWAYS_SAMPLED, THINNED_FOR = 4, 120.0
 # A sampled page takes up to a tenth longer. So only a process's first pages are all sampled, and after this
-# many, one URL in eight at most. Which URLs those are changes every so many seconds.
-PAGES_ALWAYS_SAMPLED, PAGES_UNTIL_THINNED, SAME_URLS_FOR = 32, 128, 300
+# many, one URL in sixteen at most. Which URLs those are changes every so many seconds.
+PAGES_ALWAYS_SAMPLED, PAGES_UNTIL_THINNED, SAME_URLS_FOR = 32, 256, 300
 # Sampled reads that wait for the background thread, how many it takes at once, and the slots of each.
 MAX_WAITING = 256
 BATCH = 32
@@ -55,10 +58,13 @@ class Profiler:
     """One process's measurements since its last report."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+        self.runtime, self.pid = runtime, os.getpid()
         self._counts: dict[Subject, Counter[str]] = defaultdict(Counter)
         self._waiting: deque[tuple[Subject, Forecast, int]] = deque(maxlen=MAX_WAITING)
         self._pages = 0
+        # Each subject's calls since the sampling last began anew, and when that was.
+        self._calls: Counter[Subject] = Counter()
+        self._began = monotonic()
         self._following = threading.Lock()
         self._reported = monotonic()
         self._loop = Loop("profiler", self._step, REPORT_EVERY)
@@ -71,8 +77,13 @@ class Profiler:
             self._loop.start()
         counts = self._counts[subject]
         counts[CALLS] += 1
+        self._calls[subject] += 1
         counts[MICROSECONDS] += int(seconds * 1e6)
         return counts
+
+    def calls_of(self, subject: Subject) -> int:
+        """Return the number by which a subject that has just been counted is sampled."""
+        return self._calls[subject] or 1
 
     def has_counted(self, subject: Subject) -> bool:
         return subject in self._counts
@@ -94,6 +105,8 @@ class Profiler:
         self._follow_waiting()
         counted, self._counts, self._reported = self._counts, defaultdict(Counter), monotonic()
         self._pages = min(self._pages, PAGES_UNTIL_THINNED)
+        if self._reported - self._began > THINNED_FOR or len(self._calls) > 4 * MAX_SUBJECTS:
+            self._calls, self._began = Counter(), self._reported
         if counted:
             with suppress(RedisAway):  # copied, since a query may still be adding to them
                 samples.store(self.runtime, {each: Counter(dict(n)) for each, n in counted.copy().items()})
@@ -144,6 +157,14 @@ def _weight_if_chosen(question: object, calls: int, always: int) -> int:
 _profilers: list[Profiler] = []
 
 
+@atexit.register
+def _report_at_exit() -> None:
+    """This runs before the runtimes are closed, which was registered earlier."""
+    for each in _profilers:
+        if each.pid == os.getpid() and not each.runtime.closed:
+            each.report()
+
+
 def profiler() -> Profiler | None:
     """Return this process's profiler, or None if it has no Redis or is running a project's tests."""
     process = current()
@@ -180,7 +201,7 @@ def note_select(
     if (counts := active.count(shape, seconds)) is None:
         return
     question = [each for each in params[:8] if type(each) is not datetime]  # which may be the current time
-    if not (weight := _weight_if_chosen(question, counts[CALLS], ALWAYS_SAMPLED)):
+    if not (weight := _weight_if_chosen(question, active.calls_of(shape), ALWAYS_SAMPLED)):
         return
     counts[CALLER + caller()] += weight
     try:
@@ -202,8 +223,8 @@ def note_commit(models: Collection[str], slots: Collection[str], seconds: float)
     commits = samples.Commits(tuple(sorted(set(models))))
     if not active.has_counted(commits) and is_migrating():  # which says nothing of the site's traffic
         return
-    counts = active.count(commits, seconds)
-    if counts is not None and counts[CALLS] % (weight := _weight(counts[CALLS], ALWAYS_SAMPLED)) == 0:
+    counts, calls = active.count(commits, seconds), active.calls_of(commits)
+    if counts is not None and calls % (weight := _weight(calls, ALWAYS_SAMPLED)) == 0:
         line = caller()
         for part in _parts(slots):
             counts[f"{CALLER}{part}\n{line}"] += weight

@@ -65,7 +65,8 @@ SAMPLED = "sampled"
 # These start a name that goes on with a line of code, what keeps the call from being cached, the written
 # part of a table that caused a miss, or the needs that would have made it a hit.
 CALLER, REFUSED, DROPPED, SAVED = "at ", "refused ", "dropped ", "saved "
-# And this one with a template that gave the same output as before, and what may keep it from being reused.
+# And this one with a template that might be a fragment, and what may keep it from being reused.
+# Its count, and that of the page middleware, is what hits would save less what other runs would lose.
 REPEATED = "repeated "
 
 
@@ -86,6 +87,7 @@ class Remedy(StrEnum):
     NOW = "now"
     RAW_SQL = "raw SQL"
     PAGES = "pages"
+    UNCOMPUTE = "uncompute"
 
 
 class Need(NamedTuple):

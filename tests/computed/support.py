@@ -10,6 +10,10 @@ from django.urls import re_path
 from django.utils import timezone
 
 from cacheguard import explain
+from cacheguard.computed import blocks, calls, contents, trace
+from cacheguard.computed.fragments import forecast, tag
+from cacheguard.core.clock import monotonic
+from cacheguard.patches import sampling
 
 PAGES = "cacheguard.middleware.PageCacheMiddleware"
 
@@ -86,3 +90,38 @@ def later(seconds):
     now = timezone.now
     with mock.patch.object(timezone, "now", side_effect=lambda: now() + timedelta(seconds=seconds)):
         yield
+
+
+def give_credit(monkeypatch, seconds):
+    monkeypatch.setattr(blocks, "FIRST_CREDIT", seconds)
+    monkeypatch.setattr(blocks, "MOST_CREDIT", seconds)
+
+
+class Clock:
+    """Stands still for blocks and their forecasts, until a `Slow` value is read."""
+
+    def __init__(self, monkeypatch):
+        self.now = monotonic()
+        monkeypatch.setattr(Slow, "clock", self)
+        for module in (blocks, calls, contents, trace, tag):
+            monkeypatch.setattr(module, "monotonic", lambda: self.now)
+        for module in (sampling, forecast):
+            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+
+
+class Slow:
+    """Takes time to render as `{{ value.text }}`, and to key."""
+
+    clock = None
+
+    def __init__(self, label, rendering=0.0, keying=0.0):
+        self.label, self.rendering, self.keying = label, rendering, keying
+
+    def __getattribute__(self, name):
+        if name == "__dict__":
+            Slow.clock.now += self.keying
+        return super().__getattribute__(name)
+
+    def text(self):
+        Slow.clock.now += self.rendering
+        return "text"

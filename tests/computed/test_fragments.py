@@ -1,5 +1,6 @@
 import re
 from collections import defaultdict
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,10 +9,24 @@ from django.contrib.auth.models import AnonymousUser
 from django.middleware import csrf
 from django.template import Context, Engine, TemplateSyntaxError
 from django.test import Client, RequestFactory
+from django.utils.functional import SimpleLazyObject
 
 from cacheguard.computed import calls
 from tests.app.models import Book
-from tests.computed.support import PAGES, member, never_reused, outcome, page, reused, serve, template, warm
+from tests.computed.support import (
+    PAGES,
+    Clock,
+    Slow,
+    give_credit,
+    member,
+    never_reused,
+    outcome,
+    page,
+    reused,
+    serve,
+    template,
+    warm,
+)
 
 register = templates.Library()
 
@@ -357,9 +372,42 @@ def test_a_bad_option_is_a_syntax_error(options):
         fragment("", options).render({})
 
 
-def test_a_fragment_that_is_never_kept_is_seldom_traced_until_it_can_be():
-    made = fragment("{% if sets %}{% firstof 'x' as mark %}{% endif %}{{ mark }}")
+@pytest.fixture
+def _clock(monkeypatch):
+    Clock(monkeypatch)
+    give_credit(monkeypatch, 0.25)
+
+
+@pytest.mark.usefixtures("_clock")
+def test_a_fragment_whose_inputs_never_repeat_stops_paying_until_they_do():
+    made, began = fragment("{{ value.text }}"), Slow.clock.now
+    for number in range(3000):
+        made.render({"value": Slow(number, rendering=0.002, keying=0.001)})
+    assert Slow.clock.now - began < 3000 * 0.002 * 1.04 + 0.25
+    reads = [outcome(lambda: made.render({"value": Slow(-1, 0.002, 0.001)}))[1] for _ in range(150)]
+    assert "costs more than it saves" in {read.reason for read in reads}
+    assert {read.tier for read in reads[-10:]} == {"reused"}
+
+
+@pytest.mark.usefixtures("_clock")
+def test_a_fragment_whose_hit_takes_longer_than_its_run_stops_paying():
+    made, began = fragment("{{ value.text }}"), Slow.clock.now
+    for _ in range(3000):
+        made.render({"value": Slow(1, rendering=0.001, keying=0.003)})
+    assert Slow.clock.now - began < 3000 * 0.001 * 1.1 + 0.25
+
+
+@pytest.mark.usefixtures("_clock")
+def test_loading_a_lazy_input_is_no_cost_of_the_fragment():
+    made = fragment("{{ user }}{{ value.text }}")
+    contexts = ({"user": SimpleLazyObject(Slow(0, 0.01).text), "value": Slow(1, 0.001)} for _ in range(60))
+    assert [outcome(partial(made.render, each))[1].tier for each in contexts][2:] == ["reused"] * 58
+
+
+@pytest.mark.usefixtures("_clock")
+def test_a_fragment_that_is_never_kept_still_says_why_when_it_has_stopped_paying():
+    made = fragment("{{ value.text }}{% firstof 'x' as mark %}")
     with mock.patch.object(calls, "Trace", wraps=calls.Trace) as traced:
-        assert {made.render({"sets": True}) for _ in range(260)} == {"x"}
-    assert traced.call_count == 50 + 10
-    assert [outcome(lambda: made.render({"sets": False}))[1].tier for _ in range(25)][-1] == "reused"
+        reads = [outcome(lambda: made.render({"value": Slow(1, keying=0.01)}))[1] for _ in range(100)]
+    assert traced.call_count < 30
+    assert {read.reason for read in reads} == {"changes its input: mark"}

@@ -286,10 +286,11 @@ def test_the_manuals_examples_run_and_it_explains_every_cause(transactional_db):
 
 
 @pytest.mark.once
-def test_the_dashboard_and_the_metrics_show_hits_and_why_a_block_ran(admin_client, settings):
+def test_the_dashboard_and_the_metrics_show_hits_and_why_a_block_ran(admin_client, settings, monkeypatch):
     metrics = pytest.importorskip("cacheguard.operations.metrics")
     writing = computed(lambda: Book.objects.update(stock=1))
-    serve(lambda request: "page")
+    support.Clock(monkeypatch)
+    serve(lambda request: support.Slow("page", rendering=0.5).text())
     warm(page())
     never_reused(writing)
     settings.ROOT_URLCONF = "shop.urls"
@@ -300,7 +301,7 @@ def test_the_dashboard_and_the_metrics_show_hits_and_why_a_block_ran(admin_clien
 
     wait_until(lambda: getattr(blocks()[0].get("<lambda>"), "calls", 0) == 5, "the figures")
     found, text = blocks()
-    assert (found["_view"].hits, found["_view"].calls, found["_view"].seconds_saved > 0) == (1, 3, True)
+    assert (found["_view"].hits, found["_view"].calls, round(found["_view"].seconds_saved, 3)) == (1, 3, 0.5)
     assert "5 × write: app_book <code>tests/computed/test_serving.py:" in text  # noqa: RUF001
     assert "page:" not in text  # as if it were a model
     block = f"page:{support.__name__}._view"

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from importlib import import_module
+from itertools import count
 from uuid import uuid4
 
 import pytest
@@ -25,6 +26,7 @@ from django.views.generic import ListView
 from pytest_django.asserts import assertContains, assertNotContains
 
 from cacheguard import explain, shortcuts
+from cacheguard.computed.fragments import forecast
 from cacheguard.databases import installation
 from cacheguard.patches import sampling
 from cacheguard.profiling import profiler as profiling
@@ -33,7 +35,7 @@ from cacheguard.profiling.samples import Need, QueryShape, Remedy
 from cacheguard.profiling.unobserved import unobserved
 from shop.models import Category, Offer, Order, Product
 from tests.app.models import Item, Sale
-from tests.computed.support import PAGES
+from tests.computed.support import PAGES, Clock, Slow
 from tests.helpers import PATIENT, keep_in_memory, queries, runtime
 from tests.schema.support import audit, database
 from tools.servers import wait_until
@@ -44,9 +46,12 @@ ADVICE = "/admin/cacheguard/dashboard/advice/"
 TIMES = 6
 TEMPLATES = {
     "page.html": "{% for product in products %}{% include 'card.html' %}{% endfor %}",
-    "card.html": "{{ product.name }} {{ product.category.name }} {% csrf_token %}",
+    "card.html": "{{ product.name }} {{ product.category.name }} {% csrf_token %}{{ slow.text }}",
     "orders.html": "",
 }
+
+
+_visits = count()
 
 
 class Lowered(Func):
@@ -56,7 +61,9 @@ class Lowered(Func):
 def cards(request):
     if "count" in request.GET:
         Item.objects.update(stock=1)
-    return render(request, "page.html", {"products": Product.objects.all()})
+    label = next(_visits) if "views" in request.GET else 0
+    slow = Slow(label, rendering=0.01, keying=0.02 * ("large" in request.GET))
+    return render(request, "page.html", {"products": Product.objects.all(), "slow": slow})
 
 
 class Orders(ListView):
@@ -115,7 +122,8 @@ def site(settings, lamp, monkeypatch):
         settings.TEMPLATES = [{"BACKEND": settings.TEMPLATES[0]["BACKEND"], "OPTIONS": options}]
 
     settings.ROOT_URLCONF = __name__
-    monkeypatch.setattr(sampling, "SHORTEST_TEMPLATE", 0)
+    Clock(monkeypatch)
+    forecast.candidates.clear()
     sampling._kept.clear()
     use()
     return use
@@ -385,14 +393,39 @@ def test_a_page_that_writes_is_told_why_and_which_template_to_reuse(advise, site
 
 @once
 def test_a_page_that_differs_each_time_is_not_advised(advise, site):
-    site(card="{% now 'U u' %}")
+    site(card="{% now 'U u' %}{{ slow.text }}")
     reuses("/cards/")
     assert advise()["changes"] == advise()["templates"] == []
 
 
 @once
+@pytest.mark.parametrize("input_is", ["views", "large"], ids=["new each time", "slow to key"])
+def test_a_template_is_not_advised_for_its_output_alone(advise, site, input_is):
+    reuses(f"/cards/?count&{input_is}")
+    assert advise()["templates"] == []
+
+
+@once
+def test_the_middleware_is_not_advised_if_its_tracing_outweighs_its_hits(advise, site, monkeypatch):
+    monkeypatch.setattr(profiling, "PAGES_ALWAYS_SAMPLED", 1000)
+    reuses("/cards/")
+    for number in range(120):
+        Client().get(f"/cards/?{number}")
+    assert [each for each in advise()["changes"] if PAGES in each["action"]] == []
+
+
+@once
+def test_a_fragment_that_costs_more_than_it_saves_is_advised_against(advise, site):
+    site(card="{% load cacheguard %}{% computed %}{{ slow.text }}{% endcomputed %}")
+    for _ in range(30):
+        Client().get("/cards/?count&views&large")
+    action = "Stop reusing the fragment card.html:1, which costs more than its hits save."
+    wait_until(lambda: action in [each["action"] for each in advise()["changes"]], "the counts")
+
+
+@once
 def test_a_template_that_reads_the_request_is_told_that_it_may_need_a_stand_in(advise, site):
-    site(card="{{ request.path }}")
+    site(card="{{ request.path }}{{ slow.text }}")
     reuses("/cards/?count")
     assert "stand-in" in only(advise()["templates"], name="page.html")["reason"]
 
@@ -523,13 +556,24 @@ def test_a_busy_shape_is_counted_exactly_and_sampled_rarely(advise, monkeypatch)
 
 
 @once
+def test_a_shape_is_sampled_rarely_however_slowly_it_comes(advise, monkeypatch):
+    sampled = []
+    monkeypatch.setattr(profiling, "ALWAYS_SAMPLED", 4)
+    monkeypatch.setattr(profiling, "caller", lambda: sampled.append(1) or "")
+    for pk in range(200):
+        Order.objects.filter(pk=pk).exists()
+        settle()
+    assert len(sampled) < 30
+
+
+@once
 def test_pages_are_sampled_rarely_however_slowly_they_come(advise):
     active, weights = profiling.profiler(), []
     for number in range(1000):
         weights.append(active.weight_of_page(f"/{number}/"))
         active.report()
     assert weights[:32] == [1] * 32
-    assert set(weights[200:]) == {0, 8}
+    assert set(weights[300:]) == {0, 16}
 
 
 @once

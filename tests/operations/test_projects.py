@@ -93,6 +93,18 @@ def run_commands():
     return {"django.contrib.admin", "prometheus_client", "debug_toolbar"} & sys.modules.keys()
 
 
+def read_twice():
+    for _ in range(2):
+        Item.objects.uncached().count()
+
+
+def test_a_process_that_ends_at_once_has_its_queries_counted(project, cacheguard):
+    site = project("")
+    site.call(read_twice)
+    site.exit()
+    assert cacheguard("advise", "--json").json["database_queries"] == 2
+
+
 def test_the_command_needs_neither_the_admin_nor_an_extra(project):
     Item.objects.create(pk=1)
     child = project("INSTALLED_APPS, MIDDLEWARE, TEMPLATES = ['cacheguard', 'tests.app'], [], []")

@@ -37,6 +37,7 @@ from cacheguard.computed.watching import (
     headers_in,
 )
 from cacheguard.conf import SECONDS
+from cacheguard.core.clock import monotonic
 
 # The variables that are holes. A shorter value than this is no token.
 HOLES, _SHORTEST_FILLING = ("csrf_token", "csp_nonce"), 22
@@ -72,8 +73,8 @@ class ComputedNode(Node):
             return self.nodelist.render(context)
         line = self.token.lineno if self.token else 0
         block = found.block("fragment", f"{self.origin.template_name or 'a_string'!s}:{line}")
-        if block.skips_trace():
-            return self.nodelist.render(context)
+        if block.credit < 0:
+            return block.run_plainly(partial(self.nodelist.render, context))
         try:
             stand_ins = Contents([each.resolve(context) for each in self._stand_ins.values()]).digest
         except Unkeyable as error:
@@ -155,13 +156,16 @@ class _Rendering(Call):
         if type(value) is BlockNode and getattr(value, "context", None) is self._context:
             return "block", value.name  # `block.super` renders with this context, so it is watched too
         self._contents[path] = contents = Contents(value)
+        self.evaluating += contents.evaluating
         return contents.digest
 
     def note(self, path: Path) -> None:
         if not self.is_watching or path in self.inputs or self.trace.why_not is not None:
             return
+        began = monotonic()
         with under(self.trace.parent):  # loading a lazy user is no part of a fragment whose input that is
             self.inputs[path] = self.value_of(path)
+        self.keying += monotonic() - began
         if path in self._faults:
             self.trace.decline(
                 Cause.UNKEYABLE, f"{path_in_words(path)} ({self._faults[path]})", with_line=True

@@ -35,4 +35,5 @@ def _figures(label: str, counts: Counter[str]) -> BlockFigures:
     ]
     hits, calls = counts["hit"], counts["hit"] + sum(count for count, _ in runs)
     causes = [(count, in_words(why.cause, why.culprit), why.line) for count, why in runs[:MAX_CAUSES]]
-    return BlockFigures(kind, name, hits, calls, hits / max(calls, 1), counts["saved"] / 1e6, causes)
+    saved = (counts["saved"] - counts["lost"]) / 1e6
+    return BlockFigures(kind, name, hits, calls, hits / max(calls, 1), saved, causes)
