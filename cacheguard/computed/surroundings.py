@@ -66,8 +66,10 @@ class Surroundings:
         }
         if self._process.has_tenants:
             state["the tenant"] = self._process.tenants.current()
+        thread, ident = threading.current_thread(), threading.get_ident()
         for name, holder in self._holders:
-            if (value := _value_of(holder)) is None:
+            value = holder.get(thread, holder.get(ident)) if type(holder) is dict else _value_of(holder)
+            if value is None:
                 continue
             # A context variable's keys may be data, so they follow a mark at which `first_of` cuts the name.
             is_data = type(holder) is dict or (type(holder) is ContextVar and holder.name != _ASGIREF)
@@ -147,8 +149,6 @@ def _holders_in(owner: str, names: dict[str, object], by_thread: bool, depth: in
 
 
 def _value_of(holder: Any) -> object:
-    if type(holder) is dict:
-        return holder.get(threading.current_thread(), holder.get(threading.get_ident()))
     value = holder.get(None) if isinstance(holder, ContextVar) else vars(holder)
     return getattr(value, "data", value) if type(value).__module__ == Local.__module__ else value
 

@@ -1,20 +1,21 @@
-"""Watches a sample of pages being made, to forecast what reusing them or their templates would save.
+"""Forecasts what reusing pages or their templates would save.
 
-Nothing is reused here, and the request and the context are left as they are. A page that is no sample pays
-for a checksum and a count, and each of its templates for one look at a context variable.
+Nothing is reused here, and the request and the context are left as they are. Every page has a checksum
+taken, which shows whether it repeats. A sample is also watched as it is made, for whatever forbids reusing it
+and for its templates.
 """
 
 from collections.abc import Awaitable, Callable, Hashable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 from django.conf import settings
 from django.template import Context, Template
 
 from cacheguard.computed import holes
-from cacheguard.computed.blocks import Store, store
-from cacheguard.computed.calls import MAX_SELECTS
+from cacheguard.computed.blocks import MAX_BLOCKS, Store, store
+from cacheguard.computed.calls import MAX_SELECTS, MAX_SHARE
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.checks import PAGES
 from cacheguard.computed.fragments.forecast import TemplateForecast
@@ -29,9 +30,12 @@ from cacheguard.reasons import in_words
 MAX_OUTPUTS = 20_000
 # About what the middleware adds to a page that it traces and can't reuse, as a share of its time.
 TRACING_SHARE = 0.04
+_SAVED = saved_by([Need(Remedy.PAGES)])
 
 # By the hash of a block, or of a block and its output: when that would have been kept.
 _kept: Memo[float] = Memo(MAX_OUTPUTS)
+# For each view, what forbade keeping its last sample, or False if nothing did.
+_refusals: Memo[Why | Literal[False]] = Memo(MAX_BLOCKS)
 
 
 class _Listener(Trace):
@@ -46,27 +50,87 @@ class _Listener(Trace):
         return self.why_not is not None
 
 
-class _SampledPage:
-    def __init__(self, request: Any, found: Store) -> None:
-        self.request, self.timeout = request, found.project.computed_timeout
-        self.has_middleware = PAGES in (settings.MIDDLEWARE or ())
-        self.trace: Trace = _Listener()
+class _Visit:
+    """One GET. The caller sets `response`."""
+
+    response: Any = None
+
+    def __init__(self, request: Any, active: Profiler, found: Store) -> None:
+        self._request, self._active, self._project = request, active, found.project
+        self._has_middleware = PAGES in (settings.MIDDLEWARE or ())
+        # How many pages it stands for, or 0 if it is no sample.
+        self._weight = active.weight_of_page()
         self.selects: list[float] = []
         self.is_over = False
-        self.templates = TemplateForecast(self)
+        if self._weight:
+            self.trace: Trace = _Listener()
+            self.templates = TemplateForecast(self)
 
-    def visitor(self) -> Hashable:
-        request = self.request
+    def __enter__(self) -> None:
+        self._tokens: list[Token[Any]] = [unserved_selects.set(self.selects)]
+        if self._weight:
+            self._tokens += [_sampled.set(self), tracing.set(self.trace)]
+        self._began = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        seconds, match = perf_counter() - self._began, self._request.resolver_match
+        self.is_over = True  # a task that it left running still sees it
+        for token in self._tokens:
+            token.var.reset(token)
+        if self.response is not None and match and "admin" not in match.app_names:  # a hit has no match
+            self._count(match._func_path, seconds - (self.templates.own_seconds if self._weight else 0))
+
+    def _count(self, view: str, seconds: float) -> None:
+        if (counts := self._active.count(PageViews(view), seconds)) is None:
+            return
+        try:
+            for name, amount in self._outcomes(view, seconds):
+                counts[name] += int(amount * 1e6)
+        except Exception as error:  # the page is made, and no fault of ours may fail it now
+            self._active.runtime.warn(f"{view} is left out of the forecast: {type(error).__name__}.")
+
+    def _outcomes(self, view: str, seconds: float) -> Iterator[tuple[str, float]]:
+        """Yield the names of counts, and the seconds to add to each."""
+        request, response = self._request, self.response
+        yield SAMPLED, seconds
+        if not self._has_middleware:  # which counts its own hits and reasons
+            if self._weight:
+                _refusals.put(view, self.trace.why_not or False)
+            refusal = _refusals.get(view)
+            if why := refusal or self._why_not():
+                yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", seconds
+            elif refusal is False and self.would_be_hit(_url_of(request), self._visitor(), response.content):
+                yield _SAVED, seconds - sum(self.selects)
+                return
+            yield _SAVED, -seconds * TRACING_SHARE
+        for name, saved in self.templates.gains if self._weight else ():
+            yield REPEATED + name, saved * self._weight
+
+    def _why_not(self) -> Why | None:
+        if cause := _why_not(self._request, self.response):
+            return Why(*cause)
+        if len(self.response.content) > self._project.local_bytes * MAX_SHARE:
+            return Why(Cause.TOO_LARGE)
+        return Why(Cause.TOO_MANY_READS) if len(self.selects) > MAX_SELECTS else None
+
+    def _visitor(self) -> Hashable:
+        request = self._request
         has_session = getattr(vars(request).get("session"), "accessed", False)
         session = has_session and request.COOKIES.get(settings.SESSION_COOKIE_NAME)
         return session, request.META.get("HTTP_AUTHORIZATION")
 
-    def would_be_hit(self, block: Hashable, inputs: Hashable, content: bytes) -> bool:
-        """As a real block, it is reused once two runs have agreed, and until its timeout."""
-        secret = str(dict.get(self.request.META, "CSRF_COOKIE", "")).encode()
+    def would_be_hit(
+        self, block: Hashable, inputs: Hashable, content: bytes, in_sample: bool = False
+    ) -> bool:
+        """As a real block, it is reused once two runs have agreed, and until its timeout.
+
+        What is seen only in samples comes again less often, so it is given longer.
+        """
+        secret = str(dict.get(self._request.META, "CSRF_COOKIE", "")).encode()
         parts = holes.cut(content, dict.fromkeys(holes.tokens_in(content, secret), "token"))
         output, now = hash((block, inputs, parts)), perf_counter()
-        if (kept := _kept.get(output)) is not None and now - kept < self.timeout:
+        timeout = self._project.computed_timeout * (self._weight if in_sample else 1)
+        if (kept := _kept.get(output)) is not None and now - kept < timeout:
             if _kept.get(hash(block)):
                 return True
             _kept.put(hash(block), now)
@@ -75,67 +139,15 @@ class _SampledPage:
 
     def is_in_fragment(self) -> bool:
         trace = running()
-        is_in_page = self.has_middleware and trace is not None and trace.parent is self.trace
+        is_in_page = self._has_middleware and trace is not None and trace.parent is self.trace
         return trace is not self.trace and not is_in_page
 
-    def outcomes(self, response: Any, seconds: float) -> Iterator[tuple[str, float]]:
-        """Yield the names of counts, and the seconds to add to each."""
-        request = self.request
-        yield SAMPLED, seconds
-        if not self.has_middleware:  # which counts its own hits and reasons
-            cause = _why_not(request, response) or (
-                len(self.selects) > MAX_SELECTS and (Cause.TOO_MANY_READS, "")
-            )
-            if why := self.trace.why_not or (cause and Why(*cause)):
-                yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", seconds
-            elif self.would_be_hit(_url_of(request), self.visitor(), response.content):
-                yield saved_by([Need(Remedy.PAGES)]), seconds - sum(self.selects)
-                return
-            yield saved_by([Need(Remedy.PAGES)]), -seconds * TRACING_SHARE
-        for name, saved in self.templates.gains:
-            yield REPEATED + name, saved
 
-
-_sampled: ContextVar[_SampledPage | None] = ContextVar("cacheguard_sampled_page", default=None)
+_sampled: ContextVar[_Visit | None] = ContextVar("cacheguard_sampled_page", default=None)
 
 
 def _url_of(request: Any) -> Hashable:
     return request.META.get("HTTP_HOST"), request.path, request.META.get("QUERY_STRING")
-
-
-class _Visit:
-    """Times one GET, and watches it if it is a sample. The caller sets `response`."""
-
-    response: Any = None
-
-    def __init__(self, request: Any, active: Profiler, found: Store) -> None:
-        self._request, self._active = request, active
-        self._weight = active.weight_of_page(_url_of(request))
-        self._page = _SampledPage(request, found) if self._weight else None
-
-    def __enter__(self) -> None:
-        if page := self._page:
-            self._tokens = _sampled.set(page), unserved_selects.set(page.selects), tracing.set(page.trace)
-        self._began = perf_counter()
-
-    def __exit__(self, *_: object) -> None:
-        seconds, match = perf_counter() - self._began, self._request.resolver_match
-        if page := self._page:
-            page.is_over = True  # a task that it left running still sees it
-            seconds -= page.templates.own_seconds
-            for token in self._tokens:
-                token.var.reset(token)  # type: ignore[arg-type]
-        if self.response is not None and match and "admin" not in match.app_names:  # a hit has no match
-            self._count(match._func_path, seconds)
-
-    def _count(self, view: str, seconds: float) -> None:
-        if (counts := self._active.count(PageViews(view), seconds)) is None or self._page is None:
-            return
-        try:
-            for name, amount in self._page.outcomes(self.response, seconds):
-                counts[name] += int(amount * self._weight * 1e6)
-        except Exception as error:  # the page is made, and no fault of ours may fail it now
-            self._active.runtime.warn(f"{view} is left out of the forecast: {type(error).__name__}.")
 
 
 def _visit_of(request: Any) -> _Visit | None:

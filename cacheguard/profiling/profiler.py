@@ -13,11 +13,11 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
-from time import time
 from zlib import crc32
 
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway, Unserved
+from cacheguard.core.rng import random
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.threads import Loop
 from cacheguard.databases.process import current
@@ -35,20 +35,20 @@ REPORT_EVERY = 5.0
 MAX_SUBJECTS = 500
 # A sample costs more than its query. So only this many calls of a subject are all sampled in so many seconds.
 ALWAYS_SAMPLED, THINNED_FOR = 4, 120.0
-# A sampled page takes up to a tenth longer. So only a process's first pages are all sampled, and after this
-# many, one URL in sixteen at most. Which URLs those are changes every so many seconds.
-PAGES_ALWAYS_SAMPLED, PAGES_UNTIL_THINNED, SAME_URLS_FOR = 32, 256, 300
+# A sampled page can take a quarter longer. So only a process's first pages are all sampled, and after this
+# many, one in 32 at most.
+PAGES_ALWAYS_SAMPLED, PAGES_UNTIL_THINNED = 16, 256
 # Sampled reads that wait for the background thread, how many it takes at once, and the slots of each.
 MAX_WAITING = 256
 BATCH = 32
 MAX_SLOTS_FOLLOWED = 200
 MAX_SQL_EXAMINED = 20_000
-# For one sampled page. A task that it leaves running may go on making them.
+# For one page. A task that it leaves running may go on making them.
 MAX_UNSERVED = 10_000
 
 _OUTAGES = frozenset({Reason.REDIS_AWAY, Reason.NEW_PRIMARY, Reason.NOT_AUDITED, Reason.DATABASE_DOWN})
 
-# While a page is sampled: the seconds of each SELECT that a reuse of its output would have to run again.
+# While a page is made: the seconds of each SELECT that a reuse of its output would have to run again.
 unserved_selects: ContextVar[list[float] | None] = ContextVar("cacheguard_unserved", default=None)
 
 _without_values = lru_cache(maxsize=512)(samples.without_values)
@@ -88,10 +88,11 @@ class Profiler:
     def has_counted(self, subject: Subject) -> bool:
         return subject in self._counts
 
-    def weight_of_page(self, url: object) -> int:
+    def weight_of_page(self) -> int:
         """Count a page that is about to be made. Return how many it stands for, or 0 if it is no sample."""
         self._pages += 1
-        return _weight_if_chosen((url, time() // SAME_URLS_FOR), self._pages, PAGES_ALWAYS_SAMPLED)
+        weight = _weight(self._pages, PAGES_ALWAYS_SAMPLED)
+        return weight if random() * weight < 1 else 0
 
     def follow(self, shape: Subject, forecast: Forecast, weight: int) -> None:
         if len(forecast.footprint.depends_on) <= MAX_SLOTS_FOLLOWED:
@@ -144,13 +145,13 @@ def _weight(calls: int, always: int) -> int:
     return 1 << ((calls - 1) // always).bit_length()
 
 
-def _weight_if_chosen(question: object, calls: int, always: int) -> int:
+def _weight_if_chosen(question: object, calls: int) -> int:
     """Return the weight of a call that is sampled, and 0 for any other.
 
     The more calls there are, the fewer questions are sampled. Choosing by a checksum keeps every call that
     asks one of those, in every process, which is what a hit rate has to be measured on.
     """
-    weight = _weight(calls, always)
+    weight = _weight(calls, ALWAYS_SAMPLED)
     return 0 if weight > 1 and crc32(repr(question).encode(errors="replace")) % weight else weight
 
 
@@ -201,7 +202,7 @@ def note_select(
     if (counts := active.count(shape, seconds)) is None:
         return
     question = [each for each in params[:8] if type(each) is not datetime]  # which may be the current time
-    if not (weight := _weight_if_chosen(question, active.calls_of(shape), ALWAYS_SAMPLED)):
+    if not (weight := _weight_if_chosen(question, active.calls_of(shape))):
         return
     counts[CALLER + caller()] += weight
     try:

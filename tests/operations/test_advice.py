@@ -125,6 +125,7 @@ def site(settings, lamp, monkeypatch):
     Clock(monkeypatch)
     forecast.candidates.clear()
     sampling._kept.clear()
+    sampling._refusals.clear()
     use()
     return use
 
@@ -406,8 +407,14 @@ def test_a_template_is_not_advised_for_its_output_alone(advise, site, input_is):
 
 
 @once
-def test_the_middleware_is_not_advised_if_its_tracing_outweighs_its_hits(advise, site, monkeypatch):
-    monkeypatch.setattr(profiling, "PAGES_ALWAYS_SAMPLED", 1000)
+def test_the_middlewares_saving_counts_the_pages_that_were_no_samples(advise, site):
+    for _ in range(102):
+        Client().get("/cards/")
+    assert only(advise()["changes"], paste="")["seconds"] == pytest.approx(100 * 0.01, rel=0.01)
+
+
+@once
+def test_the_middleware_is_not_advised_if_its_tracing_outweighs_its_hits(advise, site):
     reuses("/cards/")
     for number in range(120):
         Client().get(f"/cards/?{number}")
@@ -569,11 +576,11 @@ def test_a_shape_is_sampled_rarely_however_slowly_it_comes(advise, monkeypatch):
 @once
 def test_pages_are_sampled_rarely_however_slowly_they_come(advise):
     active, weights = profiling.profiler(), []
-    for number in range(1000):
-        weights.append(active.weight_of_page(f"/{number}/"))
+    for _ in range(1000):
+        weights.append(active.weight_of_page())
         active.report()
-    assert weights[:32] == [1] * 32
-    assert set(weights[300:]) == {0, 16}
+    assert weights[:16] == [1] * 16
+    assert set(weights[300:]) == {0, 32}
 
 
 @once

@@ -10,9 +10,9 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from django.template.loader_tags import ExtendsNode
+from msgspec import Struct
 
 from cacheguard.computed.contents import Contents, Unkeyable
-from cacheguard.computed.fragments.context import is_watched
 from cacheguard.computed.fragments.tag import HOLES, ComputedNode
 from cacheguard.computed.trace import Trace
 from cacheguard.memo import Memo
@@ -20,12 +20,41 @@ from cacheguard.memo import Memo
 # About what a fragment adds to a hit and to a traced run, apart from keying its variables, in seconds.
 HIT_COST, RUN_COST = 0.00025, 0.00075
 MAX_CANDIDATES = 2000
+# A template is given up once keying it has taken this many seconds more than its hits would have saved,
+# apart from this share of its own time.
+CREDIT, FREE_SHARE = 0.05, 0.2
 # A site can't override the first kind without another form renderer, and the admin is never served.
 _DJANGOS_TEMPLATES = ("django/forms/", "admin/")
 _TAG, _NAME = re.compile(r"{[{%].*?[%}]}"), re.compile(r"(?<![\w.|'\"/-])[a-zA-Z]\w*")
 
-# The templates that are slow enough to gain, each with the variables that it and those inside it name.
-candidates: Memo[frozenset[str]] = Memo(MAX_CANDIDATES)
+
+class _Candidate(Struct):
+    """A template that is slow enough to gain."""
+
+    # The variables that it and the templates inside it name.
+    names: frozenset[str]
+    credit: float
+    # Those that can't be keyed, such as the request.
+    unkeyed: frozenset[str] = frozenset(["request"])
+
+    def inputs(self, context: Any) -> list[Contents]:
+        found = []
+        for name in sorted(self.names - self.unkeyed):
+            try:
+                found.append(Contents(context.get(name), evaluates=False))
+            except Unkeyable:
+                self.unkeyed |= {name}
+        return found
+
+    def doubt(self, set_by_it: set[object]) -> str:
+        if set_by_it:
+            name = min(map(str, set_by_it))
+            return f"it sets `{name}`, so put {{% with {name}=None %}} just inside the tag"
+        unkeyed = "`, `".join(sorted(self.unkeyed & self.names))
+        return unkeyed and f"it reads `{unkeyed}`, which may need a stand-in"
+
+
+candidates: Memo[_Candidate] = Memo(MAX_CANDIDATES)
 
 
 class Page(Protocol):
@@ -33,13 +62,13 @@ class Page(Protocol):
     # The seconds of each SELECT that a hit would have to run again.
     selects: list[float]
 
-    def visitor(self) -> Hashable: ...
-    def would_be_hit(self, block: Hashable, inputs: Hashable, content: bytes) -> bool: ...
+    def would_be_hit(self, block: Hashable, inputs: Hashable, content: bytes, in_sample: bool) -> bool: ...
 
 
 @lru_cache(maxsize=512)
 def _names_in(source: str) -> frozenset[str]:
-    return frozenset(name for tag in _TAG.findall(source) for name in _NAME.findall(tag)).difference(HOLES)
+    names = frozenset(name for tag in _TAG.findall(source) for name in _NAME.findall(tag))
+    return names.difference(HOLES, ["block"])
 
 
 class TemplateForecast:
@@ -54,42 +83,38 @@ class TemplateForecast:
 
     def render(self, template: Any, context: Any, render: Callable[[], str]) -> str:
         name, trace, selects = str(template.name or ""), self._page.trace, self._page.selects
-        known, began = candidates.get(name), perf_counter()
-        inputs = None if known is None else _keyed(context, known)
+        known, named, began = candidates.get(name), len(self._named), perf_counter()
+        self._named.append(_names_in(template.source))
+        if known is not None and known.credit < 0:
+            return render()
+        inputs = known.inputs(context) if known else []
         keying = perf_counter() - began
         self.own_seconds += keying
 
         before, trace.why_not = trace.why_not, None
-        inner, named, selected, flattened = len(self.gains), len(self._named), len(selects), self.flattened
+        inner, selected, flattened = len(self.gains), len(selects), self.flattened
         variables, began = set(context.dicts[-1]), perf_counter() - self.own_seconds
-        self._named.append(_names_in(template.source))
         try:
             text = render()
         finally:
             why_not, trace.why_not = trace.why_not, before or trace.why_not
         seconds = perf_counter() - self.own_seconds - began - sum(selects[selected:])
-        if known is None and (seconds < HIT_COST + RUN_COST or not _can_take_the_tag(template)):
+        if known is None:
+            if seconds >= HIT_COST + RUN_COST and _can_take_the_tag(template):
+                candidates.put(name, _Candidate(frozenset().union(*self._named[named:]), CREDIT))
             return text
 
-        names = candidates.put(name, frozenset().union(known or (), *self._named[named:]))
-        doubt = "it reads `request`, which may need a stand-in" * ("request" in names)
-        if new := sorted(map(str, set(context.dicts[-1]) - variables)):
-            doubt = f"it sets `{new[0]}`, so put {{% with {new[0]}=None %}} just inside the tag"
-        is_kept = inputs is not None and not (why_not or self.flattened > flattened or inputs.has_changed())
-        key = inputs and inputs.digest, "request" in names and self._page.visitor()
-        if is_kept and self._page.would_be_hit(name, key, text.encode(errors="replace")):
-            self.gains[inner:] = [(f"{name}\n{doubt}", seconds - keying - HIT_COST)]
-        elif known is not None:
-            self.gains.append((f"{name}\n{doubt}", -keying - RUN_COST))
+        known.names = known.names.union(*self._named[named:])
+        known.credit += FREE_SHARE * seconds - keying
+        label = f"{name}\n{known.doubt(set(context.dicts[-1]) - variables)}"
+        is_kept = not (why_not or self.flattened > flattened or any(map(Contents.has_changed, inputs)))
+        key = tuple(each.digest for each in inputs)
+        if is_kept and self._page.would_be_hit(name, key, text.encode(errors="replace"), in_sample=True):
+            self.gains[inner:] = [(label, seconds - keying - HIT_COST)]
+            known.credit += seconds - HIT_COST
+        else:
+            self.gains.append((label, -keying - RUN_COST))
         return text
-
-
-def _keyed(context: Any, names: frozenset[str]) -> Contents | None:
-    values = [(name, context[name]) for name in sorted(names) if name in context]
-    try:
-        return Contents([each for each in values if not is_watched(each[1])], evaluates=False)
-    except Unkeyable:
-        return None
 
 
 def _can_take_the_tag(template: Any) -> bool:
