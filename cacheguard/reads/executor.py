@@ -117,6 +117,8 @@ def _answer(plan: Plan, admission: Admission, allows_stand_ins: bool, has_replic
     timeout = policy.wait if admission.in_transaction else None
     reading = ReadThrough(cached.runtime, cached.database.audit, admission.written, timeout)
     reading.may_lag = may_lag
+    # A trace is checked quickly only if its rows are in memory by its end.
+    reading.is_one_slot = plan.is_one_slot and tracing.get() is None
     try:
         rows, is_from_slots = _fetch(plan, reading, has_replica)
     except (RedisAway, Overloaded, *DATABASE_DOWN) as trouble:

@@ -37,6 +37,8 @@ class Request(Struct, eq=False):
     reply: Any = None
     asking: bool = False
     with_source: bool = False
+    # The connection that owes the replies to this request and those after it, after `send_ahead`.
+    sent_on: Wire | None = None
 
     def pack(self, wire: Wire) -> bytes:
         script = self.script
@@ -77,11 +79,23 @@ def exchange(
     return not any(map(_has_failed, requests))
 
 
+def send_ahead(node: Node, requests: list[Request], admit: Callable[[Node, Sequence[Request]], None]) -> None:
+    """Send requests now, or raise. `exchange` then has only their replies to read."""
+    for request in requests:
+        request.node = node
+    if (wire := _send(node, requests, admit)) is None:
+        raise requests[0].reply
+    requests[0].sent_on = wire
+
+
 def _has_failed(request: Request) -> bool:
     return isinstance(request.reply, Exception)
 
 
 def _send(node: Node, group: list[Request], admit: Callable[[Node, Sequence[Request]], None]) -> Wire | None:
+    if (wire := group[0].sent_on) is not None:
+        group[0].sent_on = None
+        return wire
     try:
         admit(node, group)
         wire = node.acquire(is_tested=not all(map(_is_repeatable, group)))

@@ -11,7 +11,7 @@ from typing import Any
 from redis.exceptions import ResponseError, TryAgainError
 
 from cacheguard.core.client.breaker import Breaker
-from cacheguard.core.client.exchange import Request, exchange
+from cacheguard.core.client.exchange import Request, exchange, send_ahead
 from cacheguard.core.client.latency import Latency, SlowRedis
 from cacheguard.core.client.node import FAULTS, IDENTIFY, Command, Node, is_outage
 from cacheguard.core.client.script import Script
@@ -74,10 +74,7 @@ class Link(Transport):
         `identify`, every primary is asked in the same trip who it is. `then` is a plain command for
         that trip, whose reply is left in it.
         """
-        with_prefix, requests = self.prefix.__add__, []
-        for script, names, args in calls:
-            keys = list(map(with_prefix, names))
-            requests.append(Request(keys[0].encode(), args, script, keys))
+        requests = self._requests(calls)
         # Fill tokens that the other shards granted would be left with no holder.
         serves = (
             self._shard_breakers and self.open_breakers() and any(script.serves for script, _, _ in calls)
@@ -88,6 +85,28 @@ class Link(Transport):
         has_succeeded = self._send_timed([*requests, *questions, then] if then else requests + questions)
         if identify:
             self._recognize(questions)
+        return self._replies(requests, has_succeeded)
+
+    def start_all(self, calls: Sequence[Call]) -> Callable[[], list[Any]]:
+        """Send scripts to a server that is not sharded. Return a function that waits for their replies."""
+        if self.breaker.is_open:
+            raise RedisAway
+        requests = self._requests(calls)
+        try:
+            send_ahead(self.topology.node_for(requests[0].key), requests, self._admit)
+        except FAULTS as error:
+            raise self._failed(None, error) from None
+        # That wait is not timed, since it says nothing of how quick Redis is.
+        return lambda: self._replies(requests, self.send(requests))
+
+    def _requests(self, calls: Sequence[Call]) -> list[Request]:
+        with_prefix, requests = self.prefix.__add__, []
+        for script, names, args in calls:
+            keys = list(map(with_prefix, names))
+            requests.append(Request(keys[0].encode(), args, script, keys))
+        return requests
+
+    def _replies(self, requests: Sequence[Request], has_succeeded: bool) -> list[Any]:
         replies = list(map(_reply_of, requests))
         for reply in () if has_succeeded else replies:
             if isinstance(reply, RedisAway):

@@ -1,7 +1,7 @@
 """What the holder of fill tokens does: load, and store unless a write overtook it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -51,6 +51,8 @@ class Fill:
         self.count = 0
         # Whether the loader could not answer for some key.
         self.refused = False
+        # Whether the caller needs to know what was stored. If not, it doesn't wait for Redis's reply.
+        self.is_awaited = True
 
     def run(self, load: Loader, store_all: bool = False) -> None:
         """Unless `store_all`, a read that is too large stores only enough for the next one to notice."""
@@ -116,17 +118,31 @@ class Fill:
         if not self._is_open:
             return
         self._is_open = False
-        answer, source, prefills, asked = self._answer, self.source, self._prefills(), monotonic()
+        runtime, answer, source, prefills = self._runtime, self._answer, self.source, self._prefills()
+        runtime.receipts.collect()
+        own = source, self._payloads, answer.token, answer.stamp(source), answer.request.hold
+        asked = monotonic()
         with suppress(RedisAway):
-            stamp, hold = answer.stamp(source), answer.request.hold
-            *prefilled, own = self._runtime.slots.store(
-                source, self._payloads, answer.token, stamp, hold, prefills
-            )
-            self.count = len(own)
-            self._keep(source, self.values, own, asked)
-            for prefill, stored in zip(prefills, prefilled, strict=True):
-                self._keep(prefill.source, self.prefilled[prefill.source].values, stored, asked)
-        self._runtime.fill_notifier.ring()
+            if self.is_awaited or prefills or runtime.link.sharded:
+                *prefilled, stored = runtime.slots.store(*own, prefills)
+                self.count = len(stored)
+                self._keep(source, self.values, stored, asked)
+                for prefill, stored in zip(prefills, prefilled, strict=True):
+                    self._keep(prefill.source, self.prefilled[prefill.source].values, stored, asked)
+            else:
+                self._keep_later(runtime.slots.start_store(*own), asked)
+        runtime.fill_notifier.ring()
+
+    def _keep_later(self, receive: Callable[[], list[Fills]], asked: float) -> None:
+        # By then the caller may have changed its own.
+        values = {key: unshared(value) for key, value in self.values.items()}
+
+        def keep_stored() -> None:
+            with suppress(RedisAway):
+                self._keep(self.source, values, receive()[-1], asked)
+
+        self._runtime.receipts.waiting.append(((self.source, *self.keys), keep_stored))
+        self._runtime.watchdog.start()
 
     def _keep(self, source: Source, values: Mapping[str, Value], stored: Fills, asked: float) -> None:
         answer = self._answer
@@ -136,7 +152,8 @@ class Fill:
             self._stored[source, key] = (fill, expires)
             if expires:
                 slots, value = (source.slot(key), *source.generations), unshared(values[key])
-                keep(self._runtime, self._audit, source, key, value, fill, slots, expires, answer.version)
+                held = (fill, slots, expires, answer.version)
+                keep(self._runtime, self._audit, source, key, value, *held, created=asked)
 
     def step(self, source: Source, keys: Sequence[str]) -> Step:
         """Describe keys that were loaded or prefilled. One that was not stored can never be confirmed."""

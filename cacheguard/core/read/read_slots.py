@@ -127,9 +127,11 @@ def keep(
     slots: Sequence[str],
     expires: float,
     version: int,
+    created: float = 0.0,
 ) -> None:
-    """Keep one slot's value in memory, or None for its sentinel."""
+    """Keep one slot's value in memory, or None for its sentinel. `created` is when it was stored."""
     part = (source, key)
     kept = Kept(()) if value is None else Kept((value,), is_immutable(value))
     entry = LocalEntry(kept, size_of(value), frozenset(slots), expires, audit, (part,), fill)
+    entry.created = created or entry.created
     runtime.local.keep(part, entry, version)

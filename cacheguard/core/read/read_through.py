@@ -27,6 +27,8 @@ class ReadThrough:
 
     # Whether a replica may answer. `began` then moves back to when its rows were last known to be current.
     may_lag = False
+    # Whether the call reads just one slot, and neither confirms nor remembers anything.
+    is_one_slot = False
     _has_lagged = False
     _skipped: ReadValidation | None = None
     _rejected: Mapping[Source, list[bytes]] = {}
@@ -57,6 +59,10 @@ class ReadThrough:
     def get_many(self, reads: Sequence[tuple[Source, Sequence[str], Loader]]) -> list[dict[str, Value]]:
         """As `get` for several sources, in one round trip that also confirms the earlier steps."""
         results, wants = [], []
+        if (receipts := self.runtime.receipts).waiting:
+            needed = (reads[0][0], *reads[0][1]) if self.is_one_slot else None
+            if needed is None or receipts.is_waiting_for(needed):
+                receipts.collect()
         for source, keys, load in reads:
             found: dict[str, Value] = {}
             results.append(found)
@@ -223,7 +229,7 @@ class ReadThrough:
             self._loading = outer
 
     def _load(self, want: Want, fill: Fill) -> None:
-        began = monotonic()
+        began, fill.is_awaited = monotonic(), not self.is_one_slot
         self._run(fill, want.load)
         self.tier = DATABASE
         if fill.refused:

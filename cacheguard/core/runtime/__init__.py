@@ -23,6 +23,7 @@ from cacheguard.core.runtime.flights import Flights
 from cacheguard.core.runtime.heartbeat import Heartbeat
 from cacheguard.core.runtime.limits import Limits
 from cacheguard.core.runtime.pulse import Pulse
+from cacheguard.core.runtime.receipts import Receipts
 from cacheguard.core.runtime.write_lock import Writers
 from cacheguard.core.slots.commands import Slots
 from cacheguard.core.slots.exercise import exercise
@@ -69,6 +70,7 @@ class Runtime:
 
         self.quotas = quotas = Quotas(link, project, self.workers, self.writers.empty)
         self.slots = Slots(link, tokens, quotas)
+        self.receipts = Receipts()
         self.flights = Flights()
         self.limits = Limits(project.max_rebuilds, project.rebuild_rate, link.latency.note_database)
 
@@ -92,10 +94,12 @@ class Runtime:
         self.link.recover()
         self.writers.extend()
         self.slots.give_up_unanswered()
+        self.receipts.collect()
 
     def close(self) -> None:
         """Stop the threads, and end this process's lease."""
         self.closed = True
+        self.receipts.collect()
         for loop in (self.listener.loop, self.heartbeat.loop, self.watchdog, self.workers):
             loop.stop()
         self.lease.end()

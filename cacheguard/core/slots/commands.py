@@ -1,7 +1,7 @@
 """Reading and storing slots as Python calls. lua/slot.lua describes a slot."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -220,10 +220,24 @@ class Slots:
 
         Returns what was stored of each prefill, and last of `payloads`.
         """
+        # The prefills go first, so that those who wait for the fill find them.
+        calls, parse = self._storing([*prefills, Prefill(source, payloads, stamp, None, hold)], token, life)
+        return parse(self._link.run_all(calls))
+
+    def start_store(
+        self, source: Source, payloads: Mapping[str, bytes], token: str, stamp: Sequence[str], hold: int
+    ) -> Callable[[], list[Fills]]:
+        """As `store`, on a server that is not sharded, but return a function that waits for the result."""
+        calls, parse = self._storing([Prefill(source, payloads, stamp, None, hold)], token, 0)
+        receive = self._link.start_all(calls)
+        return lambda: parse(receive())
+
+    def _storing(
+        self, parts: Sequence[Prefill], token: str, life: float
+    ) -> tuple[list[Call], Callable[[list[Any]], list[Fills]]]:
+        """Return the calls that store the parts, the last under the token, and a parser of their replies."""
         calls: list[Call] = []
         owners: list[tuple[Fills, list[str]]] = []
-        # The prefills go first, so that those who wait for the fill find them.
-        parts = [*prefills, Prefill(source, payloads, stamp, None, hold)]
         stored: list[Fills] = [{} for _ in parts]
         for part, found in zip(parts, stored, strict=True):
             proof = "token" if part is parts[-1] else "checked" if part.position is None else "log"
@@ -245,15 +259,18 @@ class Slots:
                 calls.append((scripts.STORE, names + log, [options, *(part.payloads[key] for key in keys)]))
                 owners.append((found, keys))
         enrolment = None if life else self._quotas.enrolment(part[:2] for part in parts)
-        replies = self._link.run_all([*calls, enrolment] if enrolment else calls)
-        for (found, keys), reply in zip(owners, replies, strict=False):
-            for key, fill, length in zip(keys, reply[::2], reply[1::2], strict=True):
-                if fill:
-                    found[key] = (fill, length)
-        if enrolment:
-            with suppress(RedisAway):
-                self._quotas.evict(replies[-1])
-        return stored
+
+        def parse(replies: list[Any]) -> list[Fills]:
+            for (found, keys), reply in zip(owners, replies, strict=False):
+                for key, fill, length in zip(keys, reply[::2], reply[1::2], strict=True):
+                    if fill:
+                        found[key] = (fill, length)
+            if enrolment:
+                with suppress(RedisAway):
+                    self._quotas.evict(replies[-1])
+            return stored
+
+        return [*calls, enrolment] if enrolment else calls, parse
 
     def versions(self, names: Sequence[str]) -> list[bytes]:
         """Return a token for each slot, which stays the same until a writer locks that slot."""
