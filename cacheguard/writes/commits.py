@@ -1,7 +1,8 @@
 """Lock, COMMIT, then unlock and store the saved rows; or record what Redis could not be told."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -61,10 +62,9 @@ class Commit:
         self._locked = False
         self._seconds = 0.0
 
-    @property
-    def contended(self) -> Collection[str]:
-        """The slots that another process was writing at the same moment."""
-        return self._lock.contended
+    def has_rival(self, slot: str, since: float) -> bool:
+        """Return whether another process wrote the slot between that moment and this lock."""
+        return self._lock.rival_writes.get(slot, -math.inf) >= since
 
     def prepare(self, in_transaction: bool) -> None:
         """If this raises, the transaction must not commit."""

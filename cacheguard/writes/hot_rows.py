@@ -17,7 +17,7 @@ from cacheguard.dependencies import Change
 from cacheguard.schema.tables import Table
 from cacheguard.writes.kept_locks import keeper
 
-# A row is hot once this many writes in a row have met another process's lock, each within MEMORY seconds.
+# A row is hot once this many writes in a row have overlapped another process's, each within MEMORY seconds.
 STREAK, MEMORY = 3, 2.0
 MAX_ROWS_FOLLOWED = 1024
 # Its lock is then kept for this long, and longer while other processes keep theirs and writes go on.

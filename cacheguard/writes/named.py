@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 from django.db import Error, NotSupportedError, OperationalError, ProgrammingError
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.databases import process
 from cacheguard.databases.base.connections import execute_untracked
@@ -175,12 +176,12 @@ class NamedWrites(Transactions):
             if kept.lock.rivals:
                 row.keep()
             return
-        self._last_commit = None
+        self._last_commit, began = None, monotonic()
         change = self._execute_marked(execution, True)
         if row and self._last_commit and change:
             # A kept lock covers every column that the statement sets. That is too much for most saves.
             is_exact = len(change.columns or ()) == len(write.columns)
-            row.note_write(is_exact and row.slot in self._last_commit.contended)
+            row.note_write(is_exact and self._last_commit.has_rival(row.slot, began))
 
     def _execute_under(self, kept: KeptLock, execution: Execution) -> bool:
         """Let the statement commit by itself. Return False if it still has to be run in the usual way."""

@@ -28,9 +28,12 @@ def unread(configure, pk):
 @pytest.fixture
 def without_watchdog():
     collect, caller = Receipts.collect, threading.get_ident()
-    with mock.patch.object(
-        Receipts, "collect", lambda self: threading.get_ident() == caller and collect(self)
-    ):
+
+    def collect_only_here(receipts):
+        if threading.get_ident() == caller:
+            collect(receipts)
+
+    with mock.patch.object(Receipts, "collect", collect_only_here):
         yield
 
 

@@ -3,10 +3,11 @@
 import pytest
 from django.db.models import F
 
+from cacheguard.core.clock import monotonic
 from cacheguard.core.runtime import write_lock
 from cacheguard.models import Record
 from cacheguard.reads.routing import locate
-from cacheguard.writes import hot_rows, kept_locks
+from cacheguard.writes import hot_rows, kept_locks, named
 from tests.app.models import Item
 from tests.helpers import be_patient, runtime, slot_key
 from tests.writes.support import (
@@ -76,6 +77,19 @@ def hot(patient, spawn):
 def test_a_process_that_is_alone_keeps_no_lock(patient):
     assert [round_trips(sell) for _ in range(6)][1:] == [(2, 2)] * 5
     assert warm_stock() == 4
+
+
+@pytest.mark.parametrize(("waited", "is_hot"), [(60, True), (0, False)])
+def test_a_row_is_hot_if_others_wrote_it_while_each_statement_waited(
+    patient, redis_server, monkeypatch, waited, is_hot
+):
+    """However long ago that was, since an overloaded site is slow to get from its statement to Redis."""
+    client = redis_server.client()
+    monkeypatch.setattr(named, "monotonic", lambda: monotonic() - waited)
+    for _ in range(hot_rows.STREAK):
+        client.hset(slot_key(Item, 1), "u", f"{(client.time()[0] - 30) * 1000} 0 another")
+        sell()
+    assert bool(kept_locks.keeper(runtime()).locks) == is_hot
 
 
 @pytest.mark.psycopg3

@@ -46,10 +46,11 @@ class WriteLock:
         self._extended = monotonic()
         self._extending = threading.Lock()
         self._has_waited = self._is_tentative = False
-        # The slots that held a row, that another process is writing too, and that `release` stored a row in.
+        # The slots that held a row, and those that `release` stored a row in.
         self.had_rows: set[str] = set()
-        self.contended: set[str] = set()
         self.stored: set[str] = set()
+        # When another process last wrote each slot, if that is known.
+        self.rival_writes: dict[str, float] = {}
         # Whether another process had to drop something from its memory.
         self.waited = False
         # How many other writers had all of its slots locked when it was last extended.
@@ -85,7 +86,7 @@ class WriteLock:
         revoked = self._log.lock(self._names, self._token, self._is_tentative)
         self._names = revoked.names
         self.had_rows |= revoked.had_rows
-        self.contended |= revoked.contended
+        self.rival_writes |= revoked.rival_writes
         # Only now: a value that was read just before the lock may still be on its way to another thread.
         self._local.revoke(self._names)
         self._await_holders(revoked.woken)

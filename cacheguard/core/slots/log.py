@@ -57,9 +57,9 @@ class Logged(NamedTuple):
 
 
 class _Reply(Struct, array_like=True):
-    # These four give each slot by its place in the call, from 0.
+    # These four give each slot by its place in the call, from 0. A rival's write also has its age.
     had_rows: list[int]
-    contended: list[int]
+    rivals: list[tuple[int, int]]
     stored: list[int]
     copies: list[tuple[int, str]]
     # Whether the slots are yet to be logged, and their holders to be woken.
@@ -80,7 +80,8 @@ class Revoked(Struct):
     # The slots that were asked for, and then their copies.
     names: list[str]
     had_rows: set[str] = set()
-    contended: set[str] = set()
+    # For each slot that another process has locked, or wrote last: when that was, at the latest.
+    rival_writes: dict[str, float] = {}
     stored: set[str] = set()
     # For each wakeup, when the lease that its holder had at that moment ends.
     woken: dict[Wakeup, float] = {}
@@ -92,7 +93,8 @@ class Revoked(Struct):
         name_at = names.__getitem__
         self.is_logged |= reply.is_logged
         self.had_rows.update(map(name_at, reply.had_rows))
-        self.contended.update(map(name_at, reply.contended))
+        for at, age in reply.rivals:
+            self.rival_writes[names[at]] = monotonic() - age / 1000
         self.stored.update(map(name_at, reply.stored))
         for at, number in reply.copies:
             if (name := copy_prefix(number) + names[at]) not in self.names:

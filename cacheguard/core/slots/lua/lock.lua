@@ -1,6 +1,5 @@
 -- Drop every value and fill token, add or extend a write lock, log the slots, and wake their holders.
 -- Holders stay listed until the unlock, so that a second writer waits for them too.
-local JUST_NOW = 5
 
 -- Add to `changes` the s field of each row among the fields. Returns whether there is a row.
 local function note_rows(key, fields, changes)
@@ -23,12 +22,12 @@ for i = 1, slots do
   local key, changes = KEYS[i], {}
   local listed, dropped, is_written = survey(key)
   local locks, age, often, writer, last = writes_of(key, is_written)
-  local is_held, is_contended = note_holders(i, listed), age <= JUST_NOW and writer ~= process
+  local is_held, rival_age = note_holders(i, listed), writer and writer ~= process and age
   for other, deadline in pairs(locks) do
     -- A token starts with the last 12 characters of its process's channel.
-    is_contended = is_contended or (deadline > now and string.sub(other, 1, 12) ~= string.sub(process, -12))
+    if deadline > now and string.sub(other, 1, 12) ~= string.sub(process, -12) then rival_age = 0 end
   end
-  if is_contended then contended[#contended + 1] = i - 1 end
+  if rival_age then rivals[#rivals + 1] = {i - 1, rival_age} end
   if note_rows(key, dropped, changes) then had_rows[#had_rows + 1] = i - 1 end
   if is_tentative then changes[#changes + 1], changes[#changes + 2] = 'p', token .. ' ' .. (last or '0') end
   if next(locks) then changes = {} end

@@ -1,7 +1,7 @@
 -- What lock.lua and unlock.lua share. The slots are the first `slots` keys. The log and the leases follow,
 -- unless they are on another server. The reply is a `_Reply` of log.py.
 local token, process, request, slots, has_waited, is_tentative, policies = unpack(cmsgpack.unpack(ARGV[2]))
-local had_rows, contended, stored, copies, holders, place_of = {}, {}, {}, {}, {}, {}
+local had_rows, rivals, stored, copies, holders, place_of = {}, {}, {}, {}, {}, {}
 local just_written = {[false] = now .. ' 0 ' .. process, [true] = now .. ' 1 ' .. process}
 -- A script that starts with a delete may go on writing when Redis is full.
 ask('HDEL', KEYS[1], 'n')
@@ -43,6 +43,6 @@ local function finish(must_post)
   elseif log then
     append(log, '-', process, keys)
   end
-  return cmsgpack.pack({had_rows, contended, stored, copies, must_post, holders, woken, is_logged})
+  return cmsgpack.pack({had_rows, rivals, stored, copies, must_post, holders, woken, is_logged})
 end
 
