@@ -71,6 +71,7 @@ def test_many_misses_leave_one_reply_unread(without_watchdog, unread):
 @pytest.mark.parametrize("writer", ["this process", "another"])
 def test_a_row_that_is_written_before_the_reply_is_read_is_not_kept(without_watchdog, unread, peer, writer):
     other = peer()
+    other.call(subscribe)
     subscribe()
     stock(unread)
     assert runtime().receipts.waiting
