@@ -237,11 +237,11 @@ def _cost_of(shape: QueryShape, counts: Counter[str]) -> Cost:
 
 def _unreusable_pages(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]:
     for page, counts in pages.items():
-        for name, share in _shares(counts, REFUSED):
+        for name, calls in _named(counts, REFUSED).items():
             reason, _, line = name.partition("\n")
             if not reason.startswith((Cause.STATUS, *_PASSING)):
-                calls = max(round(share * counts[CALLS]), 1)
-                yield Cost(f"page {page.view}", calls, share * _time(counts), reason, [line] if line else [])
+                seconds = calls / counts[CALLS] * _time(counts)
+                yield Cost(f"page {page.view}", calls, seconds, reason, [line] if line else [])
 
 
 def _losses(blocks: Mapping[str, Counter[str]]) -> Iterator[tuple[Needs, _Saving]]:

@@ -84,27 +84,27 @@ class _Visit:
         if (counts := self._active.count(PageViews(view), seconds)) is None:
             return
         try:
-            for name, amount in self._outcomes(view, seconds):
-                counts[name] += int(amount * 1e6)
+            for name, amount in self._outcomes(view, seconds * 1e6):
+                counts[name] += round(amount)
         except Exception as error:  # the page is made, and no fault of ours may fail it now
             self._active.runtime.warn(f"{view} is left out of the forecast: {type(error).__name__}.")
 
-    def _outcomes(self, view: str, seconds: float) -> Iterator[tuple[str, float]]:
-        """Yield the names of counts, and the seconds to add to each."""
+    def _outcomes(self, view: str, microseconds: float) -> Iterator[tuple[str, float]]:
+        """Yield the names of counts, and what to add to each: a call for a refusal, and otherwise time."""
         request, response = self._request, self.response
-        yield SAMPLED, seconds
+        yield SAMPLED, microseconds
         if not self._has_middleware:  # which counts its own hits and reasons
             if self._weight:
                 _refusals.put(view, self.trace.why_not or False)
             refusal = _refusals.get(view)
             if why := refusal or self._why_not():
-                yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", seconds
+                yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", 1
             elif refusal is False and self.would_be_hit(_url_of(request), self._visitor(), response.content):
-                yield _SAVED, seconds - sum(self.selects)
+                yield _SAVED, microseconds - 1e6 * sum(self.selects)
                 return
-            yield _SAVED, -seconds * TRACING_SHARE
+            yield _SAVED, -microseconds * TRACING_SHARE
         for name, saved in self.templates.gains if self._weight else ():
-            yield REPEATED + name, saved * self._weight
+            yield REPEATED + name, saved * 1e6 * self._weight
 
     def _why_not(self) -> Why | None:
         if cause := _why_not(self._request, self.response):

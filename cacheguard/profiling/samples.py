@@ -59,8 +59,8 @@ MISS = "miss"
 
 # The names of a subject's counts. These two are exact.
 CALLS, MICROSECONDS = "calls", "microseconds"
-# The others add up samples, each weighted by the calls that were passed over for it. A page's are
-# weighted by its time. This one counts them all, so that any other can be read as a share of it.
+# The others add up samples, each weighted by the calls that were passed over for it. A page's savings
+# are weighted by its time. This one counts them all, so that any other can be read as a share of it.
 SAMPLED = "sampled"
 # These start a name that goes on with a line of code, what keeps the call from being cached, the written
 # part of a table that caused a miss, or the needs that would have made it a hit.

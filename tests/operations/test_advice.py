@@ -10,6 +10,7 @@ import pytest
 from django.contrib.auth.models import Group, User
 from django.contrib.postgres.search import SearchQuery, SearchRank, SearchVector
 from django.core import checks
+from django.core.cache import cache
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.db.migrations.recorder import MigrationRecorder
@@ -63,6 +64,8 @@ def cards(request):
         Item.objects.update(stock=1)
     label = next(_visits) if "views" in request.GET else 0
     slow = Slow(label, rendering=0.01, keying=0.02 * ("large" in request.GET))
+    if "memo" in request.GET and not cache.get("memo"):
+        cache.set("memo", Slow(0, rendering=10).text())
     return render(request, "page.html", {"products": Product.objects.all(), "slow": slow})
 
 
@@ -411,6 +414,13 @@ def test_the_middlewares_saving_counts_the_pages_that_were_no_samples(advise, si
     for _ in range(102):
         Client().get("/cards/")
     assert only(advise()["changes"], paste="")["seconds"] == pytest.approx(100 * 0.01, rel=0.01)
+
+
+@once
+def test_a_slow_first_run_that_fills_the_sites_own_cache_counts_as_one_refusal(advise, site):
+    for _ in range(100):
+        Client().get("/cards/?memo")
+    assert only(advise()["blocks"], reason="cache call that can't be repeated: set()")["calls"] == 1
 
 
 @once
