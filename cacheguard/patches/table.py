@@ -40,6 +40,7 @@ from cacheguard.patches import (
     quick_hits,
     requests,
     sampling,
+    stack,
     tracing,
     writes,
 )
@@ -97,6 +98,7 @@ def _of_reads() -> Iterator[Patch]:
     yield Patch(RawQuery, "_execute_query", "self", compilers.execute_raw, SERVING)
     yield Patch(BaseHandler, "get_response", "self request", requests.around_respond, SERVING)
     yield Patch(BaseHandler, "get_response_async", "self request", requests.around_respond_async, SERVING)
+    yield Patch(BaseHandler, "_get_response", "", stack.with_room, SERVING)
     yield Patch(BaseHandler, "resolve_request", "", requests.around_resolve, SERVING)
 
     yield Patch(QuerySet, "__init__", "self model query", querysets.initialise, RECIPES, stands_in=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -329,3 +330,19 @@ def test_the_toolbar_lists_each_block(spawn):
     assert subtitle == "0 of 0 reads from the cache, 1 of 3 blocks reused"
     rows = re.findall(r"<td>(run|reused)</td><td>(\w+)", shown)
     assert rows == [("run", "first"), ("run", "second"), ("reused", "saved")]
+
+
+@pytest.mark.once
+def test_a_loop_takes_no_page_fault_for_each_call_at_any_depth_of_a_view():
+    def loop_at_each_depth(left):
+        for _ in range(2000):
+            (lambda: None)()  # noqa: PLC3002
+        return left and loop_at_each_depth(left - 1)
+
+    def view(request):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        loop_at_each_depth(400)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    serve(view)
+    assert int(page()()) < 1000
