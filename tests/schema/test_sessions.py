@@ -352,6 +352,18 @@ def test_a_fills_check_is_a_second_statement_after_the_querys_comment(items, sta
     assert cached(stock) == 10
 
 
+def test_a_wrapper_may_run_a_fills_query_twice(items):
+    def run_twice(execute, *args):
+        execute(*args)
+        return execute(*args)
+
+    Item.objects.filter(pk=1).invalidate()
+    with connection.execute_wrapper(run_twice):
+        assert stock() == 10
+        assert list(Item.objects.filter(stock=-1).values_list("stock")) == []
+    assert cached(stock) == 10
+
+
 @pytest.mark.databases("mariadb")
 def test_a_server_that_turns_read_only_is_taken_for_a_replica(ddl):
     ddl("SET GLOBAL read_only = 1", undo="SET GLOBAL read_only = 0")

@@ -104,6 +104,7 @@ def select_rewritten(
             cursor = context["cursor"].cursor
             connection.validate_no_broken_transaction()
             rewritten, results = rewrite(after, cursor)
+            found.clear()  # a wrapper may run its statement again
             with connection.wrap_database_errors:
                 cursor.execute(before + rewritten, params)
                 for _ in range(results):
