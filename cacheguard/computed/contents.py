@@ -126,7 +126,9 @@ class Contents:
         return True
 
     def _add_object(self, value: object, base: type) -> None:
-        kind = type(value)
+        kind: type = type(value)
+        if not self._evaluates and _is_proxy(kind):
+            raise Unkeyable(kind.__name__)
         if base not in (tuple, str, frozenset) and not self._is_new(value):
             return
         if (held := _held_by(value, base)) or base is not object:
@@ -229,6 +231,15 @@ def slots_of(kind: type) -> list[str]:
     return copyreg._slotnames(kind)  # type: ignore[attr-defined,no-any-return]
 
 
+@lru_cache(maxsize=2000)
+def _is_proxy(kind: type) -> bool:
+    """Return whether reading an instance's slots or `__dict__` may load what it stands for."""
+    members = [vars(each) for each in kind.__mro__]
+    if slots_of(kind) and any("__getattr__" in each for each in members):
+        return True
+    return any(isinstance(each.get("__dict__"), property) for each in members)
+
+
 def _held_by(value: object, base: type) -> tuple[object, ...]:
     held = tuple(_BUILT_IN[base](value))
     if slots := slots_of(type(value)):  # type: ignore[arg-type]
@@ -255,7 +266,7 @@ def _is_same(now: object, before: object) -> bool:
 
 
 def _has_other_attributes(value: object, before: dict[str, object]) -> bool:
-    now = vars(value)
+    now = dict(vars(value))  # another thread may be filling a memo
     for name, each in now.items():
         old = before.get(name)
         if each is old and name in before:

@@ -126,21 +126,25 @@ def _bucket_key(runtime: Runtime, start: int) -> bytes:
 
 
 def store(runtime: Runtime, samples: Samples) -> None:
-    """Add a process's samples to the fleet's. A full bucket takes no new subjects."""
+    """Add a process's samples to the fleet's. A full bucket takes no new subjects, and no new counts."""
     key = _bucket_key(runtime, int(time()) // BUCKET_SECONDS * BUCKET_SECONDS)
     packed = {subject: msgpack.encode(subject) for subject in samples}
     ids = {subject: blake2b(text, digest_size=6).hexdigest() for subject, text in packed.items()}
-    size, known = runtime.link.pipeline(runtime.fleet, [("HLEN", key), ("HMGET", key, *ids.values())])
-    if not isinstance(size, int) or not isinstance(known, list):
+    fields = [*ids.values(), *(f"{ids[each]} {name}" for each, counts in samples.items() for name in counts)]
+    size, found = runtime.link.pipeline(runtime.fleet, [("HLEN", key), ("HMGET", key, *fields)])
+    if not isinstance(size, int) or not isinstance(found, list):
         return
+    known = {field for field, value in zip(fields, found, strict=True) if value is not None}
     commands: list[Command] = []
-    for (subject, counts), is_known in zip(samples.items(), known, strict=True):
-        if not is_known:
-            if size >= MAX_FIELDS:
-                continue
-            size += 1 + len(counts)
+    for subject, counts in samples.items():
+        has_room = size < MAX_FIELDS
+        if has_room and ids[subject] not in known:
+            size += 1
             commands.append(("HSET", key, ids[subject], packed[subject]))
-        commands += (("HINCRBY", key, f"{ids[subject]} {name}", count) for name, count in counts.items())
+        for name, count in counts.items():
+            if (field := f"{ids[subject]} {name}") in known or has_room:
+                size += field not in known
+                commands.append(("HINCRBY", key, field, count))
     runtime.link.pipeline(runtime.fleet, [*commands, ("EXPIRE", key, HOUR + BUCKET_SECONDS)])
 
 

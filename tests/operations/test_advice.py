@@ -23,10 +23,12 @@ from django.template import Context, Engine, Node
 from django.test import Client
 from django.urls import path
 from django.utils import timezone
+from django.utils.functional import SimpleLazyObject
 from django.views.generic import ListView
 from pytest_django.asserts import assertContains, assertNotContains
 
 from cacheguard import explain, shortcuts
+from cacheguard.computed.contents import Contents
 from cacheguard.computed.fragments import forecast
 from cacheguard.databases import installation
 from cacheguard.patches import sampling
@@ -459,6 +461,97 @@ def test_a_template_that_sets_a_variable_is_told_how_to_keep_it_in(advise, site)
     assert reuses("/cards/?count") == TIMES - 2
 
 
+class Basket:
+    """A template changes it by reading `{{ value.swap }}`."""
+
+    def __init__(self, before, after):
+        self.held, self._after = before, [after]
+
+    def swap(self):
+        self.held = self._after[0]
+
+
+class SlotsProxy:
+    """Loads its target when an attribute is missing, as an unset slot is."""
+
+    __slots__ = ("_load", "_target")
+
+    def __init__(self, load):
+        self._load = load
+
+    def __getattr__(self, name):
+        self._target = self._load()
+        return getattr(self._target, name)
+
+
+class DictProxy:
+    """Forwards `__dict__`, as wrapt's proxies do."""
+
+    def __init__(self, load):
+        self._load = load
+
+    @property
+    def __dict__(self):
+        return vars(self._load())
+
+
+class Rates:
+    """Has a class attribute that does work when it is read."""
+
+    class Current:
+        def __get__(self, instance, owner):
+            return Order.objects.count()
+
+    current = Current()
+
+    def swap(self):
+        self.current = 1
+
+
+class Shared:
+    """Gains an attribute whenever its attributes are gone through, as if from another thread."""
+
+    class Name(str):
+        def startswith(self, _prefix):
+            vars(self.owner)[object()] = 1
+            return True
+
+    def swap(self):
+        name = self.Name("_first_cache")
+        name.owner, vars(self)[name] = self, 1
+
+
+UNTOUCHED = {
+    "a queryset that is replaced": lambda _: Basket(Order.objects.all(), None),
+    "a lazy object that is put in": lambda load: Basket(None, SimpleLazyObject(load)),
+    "a proxy with slots": lambda load: Basket(proxy := SlotsProxy(load), proxy),
+    "a proxy of __dict__": lambda load: Basket(proxy := DictProxy(load), proxy),
+    "a descriptor": lambda _: Rates(),
+    "an object that threads share": lambda _: Shared(),
+}
+
+
+@once
+@pytest.mark.parametrize("name", UNTOUCHED)
+def test_a_templates_forecast_runs_none_of_its_variables_code(site, name, monkeypatch):
+    def with_value(request, template, context, render=render):
+        return render(request, template, context | {"value": UNTOUCHED[name](Order.objects.first)})
+
+    monkeypatch.setitem(globals(), "render", with_value)
+    site(page="{{ slow.text }}{{ value.swap }}")
+    with queries() as sent:
+        assert {Client().get("/cards/").status_code for _ in range(3)} == {200}
+    assert forecast.candidates.get("page.html")
+    assert [sql for sql in sent if "shop_order" in sql] == []
+
+
+@once
+def test_an_input_may_gain_attributes_while_it_is_compared():
+    contents = Contents(value := Shared())
+    value.swap()
+    assert not contents.has_changed()
+
+
 @pytest.mark.databases("postgresql")
 def test_a_function_of_djangos_contrib_is_named_although_it_only_orders(follow, lamp):
     rank = SearchRank(SearchVector("name"), SearchQuery("lamp"))
@@ -618,6 +711,25 @@ def test_a_process_and_the_fleet_keep_a_bounded_number_of_shapes(serving, monkey
     known = QueryShape("app.Item", "SELECT c0_0", "uncached", "")
     samples.store(runtime(), {known: Counter(calls=2)})
     assert samples.load(runtime(), since=3000)[known]["calls"] == 3
+
+
+@once
+def test_a_view_whose_cookies_have_ever_new_names_does_not_fill_redis(site, monkeypatch):
+    def with_cookie(*args, render=render):
+        response = render(*args)
+        response.set_cookie(f"seen_{next(_visits)}")
+        return response
+
+    monkeypatch.setitem(globals(), "render", with_cookie)
+    monkeypatch.setattr(samples, "MAX_FIELDS", 30)
+    monkeypatch.setattr(samples, "time", lambda: 3000)
+    for _ in range(10):
+        for _ in range(10):
+            Client().get("/cards/")
+        settle()
+    counts = samples.load(runtime(), since=3000)[samples.PageViews(f"{__name__}.cards")]
+    assert counts["calls"] == 100
+    assert len(counts) < 30 + 10
 
 
 @once

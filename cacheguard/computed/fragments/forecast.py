@@ -37,14 +37,14 @@ class _Candidate(Struct):
     # Those that can't be keyed, such as the request.
     unkeyed: frozenset[str] = frozenset(["request"])
 
-    def inputs(self, context: Any) -> list[Contents]:
+    def key(self, context: Any) -> Hashable:
         found = []
         for name in sorted(self.names - self.unkeyed):
             try:
-                found.append(Contents(context.get(name), evaluates=False))
+                found.append(Contents(context.get(name), evaluates=False).digest)
             except Unkeyable:
                 self.unkeyed |= {name}
-        return found
+        return tuple(found)
 
     def doubt(self, set_by_it: set[object]) -> str:
         if set_by_it:
@@ -87,7 +87,7 @@ class TemplateForecast:
         self._named.append(_names_in(template.source))
         if known is not None and known.credit < 0:
             return render()
-        inputs = known.inputs(context) if known else []
+        key = known.key(context) if known else ()
         keying = perf_counter() - began
         self.own_seconds += keying
 
@@ -107,8 +107,7 @@ class TemplateForecast:
         known.names = known.names.union(*self._named[named:])
         known.credit += FREE_SHARE * seconds - keying
         label = f"{name}\n{known.doubt(set(context.dicts[-1]) - variables)}"
-        is_kept = not (why_not or self.flattened > flattened or any(map(Contents.has_changed, inputs)))
-        key = tuple(each.digest for each in inputs)
+        is_kept = not (why_not or self.flattened > flattened)
         if is_kept and self._page.would_be_hit(name, key, text.encode(errors="replace"), in_sample=True):
             self.gains[inner:] = [(label, seconds - keying - HIT_COST)]
             known.credit += seconds - HIT_COST
