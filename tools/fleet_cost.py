@@ -136,4 +136,6 @@ if __name__ == "__main__":
     print(f"processes{'a process, a second':>22}{'a write nobody holds':>22}{'a write all hold':>22}")
     for size in FLEETS:
         print(measure(size), flush=True)
-    print(f"A write, for each busy process: {(renewal(60) - renewal(0)) / 60:.2f}")
+    bare = renewal(0)
+    print(f"A write, for each busy process: {(renewal(60) - bare) / 60:.2f}")
+    print(f"A renewal, when calls follow each other without a pause: {bare:.0f}")
