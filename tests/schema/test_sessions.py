@@ -352,6 +352,22 @@ def test_a_fills_check_is_a_second_statement_after_the_querys_comment(items, sta
     assert cached(stock) == 10
 
 
+def test_a_wrappers_own_statements_around_a_fill_are_run(items):
+    answers = []
+
+    def ask_first(execute, sql, params, many, context):
+        if "app_item" in sql:
+            execute("SELECT 7", None, False, context)
+            answers.append(context["cursor"].fetchone()[0])
+        return execute(sql, params, many, context)
+
+    Item.objects.filter(pk=1).invalidate()
+    with connection.execute_wrapper(ask_first):
+        assert stock() == 10
+    assert answers == [7]
+    assert cached(stock) == 10
+
+
 def test_a_wrapper_may_run_a_fills_query_twice(items):
     def run_twice(execute, *args):
         execute(*args)

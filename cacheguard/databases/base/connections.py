@@ -94,23 +94,25 @@ def select_rewritten(
     `rewrite` is given what the wrappers put after `sql`, and the driver's cursor. It returns the SQL to
     run in place of both, and its number of results.
 
-    Return None without running anything if a wrapper did more than add text around the statement.
+    Return None if a wrapper did more than add text around the statement. Any other SQL runs as it is.
     """
     found: list[list[Row]] = []
 
-    def run(_execute: object, given: object, params: object, _many: bool, context: Mapping[str, Any]) -> None:
+    def run(execute: Any, given: object, params: object, many: bool, context: Mapping[str, Any]) -> object:
         before, same, after = given.partition(sql) if isinstance(given, str) else ("", "", "")
-        if same and ";" not in before:
-            cursor = context["cursor"].cursor
-            connection.validate_no_broken_transaction()
-            rewritten, results = rewrite(after, cursor)
-            found.clear()  # a wrapper may run its statement again
-            with connection.wrap_database_errors:
-                cursor.execute(before + rewritten, params)
-                for _ in range(results):
-                    if found:
-                        cursor.nextset()
-                    found.append(list(cursor.fetchall()))
+        if not same or ";" in before:
+            return execute(given, params, many, context)
+        cursor = context["cursor"].cursor
+        connection.validate_no_broken_transaction()
+        rewritten, results = rewrite(after, cursor)
+        found.clear()  # a wrapper may run its statement again
+        with connection.wrap_database_errors:
+            cursor.execute(before + rewritten, params)
+            for _ in range(results):
+                if found:
+                    cursor.nextset()
+                found.append(list(cursor.fetchall()))
+        return None
 
     with connection.cursor() as cursor, connection.execute_wrapper(run):
         cursor.execute(sql, params)  # type: ignore[arg-type]
