@@ -4,12 +4,14 @@ import pytest
 from django.db import connection
 from django.db.models import Sum
 
+from cacheguard.core.slots.quotas import Quota
 from cacheguard.operations.command import verification
 from cacheguard.reads.results import StoredQuery
 from cacheguard.reads.routing import locate
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
-from tests.helpers import cached, keep_in_memory, slot_key
+from tests.helpers import cached, keep_in_memory, runtime, slot_key
 from tests.operations.unseen import behind_djangos_back, from_outside
+from tools.servers import wait_until
 
 INSERT_ITEM = "INSERT INTO app_item (id, name, slug, stock, active, notes) VALUES (%s, '', %s, 0, true, '')"
 
@@ -192,3 +194,24 @@ def test_all_differences_are_counted_and_a_hundred_listed(cacheguard):
     report = cacheguard("verify", "--repair", "--json").json
     assert (report["differing"], len(report["differences"])) == (1300, 100)
     assert {item.stock for item in Item.objects.filter(pk__in=range(1, 1000))} == {5}
+
+
+def count_stocked():
+    return Book.objects.filter(stock__gt=1).count()
+
+
+def remember_count():
+    keep_in_memory(count_stocked)
+
+
+def test_a_repair_also_ends_a_wrong_result_that_is_only_in_a_processs_memory(cacheguard, spawn):
+    Book.objects.create(pk=1, stock=0)
+    child = spawn()
+    child.call(remember_count)
+    behind_djangos_back("UPDATE app_book SET stock = 5")
+    assert child.call(count_stocked) == 0
+    results = locate(Book, None, {})[0].results
+    names = [name for batch in runtime().link.scan(results.prefix) for name in batch]
+    runtime().quotas._evict([(Quota.RESULTS, f"{results.variant} {name}".encode()) for name in names])
+    cacheguard("verify", "app.book", "--repair")
+    wait_until(lambda: child.call(count_stocked) == 1, "the child's next lease")

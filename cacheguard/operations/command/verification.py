@@ -210,6 +210,11 @@ class Verification:
         self._report.results_not_compared = sorted(each.label for each in skipped)
         if self._report.repaired:
             self._drop({each.database.slots.generation(each.tables[0]) for each in skipped})
+            # A process may still hold a value that Redis has evicted. This has all read from Redis again.
+            models = {each.cached for each in self._checks.values()}
+            tables = {each.database.slots.generation(each.tables[0]) for each in models}
+            self._runtime.log.post(tables, {})
+            self._runtime.local.revoke(tables)
         return self._report
 
     def _screen(self, check: Check, keys: Sequence[str]) -> None:
