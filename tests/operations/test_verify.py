@@ -11,7 +11,6 @@ from cacheguard.reads.routing import locate
 from tests.app.models import Book, Item, Place, Restaurant, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, runtime, slot_key
 from tests.operations.unseen import behind_djangos_back, from_outside
-from tools.servers import wait_until
 
 INSERT_ITEM = "INSERT INTO app_item (id, name, slug, stock, active, notes) VALUES (%s, '', %s, 0, true, '')"
 
@@ -200,6 +199,10 @@ def count_stocked():
     return Book.objects.filter(stock__gt=1).count()
 
 
+def renew_lease():
+    runtime().lease.catch_up()
+
+
 def remember_count():
     keep_in_memory(count_stocked)
 
@@ -214,4 +217,5 @@ def test_a_repair_also_ends_a_wrong_result_that_is_only_in_a_processs_memory(cac
     names = [name for batch in runtime().link.scan(results.prefix) for name in batch]
     runtime().quotas._evict([(Quota.RESULTS, f"{results.variant} {name}".encode()) for name in names])
     cacheguard("verify", "app.book", "--repair")
-    wait_until(lambda: child.call(count_stocked) == 1, "the child's next lease")
+    child.call(renew_lease)
+    assert child.call(count_stocked) == 1
