@@ -117,10 +117,11 @@ def holders(client, key):
     return [field for field in client.hkeys(key) if field.startswith(b"h")]
 
 
-def run_out_locks(client, key):
-    """Move the slot's write locks to the moment after they ran out."""
-    now = client.time()[0] * 1000
-    client.hset(key, "w", msgpack.encode(dict.fromkeys(msgpack.decode(client.hget(key, "w")), now - 1)))
+def run_out_locks(client, key, on_another_server=False):
+    """Move the slot's write locks to just after they ran out. A deadline modulo 64 names its server."""
+    now, locks = client.time()[0] * 1000, msgpack.decode(client.hget(key, "w"))
+    moved = {token: now - 64 + (deadline + on_another_server - now) % 64 for token, deadline in locks.items()}
+    client.hset(key, "w", msgpack.encode(moved))
 
 
 def reads_items(sql):

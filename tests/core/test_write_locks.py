@@ -88,6 +88,19 @@ def test_a_writer_that_stands_still_keeps_its_lock_for_as_long_as_it_is_connecte
 
 
 @once
+def test_a_lock_from_before_a_failover_runs_out_although_its_process_is_connected(pk, client):
+    subscribe()
+    key = slot_key(Item, pk)
+    runtime().log.lock(
+        [key.decode().removeprefix(runtime().link.prefix)], runtime().writers.tokens.new(), False
+    )
+    run_out_locks(client, key)
+    assert outcome(pk) == (1, "database", "write lock")
+    run_out_locks(client, key, on_another_server=True)
+    assert outcome(pk) == (1, "database", "miss")
+
+
+@once
 def test_a_lock_that_a_live_process_has_given_up_runs_out(pk, client, monkeypatch):
     subscribe()
     key = slot_key(Item, pk)

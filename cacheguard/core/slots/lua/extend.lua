@@ -5,7 +5,7 @@ local fewest = math.huge
 for _, key in ipairs(KEYS) do
   local locks, count = locks_of(key), 0
   if (locks[ARGV[2]] or 0) <= now then return 0 end
-  locks[ARGV[2]] = now + LOCK
+  locks[ARGV[2]] = new_deadline()
   redis.call('HSET', key, 'w', cmsgpack.pack(locks))
   cover(key, LOCK + DOUBT)
   for _, deadline in pairs(locks) do count = count + (deadline > now and 1 or 0) end

@@ -32,7 +32,7 @@ for i = 1, slots do
   if is_tentative then changes[#changes + 1], changes[#changes + 2] = 'p', token .. ' ' .. (last or '0') end
   if next(locks) then changes = {} end
   drop(key, dropped)
-  locks[token] = now + LOCK
+  locks[token] = new_deadline()
   -- A slot is written too often to be held from when a write finds holders soon after the last write.
   often = age < BRIEF and (often or is_held)
   redis.call('HSET', key, 'w', cmsgpack.pack(locks), 'u', just_written[often], unpack(changes))

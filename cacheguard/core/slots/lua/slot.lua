@@ -30,6 +30,10 @@ local function current(key, value_name, meta_name, expected)
   if deadline == 0 or deadline > now then return fill, found[1], tonumber(due), deadline end
 end
 
+-- A lock's deadline is rounded up to a number that tells which server set it.
+local function mark_of(deadline) return (deadline - (tonumber(string.sub(identity, 1, 2), 16) or 0)) % 64 end
+local function new_deadline() return now + LOCK + (64 - mark_of(now + LOCK)) % 64 end
+
 -- Whether a lock's process still listens here. A token starts with the last 12 characters of that channel.
 local function is_connected(token)
   local channel = (string.match(KEYS[1], '^.-:cg:') or '') .. 'to:' .. string.sub(token, 1, 12)
@@ -38,6 +42,7 @@ end
 
 -- From a slot's w field: the locks that still matter, whether one is live, and whether one ran out lately, so
 -- that its COMMIT may yet land. A process that has not died may only be standing still, so its lock stays live.
+-- Not so a lock from before a failover, whose unlock may have gone to the old primary.
 local function locks_in(packed)
   local locks, live, doubtful = {}, false, false
   if packed then
@@ -45,7 +50,8 @@ local function locks_in(packed)
     for token, deadline in pairs(ok and type(found) == 'table' and found or {}) do
       if type(deadline) == 'number' and deadline + DOUBT > now then
         locks[token] = deadline
-        if deadline > now or is_connected(token) then live = true else doubtful = true end
+        local is_live = deadline > now or (mark_of(deadline) == 0 and is_connected(token))
+        if is_live then live = true else doubtful = true end
       end
     end
   end
