@@ -20,7 +20,7 @@ from cacheguard.profiling.callers import caller
 from cacheguard.reads.explain import Read, listeners, tell_of
 from cacheguard.reasons import in_words
 
-# For how many seconds a block is not reused once its output has differed.
+# For how many seconds a key or a whole block is not reused once its output has differed.
 OFF_FOR = 300
 # One hit in so many runs anyway. A slow block gets more, so that the samples add about this much to a hit.
 FEWEST_HITS, MOST_HITS, SAMPLE_SECONDS = 100, 5000, 20e-6

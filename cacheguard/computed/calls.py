@@ -22,9 +22,10 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cacheguard.computed import clock
-from cacheguard.computed.blocks import Block, Store
+from cacheguard.computed.blocks import OFF_FOR, Block, Store
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.reads import Check, Read, Select
 from cacheguard.computed.surroundings import State, differences, first_of
@@ -64,6 +65,10 @@ class _Listing(Struct):
     # A hash of each shape that is proven, with its holes.
     proven: tuple[int, ...] = ()
     was_refused: bool = False
+    off_until: float = 0.0
+
+    def is_off(self) -> bool:
+        return self.block.is_off() or (bool(self.off_until) and monotonic() < self.off_until)
 
 
 class _Entry(Struct, eq=False):
@@ -189,8 +194,8 @@ class Call(ABC):
         if listing is None:
             self._run_key = key
             return None
-        may_wait, nearest = not listing.was_refused and not listing.block.is_off(), None
-        for shape in listing.shapes:
+        may_wait, nearest = not listing.was_refused, None
+        for shape in () if listing.is_off() else listing.shapes:
             place = (key, shape, tuple(map(self.value_of, shape)))
             nearest = nearest or place
             if (entry := store.peek(place)) is None:
@@ -205,7 +210,7 @@ class Call(ABC):
 
     def _holds(self, entry: _Entry) -> bool:
         trace, started, parent = entry.trace, monotonic(), running()
-        if trace is None or entry.check is None or entry.block.is_off():
+        if trace is None or entry.check is None:
             self._why = Why(Cause.SECOND_RUN)
         elif trace.why_not is not None:
             self._why = trace.why_not
@@ -276,17 +281,17 @@ class Call(ABC):
             trace.ends = min(trace.ends, clock.end_of_tokens(self.tokens(), trace.began))
         trace.end()
         before: _Listing | None = store.peek(self._key)
-        listing = _Listing(block, before.shapes, before.proven) if before else _Listing(block)
-        if trace.why_not is None and output is not None and not block.is_off():
+        listing = replace(before, block=block) if before else _Listing(block)
+        if trace.why_not is None and output is not None and not listing.is_off():
             shape = tuple(self.inputs)
             listing.shapes = (shape, *(each for each in listing.shapes if each != shape))[:MAX_SHAPES]
             self._keep(listing, (self._key, shape, tuple(self.inputs.values())), output, sets)
         listing.was_refused = trace.why_not is not None
-        if block.is_off():
+        if listing.is_off():
             listing.proven = ()
         if listing != before:
             store.put(self._key, listing, size_of((listing.shapes, listing.proven)))
-        why = Why(Cause.DIFFERS) if block.is_off() else self._why._replace(line=trace.suspect_line)
+        why = Why(Cause.DIFFERS) if listing.is_off() else self._why._replace(line=trace.suspect_line)
         if why.cause == Cause.FIRST_RUN and not self.sets_surroundings:
             why = block.first_run_in(self._state)
         block.ran(trace.why_not or why)
@@ -307,11 +312,11 @@ class Call(ABC):
         times = trace.began, monotonic(), self._seconds
         entry = _Entry(listing.block, signature, output.digest, output.fillings, state, sets, *times)
         last: _Entry | None = store.peek(place)
-        is_proof, size = last is not None and self._agrees(entry, last), size_of(state)
+        is_proof, size = last is not None and self._agrees(listing, entry, last), size_of(state)
         is_repeat = last is not None and last.check and not last.owner and last.signature == signature
         is_for_all = is_proof or is_repeat or not (output.holes or output.fillings)
         entry.owner = b"" if is_for_all else output.owner
-        if (is_proof or listing.proven) and (is_for_all or entry.owner) and not listing.block.is_off():
+        if (is_proof or listing.proven) and (is_for_all or entry.owner) and not listing.is_off():
             # A read that gave two answers stays twice, so that no check passes.
             trace.reads = list({read.identity(): read for read in trace.reads}.values())
             if self._is_proven(listing, output, is_proof):
@@ -332,7 +337,7 @@ class Call(ABC):
             known.put(pattern, True)
         return True
 
-    def _agrees(self, entry: _Entry, last: _Entry) -> bool:
+    def _agrees(self, listing: _Listing, entry: _Entry, last: _Entry) -> bool:
         """Return whether this run and the last one for the same inputs prove each other."""
         entry.tries = last.tries + 1
         if others := differences(last.state, entry.state) - entry.sets - last.sets:
@@ -346,7 +351,10 @@ class Call(ABC):
         if last.digest != entry.digest:
             # Many pages show the time of day, so a difference across the turn of a minute proves nothing.
             if last.began // 60 == clock.now() // 60:
-                entry.block.turn_off()
+                # Only a proof that has turned out false puts those of the block's other keys in doubt.
+                listing.off_until = monotonic() + OFF_FOR
+                if last.check:
+                    entry.block.turn_off()
             return False
         entry.seconds = min(entry.seconds, last.seconds)
         return last.finished <= self.trace.started and not (

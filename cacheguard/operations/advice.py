@@ -285,7 +285,7 @@ def _reloads(shapes: Shapes, committed: Counter[str]) -> Iterator[Cost]:
     for name, lost in by_part.items():
         table, _, part = name.partition("\n")
         kinds = {"rows": "inserts and deletes", "columns": "deletes, and updates of unknown columns"}
-        kind = kinds.get(part, "writes whose rows are not known")
+        kind = kinds.get(part, "drops of the whole table, as at a first start or by a write of unknown rows")
         reason = part.replace("column:", "updates of ") if part.startswith("column:") else kind
         yield Cost(
             table, round(lost.queries), lost.seconds, reason, _most(_named(committed, f"{CALLER}{name}\n"))

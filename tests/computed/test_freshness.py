@@ -383,6 +383,14 @@ def test_output_that_differs_between_runs_is_never_reused():
     assert never_reused(page()).reason == "output differs between runs"
 
 
+def test_a_url_that_fails_its_proof_leaves_the_views_others_in_use():
+    serve(lambda request: uuid.uuid4() if request.path == "/new/" else "old")
+    with later(-timezone.now().second):
+        warm(page(path="/old/"))
+        assert never_reused(page(path="/new/")).reason == "output differs between runs"
+        assert reused(page(path="/old/")) == warm(page(path="/other/")) == "old"
+
+
 @pytest.mark.parametrize("is_served", [True, False])
 def test_a_filter_by_the_requests_own_uuid_does_not_keep_a_page_from_reuse(book, is_served):
     books = Book.objects.all() if is_served else Book.objects.uncached()
