@@ -9,19 +9,29 @@ from cacheguard.schema.stock import foreign_module
 from cacheguard.shortcuts import Shortcut
 
 
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+class Decorator(NamedTuple):
+    """Marks a patch that makes its own wrapper of the function. That spares each use one call of `wrap`'s."""
+
+    decorate: Callable[[Any], Callable[..., Any]]
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any] | Decorator) -> None:
     """Call `around` in place of the function, with that function as its first argument."""
     found = inspect.getattr_static(owner, name)
     original: Any = found.__func__ if type(found) is classmethod else getattr(owner, name)
+    wrapper = around.decorate(original) if isinstance(around, Decorator) else _calling(around, original)
+    wrapper = wraps(original)(wrapper)
+    setattr(owner, name, classmethod(wrapper) if type(found) is classmethod else wrapper)
 
+
+def _calling(around: Callable[..., Any], original: object) -> Callable[..., Any]:
     def call(*args: object, **kwargs: object) -> object:
         return around(original, *args, **kwargs)
 
     async def call_async(*args: object, **kwargs: object) -> object:
         return await around(original, *args, **kwargs)
 
-    wrapper = wraps(original)(call_async if inspect.iscoroutinefunction(around) else call)
-    setattr(owner, name, classmethod(wrapper) if type(found) is classmethod else wrapper)
+    return call_async if inspect.iscoroutinefunction(around) else call
 
 
 class Patch(NamedTuple):
@@ -29,7 +39,7 @@ class Patch(NamedTuple):
     name: str
     # The names of the leading parameters, which `around` relies on. It passes any others on.
     signature: str
-    around: Callable[..., Any]
+    around: Callable[..., Any] | Decorator
     # What can't run without this patch.
     shortcut: Shortcut
     # Whether the shortcut runs in place of the function, or counts on what it returns. Then no other

@@ -16,6 +16,7 @@ from django.db.models import Model, sql
 from cacheguard.core.errors import Bypass
 from cacheguard.databases.test_runner import tests
 from cacheguard.patches.compilers import Evaluation, evaluating, getting_or_creating
+from cacheguard.patches.patching import Decorator
 from cacheguard.reads.fallbacks import StandIns
 from cacheguard.reads.routing import policy_of
 from cacheguard.recipes.deferred import DeferredQuery, deferred
@@ -31,19 +32,22 @@ T = TypeVar("T")
 blanks: dict[ModelClass | None, Recipe | None] = {}
 
 
-def initialise(
-    init: Callable[..., None],
-    queryset: Any,
-    /,
-    model: ModelClass | None = None,
-    query: object = None,
-    *args: object,
-    **kwargs: object,
-) -> None:
-    if query is None and not RECIPES.cause and sql.Query is DeferredQuery.__base__:
-        blank = blanks[model] if model in blanks else _blank_of(model)
-        query = blank and deferred(blank.state)
-    init(queryset, model, query, *args, **kwargs)
+@Decorator
+def initialise(init: Callable[..., None]) -> Callable[..., None]:
+    def call(
+        queryset: Any,
+        /,
+        model: ModelClass | None = None,
+        query: object = None,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        if query is None and not RECIPES.cause and sql.Query is DeferredQuery.__base__:
+            blank = blanks[model] if model in blanks else _blank_of(model)
+            query = blank and deferred(blank.state)
+        init(queryset, model, query, *args, **kwargs)
+
+    return call
 
 
 def _blank_of(model: ModelClass | None) -> Recipe | None:
@@ -98,15 +102,20 @@ def marked(instances: Iterator[Model], evaluation: Evaluation) -> Iterator[Model
         yield instance
 
 
-def evaluate(method: Callable[..., T], queryset: Any, /, *args: object, **kwargs: object) -> T:
+@Decorator
+def evaluate(method: Callable[..., T]) -> Callable[..., T]:
     """Without routers, and unless it reads for a write, there is nothing to tell of a queryset."""
-    if not (router.routers or queryset._for_write or evaluating.get()):
-        return method(queryset, *args, **kwargs)
-    token = evaluating.set(Evaluation(queryset))
-    try:
-        return method(queryset, *args, **kwargs)
-    finally:
-        evaluating.reset(token)
+
+    def call(queryset: Any, /, *args: object, **kwargs: object) -> T:
+        if not (router.routers or queryset._for_write or evaluating.get()):
+            return method(queryset, *args, **kwargs)
+        token = evaluating.set(Evaluation(queryset))
+        try:
+            return method(queryset, *args, **kwargs)
+        finally:
+            evaluating.reset(token)
+
+    return call
 
 
 def get_or_create(method: Callable[..., T], queryset: Any, /, *args: object, **kwargs: object) -> T:

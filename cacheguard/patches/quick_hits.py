@@ -18,6 +18,7 @@ from django.db.models.query import ModelIterable
 
 from cacheguard.core.errors import Bypass
 from cacheguard.patches.compilers import Evaluation, answer_for, bypass_for, serve
+from cacheguard.patches.patching import Decorator
 from cacheguard.patches.querysets import blanks, marked
 from cacheguard.reads import fallbacks
 from cacheguard.reads.admission import bypassing
@@ -89,28 +90,37 @@ def prepare() -> None:
         QUICK_HITS.faults.append("the source of QuerySet.get() can't be read")
 
 
-def manager_get(method: Callable[..., Model], manager: Any, /, *args: object, **kwargs: object) -> Model:
+@Decorator
+def manager_get(method: Callable[..., Model]) -> Callable[..., Model]:
     """Making the queryset would take a third of the hit's time."""
-    if (
-        blanks.get(manager.model) is None
-        or not KEY_HITS.is_on()
-        or getattr(manager.get_queryset, "__func__", None) is not _stock.get_queryset
-    ):
-        return method(manager, *args, **kwargs)
-    return _get(method, manager, manager._queryset_class, args, kwargs)
+
+    def call(manager: Any, /, *args: object, **kwargs: object) -> Model:
+        if (
+            blanks.get(manager.model) is None
+            or not KEY_HITS.is_on()
+            or getattr(manager.get_queryset, "__func__", None) is not _stock.get_queryset
+        ):
+            return method(manager, *args, **kwargs)
+        return _get(method, manager, manager._queryset_class, args, kwargs)
+
+    return call
 
 
-def get(method: Callable[..., Model], queryset: Any, /, *args: object, **kwargs: object) -> Model:
-    blank = blanks.get(queryset.model)
-    if (
-        blank is None
-        or state_of(queryset._query) is not blank.state
-        or not KEY_HITS.is_on()
-        or _stock.options_of(queryset) != _stock.options
-        or len(queryset.__dict__) != _stock.size
-    ):
-        return method(queryset, *args, **kwargs)
-    return _get(method, queryset, type(queryset), args, kwargs)
+@Decorator
+def get(method: Callable[..., Model]) -> Callable[..., Model]:
+    def call(queryset: Any, /, *args: object, **kwargs: object) -> Model:
+        blank = blanks.get(queryset.model)
+        if (
+            blank is None
+            or state_of(queryset._query) is not blank.state
+            or not KEY_HITS.is_on()
+            or _stock.options_of(queryset) != _stock.options
+            or len(queryset.__dict__) != _stock.size
+        ):
+            return method(queryset, *args, **kwargs)
+        return _get(method, queryset, type(queryset), args, kwargs)
+
+    return call
 
 
 def _get(
