@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import count
 from logging import Logger
+from operator import is_
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -259,9 +260,12 @@ def _query_of(queryset: Any) -> tuple[object, ...]:
 
 
 def _is_same(now: object, before: object) -> bool:
-    """A file field's name becomes a `FieldFile` when it is first read."""
+    """When first read, a file's name becomes a `FieldFile`, and a paginator's queryset a list of its rows."""
     if now is before:
         return True
+    if type(now) is list and issubclass(type(before), QuerySet):
+        rows = vars(before)["_result_cache"]
+        return rows is not None and len(rows) == len(now) and all(map(is_, rows, now))
     return (type(now) in FLAT and repr(now) == repr(before)) or (isinstance(now, FieldFile) and now == before)
 
 

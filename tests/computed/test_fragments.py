@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from django import template as templates
 from django.contrib.auth.models import AnonymousUser
+from django.core.paginator import Paginator
 from django.middleware import csrf
 from django.template import Context, Engine, TemplateSyntaxError
 from django.test import Client, RequestFactory
@@ -370,6 +371,18 @@ def test_a_variable_that_cannot_be_keyed_is_named_and_can_have_a_stand_in():
 def test_a_bad_option_is_a_syntax_error(options):
     with pytest.raises(TemplateSyntaxError, match="'computed'"):
         fragment("", options).render({})
+
+
+def test_a_loop_over_a_paginators_page_is_reused_and_follows_its_rows():
+    Book.objects.bulk_create(Book(pk=pk, title=f"t{pk}") for pk in (1, 2, 3))
+    made = fragment("{% for book in books %}{{ book.title }}{% endfor %}")
+
+    def render(number):
+        return made.render({"books": Paginator(Book.objects.order_by("pk"), 2).page(number)})
+
+    assert [warm(partial(render, number)) for number in (1, 2)] == ["t1t2", "t3"]
+    Book.objects.filter(pk=1).update(title="new")
+    assert render(1) == "newt2"
 
 
 @pytest.fixture
