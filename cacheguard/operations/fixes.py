@@ -25,7 +25,7 @@ _SENTENCES = {
     Remedy.UNCACHED: "Take uncached() out of the query at {names}, unless it needs that.",
     Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
     Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",
-    Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE.',
+    Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE. It may save far less than this.',
     Remedy.UNCOMPUTE: "Stop reusing the {names}, which costs more than its hits save.",
 }
 # What each sets among a model's options. Raising a limit sets its amount.
