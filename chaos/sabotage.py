@@ -26,7 +26,7 @@ def _accept_any_token() -> None:
 
 
 def _let_every_lock_run_out() -> None:
-    _rewrite_scripts(b"or is_connected(token)", b"")
+    _rewrite_scripts(b"and is_connected(token)", b"and false")
 
 
 def _save_unchecked() -> None:
