@@ -129,7 +129,7 @@ class _Visit(Call):
         return response
 
     def output_of(self, response: Any) -> Output | None:
-        if why := _why_not(self._request, response):
+        if why := cause_against_keeping(self._request, response):
             self.trace.decline(*why)
             return None
         secret = str(self._request.META.get("CSRF_COOKIE", "")).encode()
@@ -175,7 +175,7 @@ class _Visit(Call):
         return cookie.encode()
 
 
-def _why_not(request: Any, response: HttpResponseBase) -> tuple[Cause, str] | None:
+def cause_against_keeping(request: Any, response: HttpResponseBase) -> tuple[Cause, str] | None:
     session: Any = vars(request).get("session")
     is_session_unseen = (
         getattr(session, "accessed", False)

@@ -19,7 +19,7 @@ from cacheguard.computed.calls import MAX_SELECTS, MAX_SHARE
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.checks import PAGES
 from cacheguard.computed.fragments.forecast import TemplateForecast
-from cacheguard.computed.pages import _why_not
+from cacheguard.computed.pages import cause_against_keeping
 from cacheguard.computed.trace import Trace, running
 from cacheguard.core.trace import tracing
 from cacheguard.memo import Memo
@@ -107,7 +107,7 @@ class _Visit:
             yield REPEATED + name, saved * 1e6 * self._weight
 
     def _why_not(self) -> Why | None:
-        if cause := _why_not(self._request, self.response):
+        if cause := cause_against_keeping(self._request, self.response):
             return Why(*cause)
         if len(self.response.content) > self._project.local_bytes * MAX_SHARE:
             return Why(Cause.TOO_LARGE)

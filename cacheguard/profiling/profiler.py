@@ -83,7 +83,7 @@ class Profiler:
 
     def calls_of(self, subject: Subject) -> int:
         """Return the number by which a subject that has just been counted is sampled."""
-        return self._calls[subject] or 1
+        return self._calls[subject] or 1  # the report's thread may just have begun anew
 
     def has_counted(self, subject: Subject) -> bool:
         return subject in self._counts
