@@ -9,6 +9,7 @@ every process.
 """
 
 import atexit
+import math
 import os
 import threading
 from collections.abc import Hashable
@@ -18,11 +19,13 @@ from time import sleep
 
 from django.db import Error
 
+from cacheguard.core.audit import TRUST
 from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.runtime import Runtime
 from cacheguard.core.threads import Loop, logger
 from cacheguard.databases.database import Database
+from cacheguard.databases.records import SKEW
 from cacheguard.dependencies import Change
 from cacheguard.schema.types import Connection
 
@@ -34,6 +37,9 @@ TICK = 0.1
 # A statement that commits by itself fails once it has taken this long, and is then run in the ordinary way.
 # So a dead writer's statement that was waiting for a row can't commit after its lock has run out.
 STATEMENT_SECONDS = 5.0
+# A standing record without its lock looks like a lock that was lost, and has racing saves refused. So a lock
+# lingers for this long after writes can no longer count on the record, by when an audit has deleted that.
+LINGER = SKEW / 1000 + TRUST
 
 
 class KeptLock:
@@ -45,7 +51,7 @@ class KeptLock:
         # Whether it has been taken, and until when it is wanted.
         self.is_taken = False
         self.until = until
-        self._recorded_until = 0.0
+        self.recorded_until = -math.inf
         # One item for each write that is relying on it now.
         self.running: list[None] = []
         # Whether a write's outcome is not known, so that it may yet commit.
@@ -65,12 +71,12 @@ class KeptLock:
 
     def record(self, connection: Connection) -> None:
         """Call this after a write's COMMIT, between two transactions."""
-        if monotonic() < self._recorded_until:
+        if monotonic() < self.recorded_until:
             return
         with suppress(Error):  # the write has committed, whatever becomes of the connection now
             # The statements of a role that may not record carry no mark, so the triggers have recorded them.
             if self.database.catalogue(connection).may_record:
-                self._recorded_until = monotonic() + self.database.records.stand(connection, self.change)
+                self.recorded_until = monotonic() + self.database.records.stand(connection, self.change)
                 # Until an audit has watched a table, its triggers record every write.
                 self.database.audit.used = monotonic()
 
@@ -133,7 +139,7 @@ class Keeper:
                     kept.is_taken = True
                 return True
         kept.is_taken = False
-        if kept.running and not is_ending:
+        if (kept.running or monotonic() < kept.recorded_until + LINGER) and not is_ending:
             return True
         if kept.running or kept.is_in_doubt:
             kept.lock.abandon()

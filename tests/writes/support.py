@@ -1,8 +1,10 @@
 import inspect
+import math
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 from django.db import Error, connection, connections, transaction
@@ -14,6 +16,7 @@ from django.test import override_settings
 
 from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.reads import admission
+from cacheguard.writes import kept_locks
 from cacheguard.writes.kept_locks import keeper
 from tests.app.models import Item
 from tests.helpers import cached, no_queries, redis_trips, runtime, tier_of
@@ -187,7 +190,8 @@ def end_keeping():
     locks = keeper(runtime())
     for key in list(locks.locks):
         locks.let_go(key)
-    wait_until(lambda: not locks.locks, "the kept locks to be released")
+    with patch.object(kept_locks, "LINGER", -math.inf):
+        wait_until(lambda: not locks.locks, "the kept locks to be released")
 
 
 _WAITING = """

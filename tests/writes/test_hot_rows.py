@@ -10,6 +10,7 @@ from cacheguard.reads.routing import locate
 from cacheguard.writes import hot_rows, kept_locks, named
 from tests.app.models import Item
 from tests.helpers import be_patient, runtime, slot_key
+from tests.schema.support import audit
 from tests.writes.support import (
     SERVING,
     elsewhere,
@@ -115,6 +116,23 @@ def test_a_request_that_may_write_sees_a_sale_although_redis_has_lost_the_kept_l
     assert in_get(warm_stock)() == 6
     sell()
     assert in_request(stock, may_write=True)() == 5
+
+
+def test_once_a_sale_has_ended_a_save_that_races_another_is_not_refused(hot):
+    locks = kept_locks.keeper(runtime())
+    locks.let_go(next(iter(locks.locks)))
+
+    def is_over():
+        audit()
+        return not locks.locks
+
+    wait_until(is_over, "the lock to be released")
+    assert warm_stock() == 6
+    item = in_get(lambda: Item.objects.get(pk=1))()
+    elsewhere(sell)
+    item.stock = 9
+    item.save()
+    assert stock() == 9
 
 
 def test_the_watchdog_takes_a_lost_lock_again(hot, redis_server):
