@@ -74,6 +74,10 @@ class Trace:
             parent.include(self)
         self.is_recording, self._has_ended = False, True
 
+    def signature(self) -> int:
+        """Return what is equal for two runs that had one trace."""
+        return hash(frozenset([read.gist() for read in self.reads]))
+
     def wants_reads(self) -> bool:
         """Ask at each read. One by a task that has outlived the block would be missing from every trace."""
         if self._has_ended:

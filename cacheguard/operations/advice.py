@@ -8,6 +8,7 @@ from typing import Any
 
 from cacheguard.computed.blocks import FIRST_CREDIT
 from cacheguard.computed.causes import Cause
+from cacheguard.computed.forecast import TRACING_SHARE
 from cacheguard.core.runtime import Runtime
 from cacheguard.operations import fleet
 from cacheguard.operations.fixes import fix_for, is_open
@@ -38,7 +39,8 @@ LIMIT, MAX_LISTED = 4, 50
 PLACES_SHOWN = 3
 # Fewer in an hour say nothing of what guarding a model is worth.
 FEWEST_COMMITS = 10
-# A template that would save less of its views' time is not worth a tag.
+# A template that would save less of its views' time is not worth a tag. Nor is a change that would save less
+# of the database's time, and no query, worth making.
 LEAST_SHARE = 0.03
 # A block that ran for one of these reasons has nothing wrong with it.
 _PASSING = (Cause.FIRST_RUN, Cause.SECOND_RUN, Cause.CHANGED, Cause.EXPIRED, Cause.SAMPLE, Cause.UNCACHED)
@@ -113,7 +115,7 @@ def advise(runtime: Runtime) -> Advice:
     measured = samples.load(runtime, since=int(time()) - 3600 + step)
     shapes = {each: n for each, n in measured.items() if isinstance(each, QueryShape) and n[CALLS]}
     commits = {each: n for each, n in measured.items() if isinstance(each, Commits)}
-    pages = {each: n for each, n in measured.items() if isinstance(each, PageViews) and n[SAMPLED]}
+    pages = {each: n for each, n in measured.items() if isinstance(each, PageViews) and n[CALLS]}
     spent = fleet.total(list(shapes.values()))
     summary = f"In the last hour the database answered {spent[CALLS]:,} queries in {duration(_time(spent))}"
     summary += f", and the cache {hits.total():,}."
@@ -121,13 +123,21 @@ def advise(runtime: Runtime) -> Advice:
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
     history = fleet.history(runtime, minutes=60, step=step, blocks=True)
     computed = {label.replace(":", " ", 1): fleet.total(buckets) for label, buckets in history.items()}
-    savings = [*_forecasts({**shapes, **pages}), *_unguardings(commits, shapes, hits), *_losses(computed)]
+    savings = [
+        *_forecasts({**shapes, **pages}),
+        *_unguardings(commits, shapes, hits),
+        *_losses(computed, pages),
+    ]
     blocks = _costliest([*_unreusable_pages(pages), *_unreused_blocks(computed)])
     return Advice(
         summary,
         spent[CALLS],
         _time(spent),
-        changes=_suggestions(savings),
+        changes=[
+            each
+            for each in _suggestions(savings)
+            if each.queries or each.seconds > LEAST_SHARE * _time(spent)
+        ],
         templates=_costliest(list(_repeating_templates(pages))),
         # Somebody has asked for each fragment and function by name, so those come first.
         blocks=sorted(blocks, key=lambda cost: cost.name.startswith("page ")),
@@ -240,15 +250,25 @@ def _unreusable_pages(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Cost]
         for name, calls in _named(counts, REFUSED).items():
             reason, _, line = name.partition("\n")
             if not reason.startswith((Cause.STATUS, *_PASSING)):
-                seconds = calls / counts[CALLS] * _time(counts)
-                yield Cost(f"page {page.view}", calls, seconds, reason, [line] if line else [])
+                refused = min(calls, counts[CALLS])  # a weighted sample may exceed them
+                seconds = refused / counts[CALLS] * _time(counts)
+                yield Cost(f"page {page.view}", refused, seconds, reason, [line] if line else [])
 
 
-def _losses(blocks: Mapping[str, Counter[str]]) -> Iterator[tuple[Needs, _Saving]]:
+def _losses(
+    blocks: Mapping[str, Counter[str]], pages: Mapping[PageViews, Counter[str]]
+) -> Iterator[tuple[Needs, _Saving]]:
     """A loss within the first credit may be no more than warming up."""
+    lost: dict[Need, float] = defaultdict(float)
     for name, counts in blocks.items():
-        if not name.startswith("page ") and (lost := (counts["lost"] - counts["saved"]) / 1e6) > FIRST_CREDIT:
-            yield frozenset([Need(Remedy.UNCOMPUTE, name)]), _Saving(seconds=lost)
+        kind, _, view = name.partition(" ")
+        need = Need(Remedy.NO_PAGES) if kind == "page" else Need(Remedy.UNCOMPUTE, name)
+        lost[need] += (counts["lost"] - counts["saved"]) / 1e6
+        if kind == "page" and (timed := pages.get(PageViews(view))):
+            lost[need] += TRACING_SHARE * _named(counts, "run:").total() * _time(timed) / timed[CALLS]
+    for need, seconds in lost.items():
+        if seconds > FIRST_CREDIT:
+            yield frozenset([need]), _Saving(seconds=seconds)
 
 
 def _unreused_blocks(blocks: Mapping[str, Counter[str]]) -> Iterator[Cost]:
@@ -267,9 +287,9 @@ def _repeating_templates(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Co
     views: dict[str, Counter[str]] = defaultdict(Counter)
     doubts: dict[str, str] = {}
     for page, counts in pages.items():
-        for name, share in _shares(counts, REPEATED):
+        for name, saved in _named(counts, REPEATED).items():
             template, _, doubt = name.partition("\n")
-            views[template][page.view] += round(share * counts[MICROSECONDS])
+            views[template][page.view] += min(saved, counts[MICROSECONDS])
             doubts[template] = doubts.get(template) or doubt
     spent = {page.view: counts[MICROSECONDS] for page, counts in pages.items()}
     for template, own in views.items():

@@ -25,7 +25,8 @@ _SENTENCES = {
     Remedy.UNCACHED: "Take uncached() out of the query at {names}, unless it needs that.",
     Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
     Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",
-    Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE. It may save far less than this.',
+    Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE.',
+    Remedy.NO_PAGES: "Take the page middleware out: its hits save less than it adds to the other pages.",
     Remedy.UNCOMPUTE: "Stop reusing the {names}, which costs more than its hits save.",
 }
 # What each sets among a model's options. Raising a limit sets its amount.
@@ -60,6 +61,7 @@ def is_open(need: Need) -> bool:
         Remedy.DETERMINISTIC: name in project.deterministic,
         Remedy.DATABASES: name in project.databases,
         Remedy.PAGES: PAGES in (settings.MIDDLEWARE or ()),
+        Remedy.NO_PAGES: PAGES not in (settings.MIDDLEWARE or ()),
     }.get(remedy)
 
 

@@ -25,7 +25,7 @@ from cacheguard.databases.test_runner import tests
 from cacheguard.dependencies import part_of
 from cacheguard.profiling import samples
 from cacheguard.profiling.callers import caller, is_migrating
-from cacheguard.profiling.samples import CALLER, CALLS, DROPPED, MICROSECONDS, MISS, REFUSED, SAMPLED, Subject
+from cacheguard.profiling.samples import CALLER, CALLS, DROPPED, MICROSECONDS, REFUSED, SAMPLED, Subject
 from cacheguard.profiling.shadow import Footprint, Forecast, changes_since_last_read
 from cacheguard.profiling.unobserved import is_observed
 from cacheguard.reasons import Reason, in_words
@@ -35,21 +35,23 @@ REPORT_EVERY = 5.0
 MAX_SUBJECTS = 500
 # A sample costs more than its query. So only this many calls of a subject are all sampled in so many seconds.
 ALWAYS_SAMPLED, THINNED_FOR = 4, 120.0
-# A sampled page can take a quarter longer. So only a process's first pages are all sampled, and after this
-# many, one in 32 at most.
-PAGES_ALWAYS_SAMPLED, PAGES_UNTIL_THINNED = 16, 256
+# A page whose templates are sampled can take a quarter longer, and one that is traced a few percent. So only
+# a process's first pages all are. After this many, it is one in 32 at most, and one in 8.
+TEMPLATES_ALWAYS_SAMPLED, PAGES_ALWAYS_TRACED, PAGES_UNTIL_THINNED = 16, 64, 256
+# Which pages are traced is drawn anew after so many seconds.
+DRAWN_FOR = 600
 # Sampled reads that wait for the background thread, how many it takes at once, and the slots of each.
 MAX_WAITING = 256
 BATCH = 32
 MAX_SLOTS_FOLLOWED = 200
 MAX_SQL_EXAMINED = 20_000
 # For one page. A task that it leaves running may go on making them.
-MAX_UNSERVED = 10_000
+MAX_SELECTS = 10_000
 
 _OUTAGES = frozenset({Reason.REDIS_AWAY, Reason.NEW_PRIMARY, Reason.NOT_AUDITED, Reason.DATABASE_DOWN})
 
-# While a page is made: the seconds of each SELECT that a reuse of its output would have to run again.
-unserved_selects: ContextVar[list[float] | None] = ContextVar("cacheguard_unserved", default=None)
+# While a sampled page is made: the seconds of each SELECT, which a reuse of its output would not save.
+select_seconds: ContextVar[list[float] | None] = ContextVar("cacheguard_selects", default=None)
 
 _without_values = lru_cache(maxsize=512)(samples.without_values)
 
@@ -88,11 +90,16 @@ class Profiler:
     def has_counted(self, subject: Subject) -> bool:
         return subject in self._counts
 
-    def weight_of_page(self) -> int:
+    def weight_of_templates(self) -> int:
         """Count a page that is about to be made. Return how many it stands for, or 0 if it is no sample."""
         self._pages += 1
-        weight = _weight(self._pages, PAGES_ALWAYS_SAMPLED)
+        weight = _weight(self._pages, TEMPLATES_ALWAYS_SAMPLED)
         return weight if random() * weight < 1 else 0
+
+    def weight_of_page(self, question: object) -> int:
+        """The same for the page as a whole. A hit needs the run before it, so all of one question count."""
+        draw = self.pid, monotonic() // DRAWN_FOR
+        return _weight_if_chosen((question, draw), self._pages, PAGES_ALWAYS_TRACED)
 
     def follow(self, shape: Subject, forecast: Forecast, weight: int) -> None:
         if len(forecast.footprint.depends_on) <= MAX_SLOTS_FOLLOWED:
@@ -145,13 +152,13 @@ def _weight(calls: int, always: int) -> int:
     return 1 << ((calls - 1) // always).bit_length()
 
 
-def _weight_if_chosen(question: object, calls: int) -> int:
+def _weight_if_chosen(question: object, calls: int, always: int) -> int:
     """Return the weight of a call that is sampled, and 0 for any other.
 
     The more calls there are, the fewer questions are sampled. Choosing by a checksum keeps every call that
     asks one of those, in every process, which is what a hit rate has to be measured on.
     """
-    weight = _weight(calls, ALWAYS_SAMPLED)
+    weight = _weight(calls, always)
     return 0 if weight > 1 and crc32(repr(question).encode(errors="replace")) % weight else weight
 
 
@@ -193,7 +200,7 @@ def note_select(
     """
     if not is_observed.get() or (active := profiler()) is None:
         return
-    if reason != MISS and (selects := unserved_selects.get()) is not None and len(selects) < MAX_UNSERVED:
+    if (selects := select_seconds.get()) is not None and len(selects) < MAX_SELECTS:
         selects.append(seconds)
     if reason in _OUTAGES:
         active.count(samples.OUTAGE, seconds)
@@ -202,7 +209,7 @@ def note_select(
     if (counts := active.count(shape, seconds)) is None:
         return
     question = [each for each in params[:8] if type(each) is not datetime]  # which may be the current time
-    if not (weight := _weight_if_chosen(question, active.calls_of(shape))):
+    if not (weight := _weight_if_chosen(question, active.calls_of(shape), ALWAYS_SAMPLED)):
         return
     counts[CALLER + caller()] += weight
     try:

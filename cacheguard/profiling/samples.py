@@ -87,6 +87,7 @@ class Remedy(StrEnum):
     NOW = "now"
     RAW_SQL = "raw SQL"
     PAGES = "pages"
+    NO_PAGES = "no pages"
     UNCOMPUTE = "uncompute"
 
 

@@ -11,9 +11,9 @@ from django.utils import timezone
 
 from cacheguard import explain
 from cacheguard.computed import blocks, calls, contents, trace
+from cacheguard.computed import forecast as page_forecast
 from cacheguard.computed.fragments import forecast, tag
 from cacheguard.core.clock import monotonic
-from cacheguard.patches import sampling
 
 PAGES = "cacheguard.middleware.PageCacheMiddleware"
 
@@ -105,7 +105,7 @@ class Clock:
         monkeypatch.setattr(Slow, "clock", self)
         for module in (blocks, calls, contents, trace, tag):
             monkeypatch.setattr(module, "monotonic", lambda: self.now)
-        for module in (sampling, forecast):
+        for module in (page_forecast, forecast):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
 
 

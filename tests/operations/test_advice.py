@@ -28,10 +28,11 @@ from django.views.generic import ListView
 from pytest_django.asserts import assertContains, assertNotContains
 
 from cacheguard import explain, shortcuts
+from cacheguard.computed import forecast as page_forecast
 from cacheguard.computed.contents import Contents
 from cacheguard.computed.fragments import forecast
 from cacheguard.databases import installation
-from cacheguard.patches import sampling
+from cacheguard.operations import fleet
 from cacheguard.profiling import profiler as profiling
 from cacheguard.profiling import samples
 from cacheguard.profiling.samples import Need, QueryShape, Remedy
@@ -61,6 +62,12 @@ class Lowered(Func):
     template = "LOWER(%(expressions)s)"
 
 
+class Shown:
+    """What no trace sees."""
+
+    text = ""
+
+
 def cards(request):
     if "count" in request.GET:
         Item.objects.update(stock=1)
@@ -68,7 +75,7 @@ def cards(request):
     slow = Slow(label, rendering=0.01, keying=0.02 * ("large" in request.GET))
     if "memo" in request.GET and not cache.get("memo"):
         cache.set("memo", Slow(0, rendering=10).text())
-    return render(request, "page.html", {"products": Product.objects.all(), "slow": slow})
+    return render(request, "page.html", {"products": Product.objects.all(), "slow": slow, "shown": Shown()})
 
 
 class Orders(ListView):
@@ -129,8 +136,8 @@ def site(settings, lamp, monkeypatch):
     settings.ROOT_URLCONF = __name__
     Clock(monkeypatch)
     forecast.candidates.clear()
-    sampling._kept.clear()
-    sampling._refusals.clear()
+    page_forecast._last_runs.clear()
+    page_forecast._proofs.clear()
     use()
     return use
 
@@ -413,9 +420,30 @@ def test_a_template_is_not_advised_for_its_output_alone(advise, site, input_is):
 
 @once
 def test_the_middlewares_saving_counts_the_pages_that_were_no_samples(advise, site):
-    for _ in range(102):
+    for _ in range(200):
         Client().get("/cards/")
-    assert only(advise()["changes"], paste="")["seconds"] == pytest.approx(100 * 0.01, rel=0.01)
+    assert only(advise()["changes"], paste="")["seconds"] == pytest.approx(198 * 0.01, rel=0.07)
+
+
+@once
+@pytest.mark.parametrize("obstacle", ["a read changes", "its first two runs differ"])
+def test_the_middleware_is_not_advised_for_output_that_repeats_but_would_not_be_reused(
+    advise, site, settings, obstacle
+):
+    def visit():
+        for number in range(12):
+            if obstacle == "a read changes":  # in a column that the page doesn't show
+                Product.objects.update(stock=number)
+            Shown.text = "just now" if number == 0 and obstacle != "a read changes" else "a second ago"
+            Client().get("/cards/")
+
+    site(card="{{ shown.text }}{{ slow.text }}")
+    visit()
+    assert [each for each in advise()["changes"] if PAGES in each["action"]] == []
+    settings.MIDDLEWARE = [PAGES, *settings.MIDDLEWARE]
+    with explain() as reads:
+        visit()
+    assert [read.tier for read in reads if read.model == "page"] == ["run"] * 12
 
 
 @once
@@ -431,6 +459,19 @@ def test_the_middleware_is_not_advised_if_its_tracing_outweighs_its_hits(advise,
     for number in range(120):
         Client().get(f"/cards/?{number}")
     assert [each for each in advise()["changes"] if PAGES in each["action"]] == []
+
+
+@once
+@pytest.mark.parametrize(("url", "is_advised"), [("/cards/?count", True), ("/cards/", False)])
+def test_a_page_middleware_that_only_costs_is_advised_against(advise, site, settings, url, is_advised):
+    settings.MIDDLEWARE = [PAGES, *settings.MIDDLEWARE]
+    site(card="{{ slow.text }}" * 100)
+    for _ in range(12):
+        Client().get(url)
+    wait_until(lambda: fleet.history(runtime(), 1, 60, blocks=True), "the counts")
+    wait_until(
+        lambda: ("Take the page middleware out" in str(advise()["changes"])) == is_advised, "the counts"
+    )
 
 
 @once
@@ -678,12 +719,13 @@ def test_a_shape_is_sampled_rarely_however_slowly_it_comes(advise, monkeypatch):
 
 @once
 def test_pages_are_sampled_rarely_however_slowly_they_come(advise):
-    active, weights = profiling.profiler(), []
+    active, weights, traced = profiling.profiler(), [], []
     for _ in range(1000):
-        weights.append(active.weight_of_page())
+        weights.append(active.weight_of_templates())
+        traced.append(active.weight_of_page(len(weights)))
         active.report()
     assert weights[:16] == [1] * 16
-    assert set(weights[300:]) == {0, 32}
+    assert (set(weights[300:]), set(traced[300:])) == ({0, 32}, {0, 8})
 
 
 @once

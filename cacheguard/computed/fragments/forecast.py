@@ -59,10 +59,10 @@ candidates: Memo[_Candidate] = Memo(MAX_CANDIDATES)
 
 class Page(Protocol):
     trace: Trace
-    # The seconds of each SELECT that a hit would have to run again.
+    # The seconds of each SELECT, which a hit would have to run too.
     selects: list[float]
 
-    def would_be_hit(self, block: Hashable, inputs: Hashable, content: bytes, in_sample: bool) -> bool: ...
+    def is_template_hit(self, name: str, inputs: Hashable, content: bytes) -> bool: ...
 
 
 @lru_cache(maxsize=512)
@@ -108,7 +108,7 @@ class TemplateForecast:
         known.credit += FREE_SHARE * seconds - keying
         label = f"{name}\n{known.doubt(set(context.dicts[-1]) - variables)}"
         is_kept = not (why_not or self.flattened > flattened)
-        if is_kept and self._page.would_be_hit(name, key, text.encode(errors="replace"), in_sample=True):
+        if is_kept and self._page.is_template_hit(name, key, text.encode(errors="replace")):
             self.gains[inner:] = [(label, seconds - keying - HIT_COST)]
             known.credit += seconds - HIT_COST
         else:

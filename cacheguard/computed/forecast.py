@@ -1,0 +1,167 @@
+"""Works out, from a sample of GETs, what the page middleware or a fragment would save.
+
+Nothing is reused here, and the request is left as it is. A sampled page is traced as the middleware would
+trace it, but only checksums of its reads and its output are kept.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar, Token
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from django.conf import settings
+
+from cacheguard.computed import holes
+from cacheguard.computed.blocks import OFF_FOR, Store
+from cacheguard.computed.calls import MAX_SELECTS, MAX_SHARE
+from cacheguard.computed.causes import Cause, Why
+from cacheguard.computed.checks import PAGES
+from cacheguard.computed.fragments.forecast import TemplateForecast
+from cacheguard.computed.pages import cause_against_keeping
+from cacheguard.computed.reads import Select
+from cacheguard.computed.trace import Trace, running
+from cacheguard.core.trace import tracing
+from cacheguard.memo import Memo
+from cacheguard.profiling.profiler import Profiler, select_seconds
+from cacheguard.profiling.samples import REFUSED, REPEATED, SAMPLED, Need, PageViews, Remedy, saved_by
+from cacheguard.reasons import in_words
+
+MAX_RUNS = 20_000
+# About what the middleware adds to a page that it traces and can't reuse, as a share of its time.
+TRACING_SHARE = 0.04
+_SAVED = saved_by([Need(Remedy.PAGES)])
+
+
+class _Run(NamedTuple):
+    # Checksums.
+    reads: int
+    output: int
+    at: float
+    is_kept: bool
+
+
+# By the hash of a block and its inputs.
+_last_runs: Memo[_Run] = Memo(MAX_RUNS)
+# By the hash of a block: whether two runs have agreed, and until when it is off since two have not.
+_proofs: Memo[tuple[bool, float]] = Memo(MAX_RUNS)
+
+
+def _would_be_hit(block: Hashable, inputs: Hashable, reads: int, output: int, timeout: float) -> bool:
+    """Follow the rules of `calls.py`, for a run that has just ended."""
+    now, place = perf_counter(), hash((block, inputs))
+    is_proven, off_until = _proofs.get(hash(block)) or (False, 0.0)
+    if now < off_until:
+        return False
+    if (last := _last_runs.get(place)) is not None and last.reads == reads:
+        is_recent = now - last.at < timeout
+        if is_recent and last.is_kept:
+            return True
+        if is_recent or last.output == output:
+            is_proven = last.output == output
+            _proofs.put(hash(block), (is_proven, 0.0 if is_proven else now + OFF_FOR))
+    _last_runs.put(place, _Run(reads, output, now, is_proven))
+    return False
+
+
+class _Listener(Trace):
+    """A trace that goes on hearing of whatever forbids keeping output, even if it records no read."""
+
+    @property
+    def is_spent(self) -> bool:
+        return self.why_not is not None
+
+
+class Visit:
+    """One GET. The caller sets `response`."""
+
+    response: Any = None
+
+    def __init__(self, request: Any, active: Profiler, found: Store) -> None:
+        self._request, self._active, self._project = request, active, found.project
+        self._url = request.META.get("HTTP_HOST"), request.path, request.META.get("QUERY_STRING")
+        self._credentials = (
+            request.COOKIES.get(settings.SESSION_COOKIE_NAME),
+            request.META.get("HTTP_AUTHORIZATION"),
+        )
+        self._has_middleware = PAGES in (settings.MIDDLEWARE or ())  # which counts its own hits and reasons
+        # How many pages it stands for, as a sample of templates and of whole pages. 0 if it is none.
+        self._of_templates = active.weight_of_templates()
+        self._of_pages = 0 if self._has_middleware else active.weight_of_page((self._url, self._credentials))
+        self.selects: list[float] = []
+        self.is_over = False
+        self.templates = TemplateForecast(self)
+
+    def __enter__(self) -> None:
+        self._tokens: list[Token[Any]] = []
+        if self._of_templates or self._of_pages:
+            self.trace: Trace = _Listener(timeout=0, has_stand_ins=True, suspect=None)
+            self.trace.is_recording = bool(self._of_pages)
+            self._tokens += [select_seconds.set(self.selects), tracing.set(self.trace)]
+        if self._of_templates:
+            self._tokens.append(sampled.set(self))
+        self._began = perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        seconds, match = perf_counter() - self._began, self._request.resolver_match
+        self.is_over = True  # a task that it left running still sees it
+        for token in self._tokens:
+            token.var.reset(token)
+        if self.response is not None and match and "admin" not in match.app_names:  # a hit has no match
+            self._count(match._func_path, seconds - self.templates.own_seconds)
+        if self._of_pages:
+            self.trace.end()
+
+    def _count(self, view: str, seconds: float) -> None:
+        if (counts := self._active.count(PageViews(view), seconds)) is None:
+            return
+        try:
+            for name, amount in self._outcomes(seconds * 1e6) if self._of_pages else ():
+                counts[name] += round(amount * self._of_pages)
+            for name, saved in self.templates.gains:
+                counts[REPEATED + name] += round(saved * 1e6 * self._of_templates)
+        except Exception as error:  # the page is made, and no fault of ours may fail it now
+            self._active.runtime.warn(f"{view} is left out of the forecast: {type(error).__name__}.")
+
+    def _outcomes(self, microseconds: float) -> Iterator[tuple[str, float]]:
+        """Yield the names of counts, and what to add to each: a call for a refusal, and otherwise time."""
+        yield SAMPLED, microseconds
+        if why := self.trace.why_not or self._why_not():
+            yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", 1
+        elif self._is_hit():
+            yield _SAVED, microseconds * (1 - TRACING_SHARE) - 1e6 * sum(self.selects)
+            return
+        yield _SAVED, -microseconds * TRACING_SHARE
+
+    def _why_not(self) -> Why | None:
+        if cause := cause_against_keeping(self._request, self.response):
+            return Why(*cause)
+        if len(self.response.content) > self._project.local_bytes * MAX_SHARE:
+            return Why(Cause.TOO_LARGE)
+        selects = sum(isinstance(read, Select) for read in self.trace.reads)
+        return Why(Cause.TOO_MANY_READS) if selects > MAX_SELECTS else None
+
+    def _is_hit(self) -> bool:
+        session, authorization = self._credentials
+        has_session = getattr(vars(self._request).get("session"), "accessed", False)
+        visitor, output = (has_session and session, authorization), self._checksum(self.response.content)
+        return _would_be_hit(
+            self._url, visitor, self.trace.signature(), output, self._project.computed_timeout
+        )
+
+    def is_template_hit(self, name: str, inputs: Hashable, content: bytes) -> bool:
+        """Its output stands for its reads. What is seen only in samples comes again less often."""
+        output, timeout = self._checksum(content), self._project.computed_timeout * self._of_templates
+        return _would_be_hit(name, (inputs, output), output, output, timeout)
+
+    def _checksum(self, content: bytes) -> int:
+        secret = str(dict.get(self._request.META, "CSRF_COOKIE", "")).encode()
+        return hash(holes.cut(content, dict.fromkeys(holes.tokens_in(content, secret), "token")))
+
+    def is_in_fragment(self) -> bool:
+        trace = running()
+        is_in_page = self._has_middleware and trace is not None and trace.parent is self.trace
+        return trace is not self.trace and not is_in_page
+
+
+# The page whose templates are being sampled.
+sampled: ContextVar[Visit | None] = ContextVar("cacheguard_sampled_page", default=None)
