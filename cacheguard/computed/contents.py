@@ -82,7 +82,7 @@ class Contents:
     def __init__(self, value: object, is_result: bool = False, evaluates: bool = True) -> None:
         """Raise `Unkeyable` if a part is hidden from us. A result may hold no queryset that is still lazy.
 
-        Without `evaluates`, lazy objects and queries are left alone, so equal digests are only a guess.
+        Without `evaluates`, nothing is loaded or compiled, so equal digests are only a guess.
         """
         self._is_result, self._evaluates = is_result, evaluates
         # The seconds that lazy objects took to load.
@@ -173,7 +173,7 @@ class Contents:
             return
         if not self._is_result:
             state = {name: each for name, each in vars(value).items() if name != "_query"}
-            query = _query_of(value) if self._evaluates else ()
+            query = _query_of(value, may_compile=self._evaluates)
             self._add_all((serial(type(value)), *state), (*state.values(), *query))
         elif value._result_cache is None:
             raise Unkeyable("a lazy queryset")
@@ -248,10 +248,12 @@ def _held_by(value: object, base: type) -> tuple[object, ...]:
     return held
 
 
-def _query_of(queryset: Any) -> tuple[object, ...]:
+def _query_of(queryset: Any, may_compile: bool) -> tuple[object, ...]:
     query = queryset._query
     if RECIPE in (state := state_of(query)):
         return serial(state[RECIPE]), state[VALUES]
+    if not may_compile:
+        return (query.where,)
     fields = [type(getattr(each, "_output_field_or_none", None)) for each in query.annotations.values()]
     try:
         return (*query.chain().get_compiler(queryset.db).as_sql(), fields)

@@ -8,7 +8,7 @@ from typing import Any
 
 from cacheguard.computed.blocks import FIRST_CREDIT
 from cacheguard.computed.causes import Cause
-from cacheguard.computed.forecast import TRACING_SHARE
+from cacheguard.computed.forecast.pages import TRACING_SHARE
 from cacheguard.core.runtime import Runtime
 from cacheguard.operations import fleet
 from cacheguard.operations.fixes import fix_for, is_open
@@ -39,9 +39,9 @@ LIMIT, MAX_LISTED = 4, 50
 PLACES_SHOWN = 3
 # Fewer in an hour say nothing of what guarding a model is worth.
 FEWEST_COMMITS = 10
-# A template that would save less of its views' time is not worth a tag. Nor is a change that would save less
-# of the database's time, and no query, worth making.
-LEAST_SHARE = 0.03
+# A template that would save less of all pages' time is not worth a tag. Nor is a change worth making that
+# would save no query, and less of the database's time.
+LEAST_SHARE = 0.02
 # A block that ran for one of these reasons has nothing wrong with it.
 _PASSING = (Cause.FIRST_RUN, Cause.SECOND_RUN, Cause.CHANGED, Cause.EXPIRED, Cause.SAMPLE, Cause.UNCACHED)
 
@@ -290,10 +290,10 @@ def _repeating_templates(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Co
         for name, saved in _named(counts, REPEATED).items():
             template, _, doubt = name.partition("\n")
             views[template][page.view] += min(saved, counts[MICROSECONDS])
-            doubts[template] = doubts.get(template) or doubt
-    spent = {page.view: counts[MICROSECONDS] for page, counts in pages.items()}
+            doubts[template] = max(doubts.get(template, ""), doubt, key=len)
+    spent = sum(counts[MICROSECONDS] for counts in pages.values())
     for template, own in views.items():
-        if own.total() > LEAST_SHARE * sum(spent[view] for view in own):
+        if own.total() > LEAST_SHARE * spent:
             yield Cost(template, None, own.total() / 1e6, doubts[template], _most(own))
 
 

@@ -87,7 +87,8 @@ def _settings_for(needs: Collection[Need]) -> dict[str, Any]:
     models: dict[str, Any] = {}
     for remedy, name, amount in sorted(needs):
         if remedy == Remedy.SESSIONS:
-            return {"SESSION_ENGINE": _CACHED_SESSIONS}
+            # In a cache that processes don't share, a session would outlive its logout.
+            return {"SESSION_ENGINE": _CACHED_SESSIONS, "SESSION_CACHE_ALIAS": conf.project().cache}
         if remedy == Remedy.UNGUARD:
             models[name] = None
         elif remedy in _MODEL_OPTIONS and name:

@@ -3,10 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from django.template import Context, Template
+from django.template import Template
 
 from cacheguard.computed.blocks import store
-from cacheguard.computed.forecast import Visit, sampled
+from cacheguard.computed.forecast.pages import Visit, sampled
+from cacheguard.computed.forecast.templates import CONTEXTS
 from cacheguard.computed.trace import running
 from cacheguard.profiling.profiler import profiler
 
@@ -43,7 +44,7 @@ def around_render(
 ) -> str:
     page = sampled.get()
     # Inside a fragment, a look at the context would count as a read of it.
-    if page is None or page.is_over or page.is_in_fragment() or not isinstance(context, Context):
+    if page is None or page.is_over or page.is_in_fragment() or type(context) not in CONTEXTS:
         return render(template, context, *args, **kwargs)
     return page.templates.render(template, context, lambda: render(template, context, *args, **kwargs))
 

@@ -36,6 +36,7 @@ from cacheguard.writes.tracker import tracker_of
 # A longer answer is no cheaper from the cache.
 MOST_ROWS = 10_000
 
+_DATABASE_SESSIONS = "django.contrib.sessions.backends.db"
 _TABLE = re.compile(r'(?:FROM|JOIN) ["`]([^"`]+)')
 _IN_QUERY = (Reason.UNCACHED, Reason.UNKNOWN, Reason.NOT_DETERMINISTIC, Reason.RAW_SQL)
 # The reasons that a change can remove. Any other is meant, or passes by itself.
@@ -64,7 +65,7 @@ def forecast(read: Bypassed, obstacles: Iterable[Bypass]) -> Forecast:
     if read.bypass.reason not in _CURABLE or not isinstance(read.result, list | tuple | None):
         raise Bypass(read.bypass.reason, read.bypass.culprit)
     rows = list(chain.from_iterable(read.result)) if isinstance(read.result, list) else [read.result]
-    if read.select.model._meta.label == "sessions.Session" and _may_cache_sessions():
+    if read.select.model._meta.label == "sessions.Session" and settings.SESSION_ENGINE == _DATABASE_SESSIONS:
         return Forecast([Need(Remedy.SESSIONS)], _footprint(read, rows))
     _refuse_caller(read.connection)
     obstacles = list(obstacles)
@@ -89,14 +90,6 @@ def _footprint(read: Bypassed, rows: Sequence[object]) -> Footprint:
         for each in ((read.connection.alias, read.sql, params), rows)
     )
     return Footprint(name, ["answer"], [answer])
-
-
-def _may_cache_sessions() -> bool:
-    """In a cache that processes don't share, a session would outlive its logout."""
-    return (
-        "django.contrib.sessions.backends.db",
-        current().project.cache,
-    ) == (settings.SESSION_ENGINE, settings.SESSION_CACHE_ALIAS)
 
 
 def _refuse_caller(connection: Connection) -> None:

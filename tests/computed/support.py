@@ -11,8 +11,9 @@ from django.utils import timezone
 
 from cacheguard import explain
 from cacheguard.computed import blocks, calls, contents, trace
-from cacheguard.computed import forecast as page_forecast
-from cacheguard.computed.fragments import forecast, tag
+from cacheguard.computed.forecast import pages as page_forecast
+from cacheguard.computed.forecast import templates as forecast
+from cacheguard.computed.fragments import tag
 from cacheguard.core.clock import monotonic
 
 PAGES = "cacheguard.middleware.PageCacheMiddleware"

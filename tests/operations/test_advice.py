@@ -1,6 +1,7 @@
 """Advice from real queries. Each kind is followed, and has to save what it said."""
 
 import inspect
+import re
 from collections import Counter
 from importlib import import_module
 from itertools import count
@@ -19,7 +20,7 @@ from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
 from django.db.models.signals import post_migrate
 from django.shortcuts import render
-from django.template import Context, Engine, Node
+from django.template import Context, Engine, Library, Node
 from django.test import Client
 from django.urls import path
 from django.utils import timezone
@@ -28,9 +29,9 @@ from django.views.generic import ListView
 from pytest_django.asserts import assertContains, assertNotContains
 
 from cacheguard import explain, shortcuts
-from cacheguard.computed import forecast as page_forecast
 from cacheguard.computed.contents import Contents
-from cacheguard.computed.fragments import forecast
+from cacheguard.computed.forecast import pages as page_forecast
+from cacheguard.computed.forecast import templates as forecast
 from cacheguard.databases import installation
 from cacheguard.operations import fleet
 from cacheguard.profiling import profiler as profiling
@@ -56,6 +57,7 @@ TEMPLATES = {
 
 
 _visits = count()
+register = Library()
 
 
 class Lowered(Func):
@@ -75,7 +77,15 @@ def cards(request):
     slow = Slow(label, rendering=0.01, keying=0.02 * ("large" in request.GET))
     if "memo" in request.GET and not cache.get("memo"):
         cache.set("memo", Slow(0, rendering=10).text())
-    return render(request, "page.html", {"products": Product.objects.all(), "slow": slow, "shown": Shown()})
+    context = {
+        "products": Product.objects.all(),
+        "slow": slow,
+        "shown": Shown(),
+        "view": ListView(request=request),
+    }
+    return render(
+        request, "page.html", context | {"offers": Offer.objects.filter(ends_at__gt=timezone.now())}
+    )
 
 
 class Orders(ListView):
@@ -130,7 +140,7 @@ def site(settings, lamp, monkeypatch):
             "django.template.loaders.locmem.Loader",
             TEMPLATES | {f"{n}.html": t for n, t in changed.items()},
         )
-        options = {"loaders": [("django.template.loaders.cached.Loader", [loader])]}
+        options = {"loaders": [("django.template.loaders.cached.Loader", [loader])], "builtins": [__name__]}
         settings.TEMPLATES = [{"BACKEND": settings.TEMPLATES[0]["BACKEND"], "OPTIONS": options}]
 
     settings.ROOT_URLCONF = __name__
@@ -221,10 +231,16 @@ def test_raising_max_rows_saves_what_it_said(advise, lamp, settings):
 
 
 @once
-def test_cached_sessions_save_what_they_said(follow, client, settings):
+@pytest.mark.parametrize("alias", ["default", "local"])
+def test_cached_sessions_save_what_they_said(follow, client, settings, alias):
+    settings.CACHES = settings.CACHES | {
+        "local": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
+    }
+    settings.SESSION_CACHE_ALIAS = alias
     key = client.session.session_key
     change = follow(lambda: import_module(settings.SESSION_ENGINE).SessionStore(key).load())
     assert change["paste"].startswith("SESSION_ENGINE")
+    assert settings.SESSION_CACHE_ALIAS == "default"
 
 
 @once
@@ -306,7 +322,6 @@ def test_nothing_is_advised_that_would_save_nothing_or_cannot_be_applied(
     advise, admin_client, settings, lamp
 ):
     settings.CACHEGUARD = PATIENT | {"MODELS": {"auth.Group": None}}
-    settings.SESSION_CACHE_ALIAS = "not shared"
     package = {"__name__": "package.views", "Offer": Offer, "Now": Now}
     in_package = compile(
         "list(Offer.objects.filter(ends_at__gt=Now()))", "/site-packages/package/views.py", "exec"
@@ -323,7 +338,7 @@ def test_nothing_is_advised_that_would_save_nothing_or_cannot_be_applied(
             list(Order.objects.select_for_update())
         line = exec(in_package, package) or here()
     found = advise()
-    assert found["changes"] == []
+    assert [each["action"] for each in found["changes"]] == ["Read sessions from the cache."]
     assert only(found["queries"], name="shop.Offer")["callers"] == [f"{line} via package/views.py:1"]
     assert {each["reason"] for each in found["queries"] if each["name"] == "auth.User"} == {"admin"}
 
@@ -409,6 +424,7 @@ def test_a_page_that_differs_each_time_is_not_advised(advise, site):
     site(card="{% now 'U u' %}{{ slow.text }}")
     reuses("/cards/")
     assert advise()["changes"] == advise()["templates"] == []
+    assert only(advise()["blocks"], name=f"page {__name__}.cards")["reason"] == "output differs between runs"
 
 
 @once
@@ -500,6 +516,33 @@ def test_a_template_that_sets_a_variable_is_told_how_to_keep_it_in(advise, site)
     card = "{% load cacheguard %}{% computed %}{% with mark=None %}" + card + "{% endwith %}{% endcomputed %}"
     site(card=card, **pages)
     assert reuses("/cards/?count") == TIMES - 2
+
+
+@register.simple_tag(takes_context=True)
+def peek(context, name):
+    return context[name] is None
+
+
+@once
+def test_a_variable_that_only_a_tags_code_reads_is_named_if_it_needs_a_stand_in(advise, site, cacheguard):
+    pages = {"page": "{% extends 'frame.html' %}", "frame": TEMPLATES["page.html"]}
+    site(card="{% peek 'view' %}{{ slow.text }}", **pages)
+    reuses("/cards/?count")
+    assert "{% computed view=… %}" in only(advise()["templates"], name="card.html")["reason"]
+    site(
+        card="{% load cacheguard %}{% computed view=1 %}{% peek 'view' %}{{ slow.text }}{% endcomputed %}",
+        **pages,
+    )
+    assert reuses("/cards/?count") == TIMES - 2
+    line = r"fragment card.html:1 +\w+ run +6 +66.7%"
+    wait_until(lambda: re.search(line, cacheguard("status", "--all")), "the counts")
+
+
+@once
+def test_a_template_is_not_advised_if_it_is_given_a_queryset_of_the_current_time(advise, site):
+    site(card="{% peek 'offers' %}{{ slow.text }}")
+    reuses("/cards/?count")
+    assert advise()["templates"] == []
 
 
 class Basket:

@@ -327,6 +327,7 @@ def test_status_fits_on_a_screen_for_300_models_with_the_busiest_first():
         {},
         models,
         dict.fromkeys(models, "no triggers"),
+        [],
         None,
         None,
     )

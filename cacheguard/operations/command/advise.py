@@ -19,7 +19,7 @@ def run(limit: int, everything: bool) -> tuple[Advice, str]:
     for number, change in enumerate(changes, 1):
         lines += _change(number, change, places=None if everything else 1)
     if not changes:
-        lines.append("No change would have saved anything.")
+        lines.append("No setting or change to a query would have saved anything worth having.")
     for title, costs in found.costs().items():
         is_output = costs is found.templates or costs is found.blocks
         lines += _costs(title, costs if everything else costs[: OUTPUTS_SHOWN * is_output], everything)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from cacheguard.databases.migrating import grouped, some_of
+from cacheguard.operations.blocks import BlockFigures
 from cacheguard.operations.command.verification import Report
 from cacheguard.operations.fleet import Figures, Row
 from cacheguard.operations.health import Health
@@ -54,6 +55,7 @@ def status(
     switched_off: Mapping[str, str],
     models: Mapping[str, Figures],
     unserved: Mapping[str, str],
+    blocks: Sequence[BlockFigures],
     slow_log: Sequence[SlowCommand] | None,
     largest: Largest | None,
     everything: bool,
@@ -79,6 +81,10 @@ def status(
     parts += top(["Last hour", "Hits", "From memory", *_COLUMNS], lines)
     reasons = [(label, *pair) for label, m in models.items() for pair in m.bypasses_by_reason.items()]
     parts += top(("Bypasses", "Reason", "Reads"), sorted(reasons, key=lambda line: -line[2]), 2)
+    if everything:
+        parts += top(
+            ("Output", "Ran most often for", "Calls", "Reused", "Saved"), list(map(_block, blocks)), 2
+        )
     if slow_log and everything:
         slow = ((f"{e.at:%F %T} UTC", e.command, f"{e.milliseconds:.1f} ms") for e in slow_log)
         parts.append(table([("Slow log", "", ""), *slow], 2))
@@ -86,6 +92,17 @@ def status(
         title = "Largest values" + ("" if largest.complete else f" among {largest.examined:,} keys")
         parts.append(table([(title, ""), *((each.name, size(each.size)) for each in largest.values)]))
     return "\n\n".join(parts)
+
+
+def _block(block: BlockFigures) -> Sequence[object]:
+    cause = block.causes[0][1] if block.causes else ""
+    return (
+        f"{block.kind} {block.name}",
+        cause,
+        block.calls,
+        percent(block.hit_rate),
+        f"{block.seconds_saved:,.2f} s",
+    )
 
 
 def _health(health: Health) -> Iterator[tuple[str, str]]:

@@ -17,6 +17,7 @@ from cacheguard.core.errors import RedisAway, Unserved
 from cacheguard.exceptions import Unavailable
 from cacheguard.operations import advice, fleet, server
 from cacheguard.operations.actions import ACTIONS, act
+from cacheguard.operations.blocks import busiest
 from cacheguard.operations.command import advise, console, triggers
 from cacheguard.operations.command.verification import Report, Verification
 from cacheguard.operations.health import health, why_not_served
@@ -128,8 +129,10 @@ class Command(BaseCommand):
         link = runtime().link
         history: fleet.History = {}
         slow_log = largest = None
+        computed = []
         with suppress(RedisAway):
             history = fleet.history(runtime(), minutes=60, step=60)
+            computed = busiest(fleet.history(runtime(), minutes=60, step=60, blocks=True))
             slow_log, largest = server.slow_log(link), server.largest(link, sample)
         now = health(proving=True)
         unserved = {label: why for label, model in guarded_models().items() if (why := why_not_served(model))}
@@ -138,8 +141,9 @@ class Command(BaseCommand):
         models = {label: fleet.figures(fleet.total(history.get(label, []))) for label in labels}
         data = {name: value for name, value in asdict(now).items() if name != "rows"}
         data |= {"models": models, "not_served": unserved, "slow_log": slow_log, "largest": largest}
+        data["blocks"] = [each._asdict() for each in computed]
         data["switched_off"] = off = shortcuts.switched_off()
-        self._print(data, console.status(now, off, models, unserved, slow_log, largest, everything))
+        self._print(data, console.status(now, off, models, unserved, computed, slow_log, largest, everything))
         serving = shortcuts.SERVING.name
         if problems := now.problems + ([f"No read is served: {off[serving]}."] if serving in off else []):
             raise CommandError(" ".join(problems), returncode=FOUND)

@@ -12,8 +12,8 @@ from django.http import HttpRequest
 
 from cacheguard.core.errors import RedisAway
 from cacheguard.core.stats import BUCKET_SECONDS
-from cacheguard.operations import fleet, server
-from cacheguard.operations.dashboard import blocks, charts
+from cacheguard.operations import blocks, fleet, server
+from cacheguard.operations.dashboard import charts
 from cacheguard.operations.dashboard.visibility import RowName, visible_rows
 from cacheguard.operations.health import health, why_not_served
 from cacheguard.operations.targets import Refused, guarded_models, runtime

@@ -16,7 +16,7 @@ from cacheguard.computed.blocks import OFF_FOR, Store
 from cacheguard.computed.calls import MAX_SELECTS, MAX_SHARE
 from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.checks import PAGES
-from cacheguard.computed.fragments.forecast import TemplateForecast
+from cacheguard.computed.forecast.templates import TemplateForecast
 from cacheguard.computed.pages import cause_against_keeping
 from cacheguard.computed.reads import Select
 from cacheguard.computed.trace import Trace, running
@@ -44,6 +44,10 @@ class _Run(NamedTuple):
 _last_runs: Memo[_Run] = Memo(MAX_RUNS)
 # By the hash of a block: whether two runs have agreed, and until when it is off since two have not.
 _proofs: Memo[tuple[bool, float]] = Memo(MAX_RUNS)
+
+
+def _is_off(block: Hashable) -> bool:
+    return perf_counter() < (_proofs.get(hash(block)) or (False, 0.0))[1]
 
 
 def _would_be_hit(block: Hashable, inputs: Hashable, reads: int, output: int, timeout: float) -> bool:
@@ -125,11 +129,12 @@ class Visit:
     def _outcomes(self, microseconds: float) -> Iterator[tuple[str, float]]:
         """Yield the names of counts, and what to add to each: a call for a refusal, and otherwise time."""
         yield SAMPLED, microseconds
-        if why := self.trace.why_not or self._why_not():
-            yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", 1
-        elif self._is_hit():
+        why = self.trace.why_not or self._why_not()
+        if not why and self._is_hit():
             yield _SAVED, microseconds * (1 - TRACING_SHARE) - 1e6 * sum(self.selects)
             return
+        if why := why or (Why(Cause.DIFFERS) if _is_off(self._url) else None):
+            yield f"{REFUSED}{in_words(str(why.cause), why.culprit)}\n{why.line}", 1
         yield _SAVED, -microseconds * TRACING_SHARE
 
     def _why_not(self) -> Why | None:

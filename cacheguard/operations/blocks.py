@@ -1,4 +1,4 @@
-"""The dashboard's figures for computed pages, fragments and functions."""
+"""The figures for computed pages, fragments and functions."""
 
 from collections import Counter
 from typing import NamedTuple

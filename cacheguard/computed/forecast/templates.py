@@ -1,14 +1,15 @@
 """Works out, on a sampled page, what `{% computed %}` around each of its templates would save or cost.
 
-Only a real fragment sees which variables it reads. Here they are those that the template's source names.
+A template gets its variables as they are. So those that its earlier runs looked up are keyed beforehand.
 """
 
-import re
-from collections.abc import Callable, Hashable
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, Protocol
 
+from django.template import Context, RequestContext
 from django.template.loader_tags import ExtendsNode
 from msgspec import Struct
 
@@ -25,15 +26,50 @@ MAX_CANDIDATES = 2000
 CREDIT, FREE_SHARE = 0.05, 0.2
 # A site can't override the first kind without another form renderer, and the admin is never served.
 _DJANGOS_TEMPLATES = ("django/forms/", "admin/")
-_TAG, _NAME = re.compile(r"{[{%].*?[%}]}"), re.compile(r"(?<![\w.|'\"/-])[a-zA-Z]\w*")
+
+_looked_up: ContextVar[set[Any]] = ContextVar("cacheguard_looked_up")
+
+
+class _NotingContext(Context):
+    """Notes which variables are looked up, by a template or by the code of its tags."""
+
+    def __getitem__(self, key: Any) -> Any:
+        _looked_up.get(set()).add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+        _looked_up.get(set()).add(key)
+        return super().get(key, *args, **kwargs)
+
+
+class _NotingRequestContext(_NotingContext, RequestContext):
+    pass
+
+
+_NOTING: dict[type, type] = {Context: _NotingContext, RequestContext: _NotingRequestContext}
+# A project's own class of context gets no forecast.
+CONTEXTS = frozenset([*_NOTING, *_NOTING.values()])
+
+
+@contextmanager
+def _noting(context: Context) -> Iterator[set[Any]]:
+    """Yield a set that gains the variables which are looked up in the context, or in a copy of it."""
+    kind, names = type(context), set[Any]()
+    context.__class__, token = _NOTING.get(kind, kind), _looked_up.set(names)
+    try:
+        yield names
+    finally:
+        context.__class__ = kind
+        _looked_up.reset(token)
+        _looked_up.get(set()).update(names)
 
 
 class _Candidate(Struct):
     """A template that is slow enough to gain."""
 
-    # The variables that it and the templates inside it name.
-    names: frozenset[str]
     credit: float
+    # The variables that it and the templates inside it have looked up.
+    names: frozenset[str] = frozenset()
     # Those that can't be keyed, such as the request.
     unkeyed: frozenset[str] = frozenset(["request"])
 
@@ -46,12 +82,21 @@ class _Candidate(Struct):
                 self.unkeyed |= {name}
         return tuple(found)
 
+    def learn(self, names: set[Any]) -> None:
+        self.names |= {name for name in names.copy() if isinstance(name, str)}.difference(HOLES, ["block"])
+
     def doubt(self, set_by_it: set[object]) -> str:
+        """Return what the tag needs beside it."""
+        doubts = []
+        if unkeyed := sorted(self.unkeyed - {"request"}):
+            options = " ".join(f"{name}=…" for name in unkeyed)
+            doubts.append(f"say what stands for what can't be keyed, as in {{% computed {options} %}}")
         if set_by_it:
-            name = min(map(str, set_by_it))
-            return f"it sets `{name}`, so put {{% with {name}=None %}} just inside the tag"
-        unkeyed = "`, `".join(sorted(self.unkeyed & self.names))
-        return unkeyed and f"it reads `{unkeyed}`, which may need a stand-in"
+            options = " ".join(f"{name}=None" for name in sorted(map(str, set_by_it)))
+            doubts.append(f"it sets a variable, so put {{% with {options} %}} just inside the tag")
+        if "request" in self.names:
+            doubts.append("it reads `request`, which may need a stand-in")
+        return "; ".join(doubts)
 
 
 candidates: Memo[_Candidate] = Memo(MAX_CANDIDATES)
@@ -65,12 +110,6 @@ class Page(Protocol):
     def is_template_hit(self, name: str, inputs: Hashable, content: bytes) -> bool: ...
 
 
-@lru_cache(maxsize=512)
-def _names_in(source: str) -> frozenset[str]:
-    names = frozenset(name for tag in _TAG.findall(source) for name in _NAME.findall(tag))
-    return names.difference(HOLES, ["block"])
-
-
 class TemplateForecast:
     def __init__(self, page: Page) -> None:
         self._page = page
@@ -79,12 +118,10 @@ class TemplateForecast:
         self.own_seconds = 0.0
         # For each rendering of a candidate: its name, a line with any doubt, and the seconds gained or lost.
         self.gains: list[tuple[str, float]] = []
-        self._named: list[frozenset[str]] = []
 
     def render(self, template: Any, context: Any, render: Callable[[], str]) -> str:
         name, trace, selects = str(template.name or ""), self._page.trace, self._page.selects
-        known, named, began = candidates.get(name), len(self._named), perf_counter()
-        self._named.append(_names_in(template.source))
+        known, began = candidates.get(name), perf_counter()
         if known is not None and known.credit < 0:
             return render()
         key = known.key(context) if known else ()
@@ -95,16 +132,17 @@ class TemplateForecast:
         inner, selected, flattened = len(self.gains), len(selects), self.flattened
         variables, began = set(context.dicts[-1]), perf_counter() - self.own_seconds
         try:
-            text = render()
+            with _noting(context) as names:
+                text = render()
         finally:
             why_not, trace.why_not = trace.why_not, before or trace.why_not
         seconds = perf_counter() - self.own_seconds - began - sum(selects[selected:])
         if known is None:
             if seconds >= HIT_COST + RUN_COST and _can_take_the_tag(template):
-                candidates.put(name, _Candidate(frozenset().union(*self._named[named:]), CREDIT))
+                candidates.put(name, _Candidate(CREDIT)).learn(names)
             return text
 
-        known.names = known.names.union(*self._named[named:])
+        known.learn(names)
         known.credit += FREE_SHARE * seconds - keying
         label = f"{name}\n{known.doubt(set(context.dicts[-1]) - variables)}"
         is_kept = not (why_not or self.flattened > flattened)

@@ -1,0 +1,1 @@
+"""What reusing output would save, for the advice."""
