@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from operator import itemgetter
 from typing import Any
 
 from django.db.models import F, Field, Model, Q, QuerySet
@@ -31,26 +32,60 @@ def is_node(value: Any) -> bool:
     )
 
 
-def unshared(value: Any, fill: Callable[[Any], None], copies: dict[int, Any]) -> Any:
-    """Copy a query and all that it holds, since a caller may change any part of it.
+# Makes a copy of one value, given the copies of the query's nodes.
+_Maker = Callable[[list[Any]], Any]
 
-    `fill` is given the copy of each lookup that has parameters. `copies` has those made so far, by their ids.
+
+class Blueprint:
+    """Copies a query and all that it holds, since a caller may change any part of it.
+
+    What has to be copied is worked out once, which takes far longer than the copying.
     """
-    kind = type(value)
-    if kind is dict:
-        return {name: unshared(each, fill, copies) for name, each in value.items()}
-    if kind in COLLECTIONS:
-        return kind([unshared(each, fill, copies) for each in value])
-    if id(value) in copies:
-        return copies[id(value)]
-    if not is_node(value):
-        return value
-    copied = copies[id(value)] = object.__new__(kind)
-    state = {name: each for name, each in vars(value).copy().items() if name not in _CACHES}
-    vars(copied).update(unshared(state, fill, copies))
-    if has_parameters(copied):
-        fill(copied)
-    return copied
+
+    def __init__(self, query: Query) -> None:
+        # Each node's class, and by its id(), its place among those.
+        self._kinds: list[type] = []
+        self._places: dict[int, int] = {}
+        # The nodes' places and attributes, inner ones first, and the places of lookups that have parameters.
+        self._states: list[tuple[int, _Maker]] = []
+        self._lookups: list[int] = []
+        self._maker_of(query)
+        # In bytes, with the query that it keeps alive.
+        self.size = 5000 + 2000 * len(self._kinds)
+
+    def copy(self, fill: Callable[[Any], None] = lambda lookup: None) -> Any:
+        """`fill` is given the copy of each lookup that has parameters."""
+        nodes: list[Any] = list(map(object.__new__, self._kinds))
+        for place, state in self._states:
+            vars(nodes[place]).update(state(nodes))
+        for place in self._lookups:
+            fill(nodes[place])
+        return nodes[0]
+
+    def _maker_of(self, value: Any) -> _Maker | None:
+        """Return None for a value that the copies can share."""
+        kind = type(value)
+        if kind is dict:
+            return self._maker_of_dict(value)
+        if kind in COLLECTIONS:
+            parts = [(self._maker_of(each), each) for each in value]
+            if any(make for make, _ in parts):
+                return lambda nodes: kind([make(nodes) if make else each for make, each in parts])
+            return (lambda _: kind(value)) if kind in (list, set) else None
+        if id(value) not in self._places:
+            if not is_node(value):
+                return None
+            place = self._places[id(value)] = len(self._kinds)
+            self._kinds.append(kind)
+            state = {name: each for name, each in vars(value).copy().items() if name not in _CACHES}
+            self._states.append((place, self._maker_of_dict(state)))
+            self._lookups += [place] * has_parameters(value)
+        return itemgetter(self._places[id(value)])
+
+    def _maker_of_dict(self, value: dict[Any, Any]) -> _Maker:
+        if not (own := [(name, make) for name, each in value.items() if (make := self._maker_of(each))]):
+            return lambda _: value.copy()
+        return lambda nodes: value | {name: make(nodes) for name, make in own}
 
 
 def _with_key_alone(instance: Model, key: object) -> Model:

@@ -23,7 +23,7 @@ from cacheguard.core.local.sizes import size_of
 from cacheguard.memo import Memo
 from cacheguard.reads.reporting import count
 from cacheguard.recipes.contents import can_be_shared, is_same
-from cacheguard.recipes.copying import Copier, unshared
+from cacheguard.recipes.copying import Blueprint, Copier
 from cacheguard.recipes.parameters import Conversion, Markers, with_placeholders, with_values
 from cacheguard.recipes.state import RECIPE, VALUES, State
 from cacheguard.schema.types import ModelClass
@@ -31,6 +31,7 @@ from cacheguard.schema.types import ModelClass
 logger = logging.getLogger("cacheguard")
 
 # The memory of all recipes together. One is estimated by its arguments and the nodes of its expressions.
+# The blueprints of those whose queries are being built take up to a quarter more.
 MAX_BYTES = 32 * 2**20
 _RECIPE_BYTES, _NODE_BYTES = 2500, 300
 # Calls that were seen once. Most of them never come again.
@@ -85,7 +86,7 @@ class Recipe:
         clone.filter_is_sticky = query.filter_is_sticky  # as an attribute of its own, for `chain()` to read
         if not _can_be_kept(clone):
             return None
-        recipe = cls(unshared(clone, lambda lookup: None, {}))
+        recipe = cls(Blueprint(clone).copy())
         recipe.uses = 1
         return recipe
 
@@ -98,7 +99,10 @@ class Recipe:
         return self.copy(with_placeholders)
 
     def copy(self, fill: Callable[[Any], None] = lambda lookup: None) -> Query:
-        query: Query = unshared(self.query, fill, {})
+        if (blueprint := _blueprints.get(self)) is None:
+            blueprint = Blueprint(self.query)
+            _blueprints.put(self, blueprint, blueprint.size)
+        query: Query = blueprint.copy(fill)
         return query
 
     def state_after(self, values: Values, new: list[object]) -> State | None:
@@ -114,11 +118,13 @@ class Recipe:
 
 
 _recipes: Memo[Recipe | _NoRecipe] = Memo(MAX_BYTES)
+_blueprints: Memo[Blueprint] = Memo(MAX_BYTES // 4)
 _seen: set[int] = set()
 
 
 def forget_recipes() -> None:
     _recipes.clear()
+    _blueprints.clear()
 
 
 def follow(key: Hashable, values: Values, new: list[object]) -> State | None:

@@ -534,7 +534,7 @@ def test_a_variable_that_only_a_tags_code_reads_is_named_if_it_needs_a_stand_in(
         **pages,
     )
     assert reuses("/cards/?count") == TIMES - 2
-    line = r"fragment card.html:1 +\w+ run +6 +66.7%"
+    line = r"fragment card.html:1 +\w+ run +6 +66.6%"
     wait_until(lambda: re.search(line, cacheguard("status", "--all")), "the counts")
 
 

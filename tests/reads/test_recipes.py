@@ -261,6 +261,7 @@ def test_a_recipe_that_differs_from_django_is_found_and_turned_off(monkeypatch, 
     kept = state_of(rows(1).query)[RECIPE]
     if part == "query":
         kept.query.where.negate()
+        recipe._blueprints.clear()
         plans.forget_plans()
     else:
         shape = plans._shapes.get((kept, "default", True, None, id(Book._meta.ordering)))
