@@ -44,8 +44,15 @@ def _arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     arguments.is_whole = not (arguments.scenario or arguments.sabotage)
+    possible = [
+        name
+        for name, each in SABOTAGES.items()
+        if arguments.db[0] == "postgresql" or SCENARIOS[each.scenario].on_mariadb != "never"
+    ]
+    if others := sorted(set(arguments.sabotage).difference(possible)):
+        parser.error(f"These sabotages need PostgreSQL: {', '.join(others)}.")
     if arguments.is_whole:
-        arguments.scenario, arguments.sabotage = list(SCENARIOS), list(SABOTAGES)
+        arguments.scenario, arguments.sabotage = list(SCENARIOS), possible
     return arguments
 
 
