@@ -16,13 +16,17 @@ from tests.writes.conftest import project, reconnect, start  # noqa: F401
 
 @pytest.fixture(scope="module", autouse=True)
 def _every_apps_triggers(request, django_db_setup, django_db_blocker):
-    """Installing in a test that sees only some of the apps takes the other apps' triggers off."""
+    """A test that sees only some of the apps, or has SQLite remake a table, may take triggers off."""
+
+    def install():
+        if hasattr(request.module, "pytestmark"):  # or its tests have databases of their own
+            process.reset()
+            with django_db_blocker.unblock():
+                assert triggers.install(connection) == {}
+
+    install()
     yield
-    if not hasattr(request.module, "pytestmark"):  # its tests have databases of their own
-        return
-    process.reset()
-    with django_db_blocker.unblock():
-        assert triggers.install(connection) == {}
+    install()
 
 
 @pytest.fixture

@@ -161,7 +161,8 @@ def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, dat
     first.execute("SELECT 1"), second.execute("SELECT 1")
     held = f"SELECT count(*) FROM pg_stat_activity WHERE datname = '{site.name}' AND state LIKE 'idle in%'"
     wait_until(
-        lambda: child.call(read) and database_server.execute("postgres", held) == "3", "the audit's place"
+        lambda: child.call(read_in_get) and database_server.execute("postgres", held) == "3",
+        "the audit's place",
     )
     with ThreadPoolExecutor(1) as pool:
         queued = pool.submit(third.execute, "SELECT 1")
@@ -172,8 +173,13 @@ def test_audits_go_on_while_a_poolers_connections_are_all_taken(site, enter, dat
             first.rollback()
 
 
+def read_in_get():
+    """A read that needed the database would wait for the pooler, as one after a pause does outside a GET."""
+    admission.request.set(admission.Request(may_write=False))
+    return read()
+
+
 def count_audits(count):
-    """Read until so many audits have run. A read that needed the database would wait for the pooler."""
-    admission.request.set(admission.Request(may_write=False))  # outside GET, a read after a pause needs it
+    """Read until so many audits have run."""
     audit, seen = current().database(connection).audit, set()
-    wait_until(lambda: read()[1] and (seen.add(audit.began) or len(seen) > count), "audits")
+    wait_until(lambda: read_in_get()[1] and (seen.add(audit.began) or len(seen) > count), "audits")

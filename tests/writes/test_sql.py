@@ -245,7 +245,7 @@ def test_a_statement_in_doubt_reaches_every_table(sql, kind, reach):
 
 def test_a_test_that_follows_a_flush_is_served_at_once(items, monkeypatch):
     monkeypatch.setattr("cacheguard.reads.admission.PAUSE", 0.0)
-    tables = connection.introspection.table_names()
+    tables = [name for name in connection.introspection.table_names() if name != "django_migrations"]
     connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), tables))
     Item.objects.create(pk=1, stock=4)
     assert warm_stock() == 4
