@@ -37,8 +37,8 @@ TICK = 0.1
 # A statement that commits by itself fails once it has taken this long, and is then run in the ordinary way.
 # So a dead writer's statement that was waiting for a row can't commit after its lock has run out.
 STATEMENT_SECONDS = 5.0
-# A standing record without its lock looks like a lock that was lost, and has racing saves refused. So a lock
-# lingers for this long after writes can no longer count on the record, by when an audit has deleted that.
+# A standing record without its lock looks like a lost lock, and makes racing saves fail. So a lock outlasts
+# `recorded_until` by this long: the rest of the record's life, and the time for an audit to delete it.
 LINGER = SKEW / 1000 + TRUST
 
 
@@ -48,8 +48,8 @@ class KeptLock:
         self.change = change
         self.slots = database.slots.locked_by(change)
         self.lock = database.runtime.write_lock(self.slots, is_dormant=change.keys is None)
-        # Whether it has been taken, and until when it is wanted.
-        self.is_taken = False
+        # Whether it has been acquired, whether writes may join it, and until when it is wanted.
+        self.is_acquired = self.is_taken = False
         self.until = until
         self.recorded_until = -math.inf
         # One item for each write that is relying on it now.
@@ -134,9 +134,9 @@ class Keeper:
         is_ending = self._loop.stopped
         if monotonic() < kept.until and kept.lock.rivals < MAX_KEEPERS and not is_ending:
             with suppress(RedisAway):
-                if not kept.is_taken:
+                if not kept.is_acquired:  # only once, or the watchdog could not tell that Redis had lost it
                     kept.lock.acquire()
-                    kept.is_taken = True
+                kept.is_acquired = kept.is_taken = True
                 return True
         kept.is_taken = False
         if (kept.running or monotonic() < kept.recorded_until + LINGER) and not is_ending:

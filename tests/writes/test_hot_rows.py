@@ -135,6 +135,25 @@ def test_once_a_sale_has_ended_a_save_that_races_another_is_not_refused(hot):
     assert stock() == 9
 
 
+def test_a_lock_that_is_lost_and_then_wanted_again_loses_no_update(hot, redis_server, monkeypatch):
+    monkeypatch.setattr(write_lock, "EXTEND_AFTER", 60)
+    monkeypatch.setattr(write_lock, "FRESH", 60)
+    locks = kept_locks.keeper(runtime())
+    ((row, kept),) = locks.locks.items()
+    redis_server.client().delete(slot_key(Item, 1))
+    assert in_get(warm_stock)() == 6
+    sell()
+    item = in_get(lambda: Item.objects.get(pk=1))()
+    assert item.stock == 6
+    locks.let_go(row)
+    wait_until(lambda: not kept.is_taken, "the lock to linger")
+    row.keep()
+    wait_until(lambda: kept.is_taken, "the lock to be kept again")
+    audit()
+    item.save()
+    assert stock() == 5
+
+
 def test_the_watchdog_takes_a_lost_lock_again(hot, redis_server):
     redis_server.client().delete(slot_key(Item, 1))
     wait_until(lambda: redis_server.client().hexists(slot_key(Item, 1), "w"), "the lock")
