@@ -308,7 +308,7 @@ class Call(ABC):
 
     def _keep(self, listing: _Listing, place: Hashable, output: Output, sets: set[str]) -> None:
         trace, store, state = self.trace, self.store, self._state
-        signature = trace.signature()
+        signature = hash(frozenset([read.gist() for read in trace.reads]))
         times = trace.began, monotonic(), self._seconds
         entry = _Entry(listing.block, signature, output.digest, output.fillings, state, sets, *times)
         last: _Entry | None = store.peek(place)

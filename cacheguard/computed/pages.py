@@ -58,13 +58,16 @@ def _store_for(request: HttpRequest) -> Store | None:
         return None
     if found.excludes(request.path_info):
         return None
-    # Django replaces such a cookie, even on a page that has no form.
-    if (secret := request.COOKIES.get(settings.CSRF_COOKIE_NAME)) is not None and not holes.is_secret(secret):
-        return None
     for name in vars(request).keys() - ATTRIBUTES:  # which earlier middleware made, from we know not what
         if f"request.{name}" not in found.project.computed_ignore:
             found.block("page", "any").ran(Why(Cause.MISPLACED, f"request.{name}"))
             return None
+    was_parsed = "COOKIES" in vars(request)
+    # Django replaces such a cookie, even on a page that has no form.
+    if (secret := request.COOKIES.get(settings.CSRF_COOKIE_NAME)) is not None and not holes.is_secret(secret):
+        if not was_parsed:  # a later middleware may yet rewrite the header
+            vars(request).pop("COOKIES", None)
+        return None
     return found
 
 

@@ -47,7 +47,8 @@ _HARMLESS_CALLS = frozenset(
 )
 # What Django sends around reads. With tenants, `SET search_path` is among them.
 _HOUSEKEEPING = re.compile(r"BEGIN( \w+)?$|(RELEASE |ROLLBACK TO )?SAVEPOINT \S+$|\s*SELECT VERSION\(\),")
-_SIDE_EFFECT = re.compile(r"\binto\b|\bnext\s+value\b|:=", re.IGNORECASE)
+# Or a second statement, whose rows a check would not see.
+_SIDE_EFFECT = re.compile(r"\binto\b|\bnext\s+value\b|:=|;\s*\S", re.IGNORECASE)
 # The name and columns of a common table expression, which look like a call.
 _CTE_HEAD = re.compile(r"\b\w+[\"`]?\s*\([\w\s\"`,]*\)\s*AS\s*\((?=\s*SELECT\b)", re.IGNORECASE)
 _TABLE = re.compile(r"\b(?:INTO|UPDATE|FROM) [\"`](\w+)[\"`]")

@@ -66,7 +66,7 @@ def watching(request: Any, trace: Trace, inputs: dict[Input, Hashable]) -> Itera
     """Replace the request's dicts with ones that add what is read to `inputs`, in whichever thread."""
     state = vars(request)
     originals = {name: getattr(request, name) for name in _SOURCES if hasattr(request, name)}
-    watcher = _Watcher(trace, inputs, originals)
+    watcher = _Watcher(trace, inputs, originals, state)
     watched = {
         name: WatchedDict(each, partial(watcher.read, name), partial(watcher.write, name))
         for name, each in originals.items()
@@ -84,8 +84,12 @@ def watching(request: Any, trace: Trace, inputs: dict[Input, Hashable]) -> Itera
 
 
 class _Watcher:
-    def __init__(self, trace: Trace, inputs: dict[Input, Hashable], sources: dict[str, Any]) -> None:
-        self._trace, self._inputs = trace, inputs
+    def __init__(
+        self, trace: Trace, inputs: dict[Input, Hashable], sources: dict[str, Any], state: dict[str, Any]
+    ) -> None:
+        """`state` is the request's attributes."""
+        self._trace, self._inputs, self._state = trace, inputs, state
+        self._has_read_cookies = False
         self._as_given = SimpleNamespace(**{name: unwatched(each) for name, each in sources.items()})
         self._written: set[Input] = set()
         self.is_watching = True
@@ -93,6 +97,7 @@ class _Watcher:
     def read(self, source: str, key: Any) -> None:
         if not self.is_watching:
             return
+        self._has_read_cookies |= source == "COOKIES"
         is_csrf = key in _CSRF_STATE if source == "META" else key == settings.CSRF_COOKIE_NAME
         if is_csrf and _csrf_caller():
             return
@@ -109,6 +114,10 @@ class _Watcher:
 
     def write(self, source: str, key: Any) -> None:
         self._written.add((source, key))
+        # Without us, Django would not have parsed the header yet.
+        if self.is_watching and (source, key) == ("META", "HTTP_COOKIE") and not self._has_read_cookies:
+            self._state.pop("COOKIES", None)
+            self._trace.decline(Cause.CHANGES_INPUT, "the Cookie header", with_line=True)
         if self.is_watching and key in _CSRF_STATE and _csrf_caller() in ("", "rotate_token"):
             self._trace.decline(Cause.COOKIE, settings.CSRF_COOKIE_NAME, with_line=True)
 

@@ -74,10 +74,6 @@ class Trace:
             parent.include(self)
         self.is_recording, self._has_ended = False, True
 
-    def signature(self) -> int:
-        """Return what is equal for two runs that had one trace."""
-        return hash(frozenset([read.gist() for read in self.reads]))
-
     def wants_reads(self) -> bool:
         """Ask at each read. One by a task that has outlived the block would be missing from every trace."""
         if self._has_ended:
@@ -100,6 +96,16 @@ class Trace:
             if trace.why_not is None:
                 trace.why_not = why = why or Why(reason, culprit, caller())
             trace.is_recording, trace = False, trace.parent
+
+    @contextmanager
+    def refusing_on_error(self, culprit: str) -> Iterator[None]:
+        """Surround the recording of a read, which has had its answer and must not fail now."""
+        try:
+            yield
+        except Exception as error:
+            self.refuse(
+                Cause.UNKEYABLE, f"{culprit} ({error if type(error) is Unkeyable else type(error).__name__})"
+            )
 
     def decline(self, cause: Cause, culprit: str = "", with_line: bool = False) -> None:
         """Keep nothing of this block. One around it can still be kept."""
@@ -130,6 +136,9 @@ class Trace:
             self.suspect_line = caller()
         if len(self.reads) > MAX_READS:
             self.refuse(Cause.TOO_MANY_READS)
+
+    def bypassed(self, result: object) -> None:
+        """Hear what Django's compiler made of a SELECT that the database answered. `selected` records it."""
 
     def served(self, answer: Callable[..., T], plan: Plan, admission: Admission, /, *args: Any) -> T:
         """Return `answer(plan, admission, *args)`, and record it."""
@@ -173,10 +182,7 @@ class Trace:
         params = list(params) if isinstance(params, list | tuple) else params and dict(params)
         instants = self._instants_in(params, connection) if isinstance(params, list) else {}
         fixed = [None if at in instants else each for at, each in enumerate(params)] if instants else params
-        try:
-            keyed = Contents(fixed).digest
-        except Unkeyable as error:
-            return self.refuse(Cause.UNKEYABLE, f"a parameter ({error})")
+        keyed = Contents(fixed).digest
         if (digest := self._digest(rows, connection.alias)) is not None:
             place = reads.place_of(connection)
             question = (connection.alias, place, sql, keyed, *instants.items())
@@ -208,13 +214,8 @@ class Trace:
         alias = getattr(cache, "cacheguard_alias", None)
         if alias is None or type(key) not in (str, int):
             return self.refuse(Cause.CACHE_CALL, "get()")
-        try:
-            digest = reads.digest_of_value(value)
-        except Unkeyable as error:
-            return self.refuse(Cause.UNKEYABLE, f"a value in the cache ({error})")
-        tenant = str(cache.make_key(""))
-        question = (alias, tenant, version, key)
-        name = f"the cache {alias!r}"
-        return self._add(
-            CacheRead(question, digest, name, value is reads.ABSENT, alias, version, key, tenant)
-        )
+        with self.refusing_on_error("a value in the cache"):
+            digest, tenant = reads.digest_of_value(value), str(cache.make_key(""))
+            question, name = (alias, tenant, version, key), f"the cache {alias!r}"
+            self._add(CacheRead(question, digest, name, value is reads.ABSENT, alias, version, key, tenant))
+        return None

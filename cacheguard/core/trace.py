@@ -13,6 +13,9 @@ class Recorder(Protocol):
     def served(self, answer: Callable[..., T], plan: Any, admission: Any, /, *args: Any) -> T:
         """Return `answer(plan, admission, *args)`, and record it."""
 
+    def bypassed(self, result: object) -> None:
+        """Hear what Django's compiler made of a SELECT that the database answered."""
+
     def refuse(self, reason: str, culprit: str = "") -> None:
         """Keep nothing of this block, or of any block around it."""
 

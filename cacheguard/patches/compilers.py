@@ -19,6 +19,7 @@ from cacheguard.adapters.obstacles import obstacles_in
 from cacheguard.adapters.querysets import UNCACHED
 from cacheguard.adapters.select import Empty, Select
 from cacheguard.core.errors import Bypass
+from cacheguard.core.trace import tracing
 from cacheguard.profiling.profiler import note_select
 from cacheguard.profiling.shadow import Forecast
 from cacheguard.reads import fallbacks
@@ -205,6 +206,8 @@ def _ask_database(compiler: SQLCompiler, run: Callable[[], object], refusal: Byp
     wrappers.append(watch)
     try:
         result = run()
+        if sent and (trace := tracing.get()):
+            trace.bypassed(result)
         return result
     finally:
         wrappers.remove(watch)  # not the last one: connecting may have added another

@@ -48,17 +48,35 @@ def execute(original: Method, cursor: CursorWrapper, sql: Any, params: Any, *arg
     try:
         result = original(cursor, sql, params, *args, **kwargs)
         if trace.wants_reads():
-            driver = cursor.cursor
-            with cursor.db.wrap_database_errors:
-                rows = driver.fetchmany(reads.MAX_ROWS + 1)
-            every_row = chain(rows, driver if len(rows) > reads.MAX_ROWS else ())
-            cursor.cursor = FetchedCursor(driver, every_row, driver.rowcount, type(rows))
-            result = cursor.cursor if result is cursor.cursor._cursor else result
-            trace.selected(cursor.db, sql, params, rows)
+            if (rows := _peek(cursor, sql, trace)) is not None:
+                with trace.refusing_on_error("a parameter"):
+                    trace.selected(cursor.db, sql, params, rows)
+            if isinstance(cursor.cursor, FetchedCursor) and result is cursor.cursor._cursor:
+                result = cursor.cursor
     except BaseException:
         trace.refuse(Cause.FAILED_READ)
         raise
     return result
+
+
+def _peek(cursor: CursorWrapper, sql: str, trace: Trace) -> Any:
+    """Return a SELECT's rows and leave them for the caller too, or refuse the trace and return None."""
+    driver = cursor.cursor
+    if driver.rowcount < 0:  # the driver has no rows yet, as on SQLite, and so can't go back to them
+        with cursor.db.wrap_database_errors:
+            rows = driver.fetchmany(reads.MAX_ROWS + 1)
+        every_row = chain(rows, driver if len(rows) > reads.MAX_ROWS else ())
+        cursor.cursor = FetchedCursor(driver, every_row, driver.rowcount, type(rows))
+        return rows
+    if driver.rowcount > reads.MAX_ROWS:
+        return trace.refuse(Cause.TOO_MANY_READS, reads.table_in(sql))
+    try:
+        return driver.fetchall()
+    except Exception:  # the caller meets this too, if it fetches that row
+        return trace.refuse(Cause.FAILED_READ)
+    finally:
+        if driver.rowcount:
+            driver.scroll(0, "absolute")
 
 
 def execute_otherwise(original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -229,8 +247,10 @@ def _get_many(
 def _has_key(trace: Trace, has_key: Method, backend: Any, key: str, version: Any = None, **more: Any) -> Any:
     """It is checked as a `get()`, so one is made."""
     found = has_key(backend, key, version=version, **more)
-    if bool(found) != (backend.get(key, ABSENT, version) is not ABSENT):
-        trace.refuse(Cause.CACHE_CALL, "has_key()")
+    if trace.wants_reads():
+        with trace.refusing_on_error("has_key()"):
+            if bool(found) != (backend.get(key, ABSENT, version) is not ABSENT):
+                trace.refuse(Cause.CACHE_CALL, "has_key()")
     return found
 
 

@@ -35,7 +35,7 @@ REPORT_EVERY = 5.0
 MAX_SUBJECTS = 500
 # A sample costs more than its query. So only this many calls of a subject are all sampled in so many seconds.
 ALWAYS_SAMPLED, THINNED_FOR = 4, 120.0
-# A page whose templates are sampled can take a quarter longer, and one that is traced a few percent. So only
+# A page whose templates are sampled can take a quarter longer, and one whose rows are, a few percent. So only
 # a process's first pages all are. After this many, it is one in 32 at most, and one in 8.
 TEMPLATES_ALWAYS_SAMPLED, PAGES_ALWAYS_TRACED, PAGES_UNTIL_THINNED = 16, 64, 256
 # Which pages are traced is drawn anew after so many seconds.

@@ -463,6 +463,15 @@ def test_the_middleware_is_not_advised_for_output_that_repeats_but_would_not_be_
 
 
 @once
+def test_a_page_in_two_languages_is_not_said_to_differ_between_runs(advise, site, settings):
+    settings.MIDDLEWARE = ["django.middleware.locale.LocaleMiddleware"]
+    site(card="{% load i18n %}{% translate 'Yes' %}{{ slow.text }}")
+    for language in ("en", "de") * TIMES:
+        Client().get("/cards/", headers={"Accept-Language": language})
+    assert (advise()["blocks"], PAGES in advise()["changes"][0]["action"]) == ([], True)
+
+
+@once
 def test_a_slow_first_run_that_fills_the_sites_own_cache_counts_as_one_refusal(advise, site):
     for _ in range(100):
         Client().get("/cards/?memo")

@@ -1,15 +1,18 @@
 """Works out, from a sample of GETs, what the page middleware or a fragment would save.
 
-Nothing is reused here, and the request is left as it is. A sampled page is traced as the middleware would
-trace it, but only checksums of its reads and its output are kept.
+Nothing is reused here, and the request, the cursors and the caches are left as they are. So a sample gives
+only checksums: of its output, and of the rows that the ORM gave it.
 """
 
-from collections.abc import Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar, Token
+from itertools import chain
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from django.conf import settings
+from django.http import HttpHeaders, parse_cookie
 
 from cacheguard.computed import holes
 from cacheguard.computed.blocks import OFF_FOR, Store
@@ -18,12 +21,14 @@ from cacheguard.computed.causes import Cause, Why
 from cacheguard.computed.checks import PAGES
 from cacheguard.computed.forecast.templates import TemplateForecast
 from cacheguard.computed.pages import cause_against_keeping
-from cacheguard.computed.reads import Select
-from cacheguard.computed.trace import Trace, running
+from cacheguard.computed.reads import digest_of_rows
+from cacheguard.computed.trace import MAX_READS, Rows, T, Trace, running
 from cacheguard.core.trace import tracing
 from cacheguard.memo import Memo
 from cacheguard.profiling.profiler import Profiler, select_seconds
 from cacheguard.profiling.samples import REFUSED, REPEATED, SAMPLED, Need, PageViews, Remedy, saved_by
+from cacheguard.reads.admission import Admission
+from cacheguard.reads.plans import Plan
 from cacheguard.reasons import in_words
 
 MAX_RUNS = 20_000
@@ -68,11 +73,43 @@ def _would_be_hit(block: Hashable, inputs: Hashable, reads: int, output: int, ti
 
 
 class _Listener(Trace):
-    """A trace that goes on hearing of whatever forbids keeping output, even if it records no read."""
+    """A trace that records no read. It hears of whatever forbids keeping output, and of the ORM's rows."""
+
+    def __init__(self, wants_rows: bool) -> None:
+        super().__init__(timeout=0, has_stand_ins=True, suspect=None)
+        self.is_recording, self.wants_rows = False, wants_rows
+        # A checksum of each answer that had rows, and how many queries the database answered.
+        self.answers: set[Hashable] = set()
+        self.bypasses = 0
 
     @property
     def is_spent(self) -> bool:
         return self.why_not is not None
+
+    def served(self, answer: Callable[..., T], plan: Plan, admission: Admission, /, *args: Any) -> T:
+        served: Any = super().served(answer, plan, admission, *args)
+        self._hear(served.rows)
+        return served  # type: ignore[no-any-return]
+
+    def bypassed(self, result: object) -> None:
+        """The result is one row, a list of lists of rows, or else an iterator, which is left alone."""
+        self.bypasses += 1
+        if isinstance(result, list | tuple):
+            self._hear([result] if isinstance(result, tuple) else list(chain.from_iterable(result)))
+
+    def include(self, inner: Trace) -> None:
+        if self.wants_rows and self.why_not is None:
+            self._note(read.digest for read in inner.reads if not read.is_empty)
+
+    def _hear(self, rows: Rows) -> None:
+        if rows and self.wants_rows and self.why_not is None:
+            with self.refusing_on_error("a value from the database"):
+                self._note([digest_of_rows(rows)])
+
+    def _note(self, answers: Iterable[Hashable]) -> None:
+        self.answers.update(answers)
+        if len(self.answers) > MAX_READS or self.bypasses > MAX_SELECTS:
+            self.decline(Cause.TOO_MANY_READS)
 
 
 class Visit:
@@ -84,7 +121,8 @@ class Visit:
         self._request, self._active, self._project = request, active, found.project
         self._url = request.META.get("HTTP_HOST"), request.path, request.META.get("QUERY_STRING")
         self._credentials = (
-            request.COOKIES.get(settings.SESSION_COOKIE_NAME),
+            # `request.COOKIES` would keep its value, though a middleware may yet rewrite the header.
+            parse_cookie(request.META.get("HTTP_COOKIE", "")).get(settings.SESSION_COOKIE_NAME),
             request.META.get("HTTP_AUTHORIZATION"),
         )
         self._has_middleware = PAGES in (settings.MIDDLEWARE or ())  # which counts its own hits and reasons
@@ -93,13 +131,12 @@ class Visit:
         self._of_pages = 0 if self._has_middleware else active.weight_of_page((self._url, self._credentials))
         self.selects: list[float] = []
         self.is_over = False
-        self.templates = TemplateForecast(self)
+        self.templates = TemplateForecast(weakref.proxy(self))  # so that the response is freed at once
 
     def __enter__(self) -> None:
         self._tokens: list[Token[Any]] = []
         if self._of_templates or self._of_pages:
-            self.trace: Trace = _Listener(timeout=0, has_stand_ins=True, suspect=None)
-            self.trace.is_recording = bool(self._of_pages)
+            self.trace = _Listener(wants_rows=bool(self._of_pages))
             self._tokens += [select_seconds.set(self.selects), tracing.set(self.trace)]
         if self._of_templates:
             self._tokens.append(sampled.set(self))
@@ -113,7 +150,7 @@ class Visit:
         if self.response is not None and match and "admin" not in match.app_names:  # a hit has no match
             self._count(match._func_path, seconds - self.templates.own_seconds)
         if self._of_pages:
-            self.trace.end()
+            self.trace.wants_rows = False
 
     def _count(self, view: str, seconds: float) -> None:
         if (counts := self._active.count(PageViews(view), seconds)) is None:
@@ -140,18 +177,21 @@ class Visit:
     def _why_not(self) -> Why | None:
         if cause := cause_against_keeping(self._request, self.response):
             return Why(*cause)
-        if len(self.response.content) > self._project.local_bytes * MAX_SHARE:
-            return Why(Cause.TOO_LARGE)
-        selects = sum(isinstance(read, Select) for read in self.trace.reads)
-        return Why(Cause.TOO_MANY_READS) if selects > MAX_SELECTS else None
+        is_large = len(self.response.content) > self._project.local_bytes * MAX_SHARE
+        return Why(Cause.TOO_LARGE) if is_large else None
 
     def _is_hit(self) -> bool:
-        session, authorization = self._credentials
-        has_session = getattr(vars(self._request).get("session"), "accessed", False)
-        visitor, output = (has_session and session, authorization), self._checksum(self.response.content)
-        return _would_be_hit(
-            self._url, visitor, self.trace.signature(), output, self._project.computed_timeout
+        """Of the headers that the page has read, only those are known that `Vary` names."""
+        request, (session, authorization) = self._request, self._credentials
+        has_session = getattr(vars(request).get("session"), "accessed", False)
+        varying = {name.strip().lower() for name in self.response.get("Vary", "").split(",")} - {"cookie"}
+        headers = [request.META.get(HttpHeaders.to_wsgi_name(name)) for name in sorted(varying)]
+        visitor, reads = (
+            (has_session and session, authorization, *headers),
+            hash(frozenset(self.trace.answers)),
         )
+        output = self._checksum(self.response.content)
+        return _would_be_hit(self._url, visitor, reads, output, self._project.computed_timeout)
 
     def is_template_hit(self, name: str, inputs: Hashable, content: bytes) -> bool:
         """Its output stands for its reads. What is seen only in samples comes again less often."""
