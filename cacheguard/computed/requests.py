@@ -9,6 +9,7 @@ from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest
+from django.middleware.csrf import CsrfViewMiddleware
 
 from cacheguard.computed.causes import Cause
 from cacheguard.computed.contents import FLAT, Contents, Unkeyable
@@ -127,7 +128,9 @@ def _csrf_caller() -> str:
     frame: Any = sys._getframe(1)
     while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    if frame.f_globals.get("__name__") != "django.middleware.csrf":
-        return ""
     name = frame.f_code.co_name
+    # A subclass may give the cookie other attributes. What it has set is checked with the response.
+    is_setting = name == "_set_csrf_cookie" and isinstance(frame.f_locals.get("self"), CsrfViewMiddleware)
+    if frame.f_globals.get("__name__") != "django.middleware.csrf" and not is_setting:
+        return ""
     return str(frame.f_back.f_code.co_name if name == "_add_new_csrf_cookie" else name)

@@ -39,6 +39,8 @@ LIMIT, MAX_LISTED = 4, 50
 PLACES_SHOWN = 3
 # Fewer in an hour say nothing of what guarding a model is worth.
 FEWEST_COMMITS = 10
+# Samples of fewer can be off by a factor of two or more.
+FEW_PAGES = 5000
 # A template that would save less of all pages' time is not worth a tag. Nor is a change worth making that
 # would save no query, and less of the database's time.
 LEAST_SHARE = 0.02
@@ -104,7 +106,7 @@ class Advice:
             "Templates that might gain from {% computed %}, with an estimate": self.templates,
             "Output that can't be reused": self.blocks,
             "Queries that cost the database most": self.queries,
-            "Writes that made results load again": self.writes,
+            "Writes that made results load again, with an estimate": self.writes,
         }
 
 
@@ -121,6 +123,8 @@ def advise(runtime: Runtime) -> Advice:
     summary += f", and the cache {hits.total():,}."
     if outage := shapes.pop(OUTAGE, None):
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
+    if 0 < (seen := sum(counts[CALLS] for counts in pages.values())) < FEW_PAGES:
+        summary += f" Savings are rough, after only {seen:,} pages."
     history = fleet.history(runtime, minutes=60, step=step, blocks=True)
     computed = {label.replace(":", " ", 1): fleet.total(buckets) for label, buckets in history.items()}
     savings = [
@@ -299,7 +303,7 @@ def _repeating_templates(pages: Mapping[PageViews, Counter[str]]) -> Iterator[Co
 
 def _reloads(shapes: Shapes, committed: Counter[str]) -> Iterator[Cost]:
     by_part: dict[str, _Saving] = defaultdict(_Saving)
-    for counts in shapes.values():
+    for counts in (counts for shape, counts in shapes.items() if shape.reason == MISS):
         for part, share in _shares(counts, DROPPED):
             by_part[part].add(_Saving(share * counts[CALLS], share * _time(counts)))
     for name, lost in by_part.items():

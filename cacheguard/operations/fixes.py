@@ -25,7 +25,10 @@ _SENTENCES = {
     Remedy.UNCACHED: "Take uncached() out of the query at {names}, unless it needs that.",
     Remedy.NOW: "Use timezone.now() in place of Now() in the query at {names}.",
     Remedy.RAW_SQL: "Use Django's expressions in place of the raw SQL in the query at {names}.",
-    Remedy.PAGES: f'Reuse whole pages: put "{PAGES}" first in MIDDLEWARE.',
+    Remedy.PAGES: (
+        f'Try reusing whole pages: put "{PAGES}" first in MIDDLEWARE. '
+        "Only then does it show which headers and cookies they read, so look here again."
+    ),
     Remedy.NO_PAGES: "Take the page middleware out: its hits save less than it adds to the other pages.",
     Remedy.UNCOMPUTE: "Stop reusing the {names}, which costs more than its hits save.",
 }

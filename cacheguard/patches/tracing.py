@@ -13,6 +13,7 @@ from typing import Any
 
 from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache
+from django.core.cache.backends.dummy import DummyCache
 from django.core.signing import b62_decode
 from django.db.backends.utils import CursorWrapper
 from django.template.context import BaseContext
@@ -172,7 +173,8 @@ def create_cache(original: Method, handler: Any, alias: str, *args: Any, **kwarg
 def _watch(backend: Any, alias: str) -> Any:
     backend.cacheguard_alias = alias
     kind: type = type(backend)
-    _watch_class(kind)
+    if kind is not DummyCache:  # which holds nothing, whatever is done to it
+        _watch_class(kind)
     return backend
 
 

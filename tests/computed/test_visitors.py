@@ -13,11 +13,14 @@ from django.contrib.auth.decorators import login_required, permission_required
 from django.contrib.auth.models import Permission
 from django.contrib.sessions.models import Session
 from django.core import signing
+from django.core.cache import caches
 from django.http import HttpResponse, HttpResponseForbidden
 from django.middleware import csrf
+from django.middleware.csrf import CsrfViewMiddleware, _unmask_cipher_token, get_token
 from django.test import Client
 from django.utils import timezone, translation
 
+from cacheguard import explain
 from cacheguard.computed import holes
 from tests.computed.support import (
     PAGES,
@@ -131,6 +134,35 @@ def test_two_guests_share_a_form_and_each_posts_it_with_a_secret_of_their_own():
 
 
 @pytest.mark.once
+class CsrfForEachHost(CsrfViewMiddleware):
+    def _set_csrf_cookie(self, request, response):
+        response.set_cookie("csrftoken", request.META["CSRF_COOKIE"], domain=request.get_host())
+
+
+def test_guests_share_a_form_under_a_middleware_that_sets_the_csrf_cookie_in_its_own_way(settings):
+    settings.MIDDLEWARE = [PAGES, f"{__name__}.CsrfForEachHost"]
+    serve(get_token)
+    with explain() as reads:
+        responses = [Client().get("/") for _ in range(4)]
+    assert [read.tier for read in reads] == ["run", "run", "reused", "reused"]
+    cookies = [each.cookies["csrftoken"] for each in responses]
+    assert ({each["domain"] for each in cookies}, len({each.value for each in cookies})) == (
+        {"testserver"},
+        4,
+    )
+    assert [_unmask_cipher_token(each.content.decode()) for each in responses] == [
+        each.value for each in cookies
+    ]
+
+
+def test_a_dummy_cache_keeps_no_page_from_being_reused(settings):
+    settings.CACHES = settings.CACHES | {"dummy": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+    serve(lambda request: caches["dummy"].get_or_set("key", 1))
+    with explain() as reads:
+        assert {Client().get("/").content for _ in range(3)} == {b"1"}
+    assert reads[-1].tier == "reused"
+
+
 def test_a_hit_has_the_headers_and_the_cookie_of_a_run(settings):
     settings.CSRF_COOKIE_SECURE, settings.CSRF_COOKIE_PATH = True, "/shop"
     serve_form()

@@ -472,6 +472,14 @@ def test_a_page_in_two_languages_is_not_said_to_differ_between_runs(advise, site
 
 
 @once
+def test_a_page_that_shows_a_header_is_not_said_to_differ_between_runs(advise, site):
+    site(card="{{ view.request.headers.x_shop }}{{ slow.text }}")
+    for shop in "ab" * TIMES:
+        Client().get("/cards/", headers={"X-Shop": shop})
+    assert advise()["blocks"] == []
+
+
+@once
 def test_a_slow_first_run_that_fills_the_sites_own_cache_counts_as_one_refusal(advise, site):
     for _ in range(100):
         Client().get("/cards/?memo")

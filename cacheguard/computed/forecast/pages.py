@@ -23,6 +23,7 @@ from cacheguard.computed.forecast.templates import TemplateForecast
 from cacheguard.computed.pages import cause_against_keeping
 from cacheguard.computed.reads import digest_of_rows
 from cacheguard.computed.trace import MAX_READS, Rows, T, Trace, running
+from cacheguard.computed.watching import headers_in
 from cacheguard.core.trace import tracing
 from cacheguard.memo import Memo
 from cacheguard.profiling.profiler import Profiler, select_seconds
@@ -38,11 +39,16 @@ _SAVED = saved_by([Need(Remedy.PAGES)])
 
 
 class _Run(NamedTuple):
-    # Checksums.
+    # Checksums: of its reads, its output, and all of its request's headers.
     reads: int
     output: int
-    at: float
-    is_kept: bool
+    headers: int = 0
+    at: float = 0.0
+    is_kept: bool = False
+
+    def is_like(self, other: "_Run") -> bool:
+        """Whether they had one trace. With other headers and other output, one of those was read."""
+        return self.reads == other.reads and (self.output == other.output or self.headers == other.headers)
 
 
 # By the hash of a block and its inputs.
@@ -55,20 +61,20 @@ def _is_off(block: Hashable) -> bool:
     return perf_counter() < (_proofs.get(hash(block)) or (False, 0.0))[1]
 
 
-def _would_be_hit(block: Hashable, inputs: Hashable, reads: int, output: int, timeout: float) -> bool:
+def _would_be_hit(block: Hashable, inputs: Hashable, run: _Run, timeout: float) -> bool:
     """Follow the rules of `calls.py`, for a run that has just ended."""
     now, place = perf_counter(), hash((block, inputs))
     is_proven, off_until = _proofs.get(hash(block)) or (False, 0.0)
     if now < off_until:
         return False
-    if (last := _last_runs.get(place)) is not None and last.reads == reads:
+    if (last := _last_runs.get(place)) is not None and last.is_like(run):
         is_recent = now - last.at < timeout
         if is_recent and last.is_kept:
             return True
-        if is_recent or last.output == output:
-            is_proven = last.output == output
+        if is_recent or last.output == run.output:
+            is_proven = last.output == run.output
             _proofs.put(hash(block), (is_proven, 0.0 if is_proven else now + OFF_FOR))
-    _last_runs.put(place, _Run(reads, output, now, is_proven))
+    _last_runs.put(place, run._replace(at=now, is_kept=is_proven))
     return False
 
 
@@ -185,18 +191,16 @@ class Visit:
         request, (session, authorization) = self._request, self._credentials
         has_session = getattr(vars(request).get("session"), "accessed", False)
         varying = {name.strip().lower() for name in self.response.get("Vary", "").split(",")} - {"cookie"}
-        headers = [request.META.get(HttpHeaders.to_wsgi_name(name)) for name in sorted(varying)]
-        visitor, reads = (
-            (has_session and session, authorization, *headers),
-            hash(frozenset(self.trace.answers)),
-        )
-        output = self._checksum(self.response.content)
-        return _would_be_hit(self._url, visitor, reads, output, self._project.computed_timeout)
+        named = [request.META.get(HttpHeaders.to_wsgi_name(name)) for name in sorted(varying)]
+        reads, headers = frozenset(self.trace.answers), repr(headers_in(request.META))
+        run = _Run(hash(reads), self._checksum(self.response.content), hash(headers))
+        visitor = has_session and session, authorization, *named
+        return _would_be_hit(self._url, visitor, run, self._project.computed_timeout)
 
     def is_template_hit(self, name: str, inputs: Hashable, content: bytes) -> bool:
         """Its output stands for its reads. What is seen only in samples comes again less often."""
         output, timeout = self._checksum(content), self._project.computed_timeout * self._of_templates
-        return _would_be_hit(name, (inputs, output), output, output, timeout)
+        return _would_be_hit(name, (inputs, output), _Run(output, output), timeout)
 
     def _checksum(self, content: bytes) -> int:
         secret = str(dict.get(self._request.META, "CSRF_COOKIE", "")).encode()

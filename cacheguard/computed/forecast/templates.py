@@ -18,8 +18,9 @@ from cacheguard.computed.fragments.tag import HOLES, ComputedNode
 from cacheguard.computed.trace import Trace
 from cacheguard.memo import Memo
 
-# About what a fragment adds to a hit and to a traced run, apart from keying its variables, in seconds.
-HIT_COST, RUN_COST = 0.00025, 0.00075
+# What a fragment may add to a hit and to a traced run, in seconds, apart from keying its variables. Both are
+# on the high side, since it also keys the request and the thread's state, which we leave alone.
+HIT_COST, RUN_COST = 0.001, 0.0015
 MAX_CANDIDATES = 2000
 # A template is given up once keying it has taken this many seconds more than its hits would have saved,
 # apart from this share of its own time.
