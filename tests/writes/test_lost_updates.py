@@ -4,6 +4,7 @@ import copy
 import pickle
 from contextlib import nullcontext
 from functools import partial
+from time import sleep
 from unittest import mock
 
 import pytest
@@ -11,7 +12,9 @@ from django.db import DatabaseError, connection, transaction
 from django.db.models import F
 
 from cacheguard import StaleInstanceError
+from cacheguard.core.clock import monotonic
 from cacheguard.core.errors import RedisAway
+from cacheguard.core.read import redis_read
 from cacheguard.core.runtime.write_lock import WriteLock
 from cacheguard.reads import admission
 from tests.app.models import Book, Item, Restaurant, Shelf, Stocking, Tag, Ticket
@@ -105,6 +108,60 @@ def test_a_missed_write_is_noticed_although_its_row_has_left_memory_since(items,
     item.name = "renamed"
     item.save()
     assert stored("stock", "name") == (97, "renamed")
+
+
+def forget_item():
+    """Take item 1 out of memory, and read the log until nothing of its entries is remembered."""
+    local = runtime().local
+    for key in [key for key, entry in local.entries.items() if "1" in dict(entry.parts).values()]:
+        local.drop(key)
+    for _ in range(2):
+        runtime().lease.catch_up()
+
+
+def test_a_missed_write_is_noticed_although_the_renewal_that_shows_it_was_slow(items, request):
+    forget_item()
+    began, renew = monotonic(), runtime().log.renew
+    after_an_eviction(request)
+    item = cached(lambda: Item.objects.get(pk=1))
+    longer_than_it_was_held = monotonic() - began
+    with mock.patch.object(
+        runtime().log, "renew", lambda *args: sleep(longer_than_it_was_held) or renew(*args)
+    ):
+        assert runtime().lease.catch_up()
+    heard()
+    item.stock -= 1
+    with pytest.raises(StaleInstanceError):
+        item.save()
+
+
+@pytest.mark.parametrize(
+    "rows", [lambda rows: rows, lambda rows: rows.order_by("name")], ids=["row", "result"]
+)
+def test_a_write_is_missed_if_it_comes_before_a_reply_is_kept(
+    items, spawn, long_lease, redis_server, request, rows
+):
+    writer = spawn()
+    writer.call(be_patient)
+    request.addfinalizer(partial(runtime().log.renew, -1, None))
+    served(rows=rows)
+    forget_item()
+    keep = redis_read.keep
+
+    def keep_late(*args, **kwargs):
+        if args[3] == "1":
+            redis_server.client().delete(slot_key(Item, 1))
+            writer.call(set_stock, 97)
+        keep(*args, **kwargs)
+
+    with mock.patch.object(redis_read, "keep", keep_late):
+        rows(Item.objects).get(pk=1)
+    item = cached(lambda: rows(Item.objects).get(pk=1))
+    assert item.stock == 10
+    heard()
+    item.stock -= 1
+    with pytest.raises(StaleInstanceError):
+        item.save()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ renewal reads what is new in the invalidation log. So a writer waits only for ho
 only until that lease ends.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
@@ -21,6 +22,8 @@ from cacheguard.core.threads import Loop
 LENGTH = LEASE_LENGTH
 # A lease is counted from before it was asked for, and only this share is used: clocks drift.
 USED = 0.95
+# The most by which two machines' clocks are taken to differ in speed.
+DRIFT = 0.0005
 # Where a renewal takes less than this many seconds, the first hit after the lease has ended makes it. That
 # costs a busy process less than a thread would, which has to take the GIL after each system call.
 QUICK = 0.003
@@ -41,6 +44,8 @@ class ProcessLease:
         self._seen: Position | None = None
         # When the latest lease was asked for.
         self._asked = 0.0
+        # Our clock is at most this far ahead of Redis's.
+        self._offset = math.inf
         self._durations: deque[float] = deque(maxlen=16)
         self._born = self._lapsed = monotonic()
         self._renewing = threading.Lock()
@@ -85,7 +90,8 @@ class ProcessLease:
                 return
             asked = monotonic()
             seen, logged = self._log.renew(LENGTH, self._seen)
-            self._note_missed(logged, asked - seen.time / 1000)
+            self._follow_clock(asked, seen.time / 1000)
+            self._note_missed(logged)
             self._drop_logged(logged)
             self._seen, self._asked = seen, asked
             self._durations.append(monotonic() - asked)
@@ -102,16 +108,23 @@ class ProcessLease:
                 self.renew(leased_until)
         return self._local.leased_until >= leased_until
 
-    def _note_missed(self, logged: list[Logged] | None, offset: float) -> None:
-        """Note the writes under the last lease whose slots are still held. `offset` converts their times."""
+    def _follow_clock(self, asked: float, redis_time: float) -> None:
+        """A slow renewal says little of when Redis answered, so the closest bound of them all is kept."""
+        now = monotonic()
+        known = self._offset + DRIFT * (now - self._asked)
+        has_jumped = known < asked - redis_time - 0.001
+        self._offset = now - redis_time if has_jumped else min(known, now - redis_time)
+
+    def _note_missed(self, logged: list[Logged] | None) -> None:
+        """Note the writes under the last lease whose slots are still held."""
         if self._seen is None:
             return
         local, lease = self._local, (self._asked, self._asked + LENGTH)
         if logged is None:
             local.missed.add_gap(lease)
         for entry in logged or ():
-            if entry.request and not entry.is_own and entry.time <= self._seen.time + milliseconds(LENGTH):
-                local.note_missed(entry.request, entry.slots, offset + entry.time / 1000, lease)
+            if entry.request and not entry.is_own and entry.time < self._seen.time + milliseconds(LENGTH) + 1:
+                local.note_missed(entry.request, entry.slots, self._offset + entry.time / 1000, lease)
             local.missed.settle(entry.slots)
 
     def may_have_missed(self, slots: Collection[str], moment: float) -> bool:

@@ -21,14 +21,14 @@ class MissedWrites:
         # The requests whose writers did wait for this process, the oldest first.
         self._waited: dict[str, None] = {}
         # For a slot whose entries have gone, though the log may name an earlier write: when the oldest was
-        # made. They are needed for one more reading of the log, so there are those before and since the last.
+        # read. They are needed for one more reading of the log, so there are those before and since the last.
         self._gone: tuple[dict[str, float], dict[str, float]] = {}, {}
         self._lock = threading.Lock()
 
-    def note_gone(self, slots: Iterable[str], created: float) -> None:
+    def note_gone(self, slots: Iterable[str], asked: float) -> None:
         latest = self._gone[1]
         for slot in slots if len(latest) < MAX_MISSED else ():
-            latest[slot] = min(created, latest.get(slot, created))
+            latest[slot] = min(asked, latest.get(slot, asked))
 
     def gone_since(self, slot: str) -> float:
         return min(each.get(slot, math.inf) for each in self._gone)

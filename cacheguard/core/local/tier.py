@@ -32,6 +32,7 @@ _UNTRUSTED = Trust()
 
 class LocalEntry:
     __slots__ = (
+        "asked",
         "created",
         "credit",
         "expires",
@@ -64,7 +65,8 @@ class LocalEntry:
         # The slots that a hit counts as a read of.
         self.parts = parts
         self.fill = fill
-        self.created = monotonic()
+        # Redis gave the value at some time between these two.
+        self.asked = self.created = monotonic()
         # Its hits since they were last counted and before that, and how often eviction is to pass it over.
         self.hits = self.reads = self.credit = 0
 
@@ -202,12 +204,12 @@ class LocalTier:
     def note_missed(
         self, request: str, slots: Iterable[str], written: float, lease: tuple[float, float]
     ) -> None:
-        """Note which of a write's slots have an entry that is older than the write."""
+        """Note which of a write's slots have an entry that may be older than the write."""
         with self._lock:
             self.missed.add(request, [each for each in slots if self._held_since(each) < written], lease)
 
     def _held_since(self, slot: str) -> float:
-        since = [self.entries[key].created for key in self._by_slot.get(slot, ())]
+        since = [self.entries[key].asked for key in self._by_slot.get(slot, ())]
         return min([*since, self.missed.gone_since(slot)])
 
     def revoke_all(self) -> None:
@@ -279,7 +281,7 @@ class LocalTier:
         entry = self.entries.pop(key)
         entry.expires = 0.0
         if entry.hits or entry.reads:
-            self.missed.note_gone(entry.slots, entry.created)
+            self.missed.note_gone(entry.slots, entry.asked)
         self.bytes -= entry.size
         if self._main.pop(key, None) is None:
             del self._new[key]

@@ -152,7 +152,7 @@ class Fill:
             self._stored[source, key] = (fill, expires)
             if expires:
                 slots, value = (source.slot(key), *source.generations), unshared(values[key])
-                held = (fill, slots, expires, answer.version)
+                held = (fill, slots, expires, answer)
                 keep(self._runtime, self._audit, source, key, value, *held, created=asked)
 
     def step(self, source: Source, keys: Sequence[str]) -> Step:

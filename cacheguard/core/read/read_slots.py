@@ -100,7 +100,9 @@ def ask(runtime: Runtime, audit: Audit, requests: Sequence[SlotRead]) -> list[St
                 continue
             generations[name] = (value, expires := end_of_hold(asked, length))
             if expires:
-                local.keep((None, name), LocalEntry(value, 0, frozenset((name,)), expires, audit), version)
+                entry = LocalEntry(value, 0, frozenset((name,)), expires, audit)
+                entry.asked = asked
+                local.keep((None, name), entry, version)
         answers.append(StampedReply(request, reply, token, asked, version, generations))
     return answers
 
@@ -126,12 +128,12 @@ def keep(
     fill: bytes,
     slots: Sequence[str],
     expires: float,
-    version: int,
+    answer: StampedReply,
     created: float = 0.0,
 ) -> None:
     """Keep one slot's value in memory, or None for its sentinel. `created` is when it was stored."""
     part = (source, key)
     kept = Kept(()) if value is None else Kept((value,), is_immutable(value))
     entry = LocalEntry(kept, size_of(value), frozenset(slots), expires, audit, (part,), fill)
-    entry.created = created or entry.created
-    runtime.local.keep(part, entry, version)
+    entry.asked, entry.created = created or answer.asked, created or entry.created
+    runtime.local.keep(part, entry, answer.version)

@@ -148,6 +148,8 @@ class ReadThrough:
             parts += [(step.source, each) for each in step.fills]
         if until > self.began:
             entry = LocalEntry(kept, size_of(kept.values), frozenset(slots), until, self._audit, parts)
+            held = filter(None, map(self.runtime.local.entries.get, parts))
+            entry.asked = min([each.asked for each in held], default=entry.asked)
             self.runtime.local.keep(key, entry, min([step.version for step in steps]))
 
     def _refuse_written(self, names: Collection[str]) -> None:

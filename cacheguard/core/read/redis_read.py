@@ -228,7 +228,7 @@ class RedisRead:
             held_until = min(held_until, expires)
             if expires:
                 depends = (*names, *generations)
-                keep(self._runtime, self._audit, source, key, value, fill, depends, expires, answer.version)
+                keep(self._runtime, self._audit, source, key, value, fill, depends, expires, answer)
             if value is not None:
                 want.found[key] = unshared(value) if expires else value
         if fills:

@@ -51,7 +51,7 @@ class Logged(NamedTuple):
     """One entry of the log. That of an earlier release has no time and no request."""
 
     slots: list[str]
-    time: int = 0
+    time: float = 0
     request: str = ""
     is_own: bool = False
 
@@ -231,7 +231,7 @@ class InvalidationLog:
         logged = []
         for source, keys in (_decode_entry(entry[1:]) for entry in entries if entry.startswith(b"+")):
             writer, at, request = source.rsplit("\n", 2) if "\n" in source else (source, "0", "")
-            logged.append(Logged(self.names_of(keys), int(at), request, writer == channel))
+            logged.append(Logged(self.names_of(keys), float(at), request, writer == channel))
         return position, logged
 
     def acknowledge(self, requests: Iterable[tuple[str, str]]) -> None:

@@ -41,7 +41,7 @@ end
 -- Log the keys, and wake those `holders` ({process, its keys} each) whose lease is live: any other reads the
 -- log before it uses memory again. Returns {process, what is left of its lease} for each one that was woken.
 local function post(log, leases, process, keys, holders, request)
-  append(log, '+', process .. '\n' .. now .. '\n' .. request, keys)
+  append(log, '+', string.format('%s\n%.0f.%03d\n%s', process, now, clock[2] % 1000, request), keys)
   local woken = {}
   for _, holder in ipairs(holders) do
     local deadline = tonumber(ask('ZSCORE', leases, holder[1])) or 0
