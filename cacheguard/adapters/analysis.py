@@ -7,6 +7,7 @@ each text. Only what it says of compiling the query again belongs to the query.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -49,6 +50,8 @@ KNOWN_ATTRIBUTES = frozenset(
     """.split()
 )
 _TAGGIT_RESTRICTION = "taggit.managers.ExtraJoinRestriction"
+# It means the same column without its quotes.
+_PLAIN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 _DJANGOS_ATTRIBUTES = frozenset(dir(Query(None)))
 
 
@@ -179,14 +182,18 @@ class _Recorder:
         self.orderings.append(model and model._meta.ordering)
 
     def _visit_link_column(self, level: _Level, raw: RawSQL) -> bool:
-        """Recognise the `extra(select=)` by which a prefetch selects a column of its link table."""
+        """Recognise a joined table's column in `extra()`, as in a prefetch or in sortedm2m's ordering."""
         quote = self.connection.ops.quote_name
         for alias, join in level.query.alias_map.items():
             if isinstance(join, Join) and alias == join.table_name and level.query.alias_refcount[alias]:
                 for each in _joined_model(join)._meta.local_concrete_fields:
-                    if raw.sql == f"{quote(alias)}.{quote(str(each.column))}":
+                    name = str(each.column)
+                    spellings = (quote(name), name) if _PLAIN_NAME.fullmatch(name) else (quote(name),)
+                    if raw.sql in [f"{quote(alias)}.{column}" for column in spellings]:
                         level.fields[alias].add(each)
                         return True
+        if level.query.extra or level.query.extra_order_by:
+            raise Bypass(Reason.RAW_SQL, "extra()")
         return False
 
     def check_template(self, node: Subquery, sql: str, params: Sequence[object]) -> None:

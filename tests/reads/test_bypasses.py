@@ -48,7 +48,7 @@ class Sometimes(Subquery):
         (lambda: Book.objects.filter(stock=5).order_by("?"), "Random() is not deterministic"),
         (lambda: ordered().alias(luck=Random()).filter(luck__lt=2), "Random() is not deterministic"),
         (lambda: ordered().extra(where=["stock > 1"]), "raw SQL: ExtraWhere()"),
-        (lambda: ordered().extra(select={"one": "1"}), "raw SQL: RawSQL()"),
+        (lambda: ordered().extra(select={"one": "1"}), "raw SQL: extra()"),
         (lambda: ordered().filter(stock=RawSQL("5", [])), "raw SQL: RawSQL()"),
         (
             lambda: ordered().filter(stock=Func("rank", function="ABS")),

@@ -40,6 +40,17 @@ def listing():
     )
 
 
+def test_an_extra_ordering_by_a_joined_tables_column_is_served_and_follows_that_column():
+    def shelves(term="app_book.slug"):
+        return [each.pk for each in Shelf.objects.filter(books__pk__in=[1, 2]).extra(order_by=[term])]
+
+    assert_served(shelves)
+    assert shelves() == [2, 1]
+    Book.objects.filter(pk=1).update(slug="first")
+    assert shelves() == [1, 2]
+    assert_not_served(lambda: shelves("app_book.stock + app_book.id"))
+
+
 def test_querysets_are_served():
     for read in [
         listing,
