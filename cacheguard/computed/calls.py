@@ -259,7 +259,7 @@ class Call(ABC):
             raise
         finally:
             _leading.reset(leading)
-            self._seconds = monotonic() - trace.started - self.keying
+            self._seconds = max(monotonic() - trace.started - self.keying - trace.reading, 0)
 
     # After the run
 
@@ -339,7 +339,7 @@ class Call(ABC):
 
     def _agrees(self, listing: _Listing, entry: _Entry, last: _Entry) -> bool:
         """Return whether this run and the last one for the same inputs prove each other."""
-        entry.tries = last.tries + 1
+        entry.tries, entry.seconds = last.tries + 1, min(entry.seconds, last.seconds)
         if others := differences(last.state, entry.state) - entry.sets - last.sets:
             self._why = Why(Cause.SURROUNDINGS, first_of(others))
             return False
@@ -356,7 +356,6 @@ class Call(ABC):
                 if last.check:
                     entry.block.turn_off()
             return False
-        entry.seconds = min(entry.seconds, last.seconds)
         return last.finished <= self.trace.started and not (
             entry.fillings and entry.fillings == last.fillings
         )

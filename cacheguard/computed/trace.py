@@ -62,6 +62,8 @@ class Trace:
         self.suspect, self.suspect_line = suspect, ""
         # False once neither this block nor any around it can be kept, and after the run.
         self.is_recording = True
+        # The seconds that its served reads took. Once they are cached, a plain run hardly spends those.
+        self.reading = 0.0
         self._has_ended = False
         self._dormant: Plan | None = None
 
@@ -72,6 +74,7 @@ class Trace:
     def end(self) -> None:
         if parent := self.parent:
             parent.include(self)
+            parent.reading += self.reading
         self.is_recording, self._has_ended = False, True
 
     def wants_reads(self) -> bool:
@@ -143,6 +146,7 @@ class Trace:
     def served(self, answer: Callable[..., T], plan: Plan, admission: Admission, /, *args: Any) -> T:
         """Return `answer(plan, admission, *args)`, and record it."""
         cached, token = plan.cached, tracing.set(None)  # a miss's own SELECT is no further read
+        began = monotonic()
         try:
             served: Any = answer(plan, admission, *args)
         except Bypass as bypass:  # Django's cursor is asked next
@@ -160,6 +164,7 @@ class Trace:
         elif self.wants_reads() and (digest := self._digest(served.rows, cached.alias)) is not None:
             place = admission.viewpoint, admission.tenant
             self._add(ServedRead(plan.key, digest, cached.label, not served.rows, plan, *place, self.began))
+        self.reading += monotonic() - began
         return served  # type: ignore[no-any-return]
 
     def _digest(self, rows: Rows, alias: str) -> int | None:

@@ -123,10 +123,11 @@ def advise(runtime: Runtime) -> Advice:
     summary += f", and the cache {hits.total():,}."
     if outage := shapes.pop(OUTAGE, None):
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
-    if 0 < (seen := sum(counts[CALLS] for counts in pages.values())) < FEW_PAGES:
-        summary += f" Savings are rough, after only {seen:,} pages."
     history = fleet.history(runtime, minutes=60, step=step, blocks=True)
     computed = {label.replace(":", " ", 1): fleet.total(buckets) for label, buckets in history.items()}
+    reused = sum(counts["hit"] for name, counts in computed.items() if name.startswith("page "))
+    if 0 < (seen := reused + sum(counts[CALLS] for counts in pages.values())) < FEW_PAGES:
+        summary += f" Savings are rough, after only {seen:,} pages."
     savings = [
         *_forecasts({**shapes, **pages}),
         *_unguardings(commits, shapes, hits),

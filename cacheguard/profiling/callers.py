@@ -6,6 +6,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from django.template import Node
+from django.template.loader_tags import BlockNode, ExtendsNode
 
 _PLUMBING = frozenset({"django", "cacheguard", "asgiref", *sys.stdlib_module_names})
 # Whatever called these, such as a WSGI wrapper or an earlier middleware, had no part in the query.
@@ -80,6 +81,7 @@ def _in_template(frame: FrameType) -> tuple[str, str]:
     """Return the template's path, and its line."""
     node = frame.f_locals["self"]
     origin, token = getattr(node, "origin", None), getattr(node, "token", None)
-    if origin and origin.template_name and token:
+    # These only render another template's nodes.
+    if origin and origin.template_name and token and not isinstance(node, BlockNode | ExtendsNode):
         return str(origin.name), f"{origin.template_name}:{token.lineno}"
     return "", ""
