@@ -40,7 +40,7 @@ PLACES_SHOWN = 3
 # Fewer in an hour say nothing of what guarding a model is worth.
 FEWEST_COMMITS = 10
 # Samples of fewer can be off by a factor of two or more.
-FEW_PAGES = 5000
+FEW_QUERIES = 100_000
 # A template that would save less of all pages' time is not worth a tag. Nor is a change worth making that
 # would save no query, and less of the database's time.
 LEAST_SHARE = 0.02
@@ -103,7 +103,7 @@ class Advice:
     def costs(self) -> dict[str, list[Cost]]:
         """Return the lists that go with the changes, by their titles."""
         return {
-            "Templates that might gain from {% computed %}, with an estimate": self.templates,
+            "Templates that might gain from {% computed %} around them, with an estimate": self.templates,
             "Output that can't be reused": self.blocks,
             "Queries that cost the database most": self.queries,
             "Writes that made results load again, with an estimate": self.writes,
@@ -121,13 +121,12 @@ def advise(runtime: Runtime) -> Advice:
     spent = fleet.total(list(shapes.values()))
     summary = f"In the last hour the database answered {spent[CALLS]:,} queries in {duration(_time(spent))}"
     summary += f", and the cache {hits.total():,}."
+    if spent[CALLS] + hits.total() < FEW_QUERIES:
+        summary += " That is little traffic, so savings can be off by half or more."
     if outage := shapes.pop(OUTAGE, None):
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
     history = fleet.history(runtime, minutes=60, step=step, blocks=True)
     computed = {label.replace(":", " ", 1): fleet.total(buckets) for label, buckets in history.items()}
-    reused = sum(counts["hit"] for name, counts in computed.items() if name.startswith("page "))
-    if 0 < (seen := reused + sum(counts[CALLS] for counts in pages.values())) < FEW_PAGES:
-        summary += f" Savings are rough, after only {seen:,} pages."
     savings = [
         *_forecasts({**shapes, **pages}),
         *_unguardings(commits, shapes, hits),

@@ -39,7 +39,7 @@ def guarded_models() -> dict[str, ModelClass]:
 
 def find_model(name: str) -> ModelClass:
     """Find a guarded model by `app.Model`, or by `Model` alone, in any letter case."""
-    named = [m for m in apps.get_models() if name.lower() in (m._meta.label_lower, m._meta.model_name)]
+    named = [m for m in apps.get_models() if name.lower() in (m._meta.label.lower(), m._meta.model_name)]
     guarded = [model for model in named if model in registry().guarded]
     if len(guarded) == 1:
         return guarded[0]

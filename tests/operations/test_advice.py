@@ -23,7 +23,7 @@ from django.shortcuts import render
 from django.template import Context, Engine, Library, Node
 from django.test import Client
 from django.urls import path
-from django.utils import timezone
+from django.utils import timezone, translation
 from django.utils.functional import SimpleLazyObject
 from django.views.generic import ListView
 from pytest_django.asserts import assertContains, assertNotContains
@@ -466,8 +466,9 @@ def test_the_middleware_is_not_advised_for_output_that_repeats_but_would_not_be_
 def test_a_page_in_two_languages_is_not_said_to_differ_between_runs(advise, site, settings):
     settings.MIDDLEWARE = ["django.middleware.locale.LocaleMiddleware"]
     site(card="{% load i18n %}{% translate 'Yes' %}{{ slow.text }}")
-    for language in ("en", "de") * TIMES:
-        Client().get("/cards/", headers={"Accept-Language": language})
+    with translation.override("en", deactivate=True):  # the middleware leaves its language active
+        for language in ("en", "de") * TIMES:
+            Client().get("/cards/", headers={"Accept-Language": language})
     assert (advise()["blocks"], PAGES in advise()["changes"][0]["action"]) == ([], True)
 
 

@@ -7,6 +7,7 @@ from cacheguard import shortcuts
 from cacheguard.core import audit as audit_module
 from cacheguard.operations import fleet, health
 from cacheguard.operations.command import console
+from cacheguard.operations.targets import find_model
 from cacheguard.reads.routing import locate
 from tests.app.models import Item, Stocking, Tag, Ticket
 from tests.helpers import cached, keep_in_memory, queries, runtime
@@ -316,6 +317,12 @@ def test_status_names_the_shortcuts_that_are_off(cacheguard, monkeypatch, shortc
     shortcuts.review()
     assert (status.status, f"Off: {shortcut.name}: a package has patched it" in status) == (code, True)
     assert data["switched_off"] == {shortcut.name: "a package has patched it"}
+
+
+@once
+def test_a_model_is_found_although_its_app_label_has_capitals(serving, monkeypatch):
+    monkeypatch.setattr(Item._meta, "app_label", "APP")
+    assert find_model("APP.Item") is find_model("app.item") is Item
 
 
 @once

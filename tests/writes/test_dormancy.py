@@ -208,7 +208,7 @@ def last_id_after_a_standing_record():
     fall_asleep()
     run("DELETE FROM cacheguard_change")
     for kept in keeper(runtime()).locks.values():
-        kept._recorded_until = 0.0
+        kept.recorded_until = 0.0
     return Item.objects.create().pk, run("SELECT LAST_INSERT_ID()")[0][0], Record.objects.count()
 
 
