@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from copy import copy
+from enum import Enum
 from operator import itemgetter
 from typing import Any
 
-from django.db.models import F, Field, Model, Q, QuerySet
+from django.db.models import F, Field, ForeignObjectRel, Model, Q, QuerySet
 from django.db.models.base import ModelState
 from django.db.models.expressions import BaseExpression, Col
 from django.db.models.sql import Query
 
-from cacheguard.adapters.determinism import is_known_class
 from cacheguard.adapters.where import has_parameters
 from cacheguard.recipes.contents import COLLECTIONS, DERIVED
 from cacheguard.recipes.freezing import Unfreezable, may_be_parameter, names_of_key
@@ -22,12 +22,14 @@ _CACHES = frozenset({"_annotation_select_cache", "base_table", "convert_value", 
 
 
 def is_node(value: Any) -> bool:
-    """Return whether this is a query or a part of one. Django shares a field's own column between all."""
+    """Return whether this is a query or a part of one. Django shares a field's own column between all.
+
+    Its class may have been patched since its recipe was made, and it has to be copied all the same.
+    """
     kind = type(value)
     return (
         (hasattr(kind, "resolve_expression") or hasattr(kind, "as_sql"))
-        and is_known_class(kind)
-        and not issubclass(kind, QuerySet)
+        and not issubclass(kind, QuerySet | Field | ForeignObjectRel | Enum)
         and not (kind is Col and value is value.target.cached_col)
     )
 

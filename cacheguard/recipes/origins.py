@@ -12,6 +12,7 @@ from typing import Any
 
 from django.db.models.sql import Query
 
+from cacheguard.adapters.determinism import is_known_class
 from cacheguard.core.clock import monotonic
 from cacheguard.recipes.contents import COLLECTIONS
 from cacheguard.recipes.copying import is_node
@@ -48,7 +49,7 @@ def _containers_in(value: Any, seen: set[int]) -> Iterator[Collection[object]]:
         yield (inside := value.values())
     elif type(value) in COLLECTIONS:
         yield (inside := value)
-    elif is_node(value):
+    elif is_node(value) and is_known_class(type(value)):
         inside = [vars(value)]
     parts = list(inside)  # another thread may be adding a cached property to a node
     for each in parts:

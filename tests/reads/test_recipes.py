@@ -29,6 +29,7 @@ from django.test.utils import register_lookup
 from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 
+from cacheguard import shortcuts
 from tests.app.models import Book, Shelf
 from tests.reads.oracle import assert_right, assert_served, djangos_calls, needs_recipes, nothing_built
 from tests.reads.zoo.models import Phrase, SortedPhrase, Specimen
@@ -245,6 +246,21 @@ def test_one_setting_turns_recipes_off(configure):
     with djangos_calls(Query.build_filter) as called:
         read()
     assert called
+
+
+@needs_recipes
+@pytest.mark.parametrize("owner", [Query, lookups.IntegerGreaterThan])
+def test_a_queryset_is_built_with_its_own_values_although_a_class_has_been_patched_since(monkeypatch, owner):
+    from cacheguard.recipes import recipe
+
+    rows = lambda stock: Book.objects.filter(stock__gt=stock)
+    for _ in range(4):
+        list(rows(1))
+    first, second = rows(2), rows(3)
+    monkeypatch.setattr(owner, "as_sql", lambda self, *args, as_sql=owner.as_sql: as_sql(self, *args))
+    shortcuts.review()
+    recipe.forget_recipes()
+    assert (len(first), len(second)) == (3, 2)
 
 
 @needs_recipes
