@@ -10,6 +10,7 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
 from hashlib import blake2b
+from inspect import getattr_static
 from itertools import count
 from logging import Logger
 from operator import is_
@@ -192,7 +193,8 @@ class Contents:
             now = _held_by(value, base)
             if len(now) != len(before) or not all(map(_is_same, now, before)):
                 return True
-        return any(_has_other_attributes(value, before) for value, before in self._attributes)
+        find = getattr if self._evaluates else getattr_static  # which runs no descriptor
+        return any(_has_other_attributes(value, before, find) for value, before in self._attributes)
 
 
 _SPECIAL: list[tuple[type | tuple[type, ...], Callable[[Contents, Any], None]]] = [
@@ -268,10 +270,16 @@ def _is_same(now: object, before: object) -> bool:
     if type(now) is list and issubclass(type(before), QuerySet):
         rows = vars(before)["_result_cache"]
         return rows is not None and len(rows) == len(now) and all(map(is_, rows, now))
-    return (type(now) in FLAT and repr(now) == repr(before)) or (isinstance(now, FieldFile) and now == before)
+    if type(now) in FLAT:
+        return type(before) is type(now) and repr(now) == repr(before)
+    return (
+        issubclass(type(now), FieldFile)
+        and issubclass(type(before), str | FieldFile | None)
+        and now == before
+    )
 
 
-def _has_other_attributes(value: object, before: dict[str, object]) -> bool:
+def _has_other_attributes(value: object, before: dict[str, object], find: Callable[..., object]) -> bool:
     now = dict(vars(value))  # another thread may be filling a memo
     for name, each in now.items():
         old = before.get(name)
@@ -280,7 +288,7 @@ def _has_other_attributes(value: object, before: dict[str, object]) -> bool:
         # As of has_perm().
         is_private_memo = name.startswith("_") and name.endswith("_cache") and old is None
         # As of a cached_property, or a deferred field.
-        is_loaded = name not in before and hasattr(type(getattr(type(value), name, None)), "__get__")
+        is_loaded = name not in before and hasattr(type(find(type(value), name, None)), "__get__")
         if not (is_private_memo or is_loaded or (name in before and _is_same(each, old))):
             return True
     return not now.keys() >= before.keys()

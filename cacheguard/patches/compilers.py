@@ -223,6 +223,7 @@ def _report(
         report_bypass(meta.label, sql, refusal, is_counted=meta.model in known.served)
 
     def foresee() -> Forecast:
+        require_stock(type(compiler))
         select = Select(compiler.query, alias, vars(compiler)["elide_empty"])
         read = Bypassed(select, compiler.connection, sql, params, result, refusal)
         return forecast(read, obstacles_in(compiler.query))

@@ -84,7 +84,9 @@ def cards(request):
         "view": ListView(request=request),
     }
     return render(
-        request, "page.html", context | {"offers": Offer.objects.filter(ends_at__gt=timezone.now())}
+        request,
+        "page.html",
+        context | {"steps": [1], "offers": Offer.objects.filter(ends_at__gt=timezone.now())},
     )
 
 
@@ -530,8 +532,8 @@ def test_a_template_that_sets_a_variable_is_told_how_to_keep_it_in(advise, site)
     pages = {"page": "{% extends 'frame.html' %}", "frame": TEMPLATES["page.html"]}
     site(card=card, **pages)
     reuses("/cards/?count")
-    assert "{% with mark=None %}" in only(advise()["templates"], name="card.html")["reason"]
-    card = "{% load cacheguard %}{% computed %}{% with mark=None %}" + card + "{% endwith %}{% endcomputed %}"
+    assert "{% with mark=mark %}" in only(advise()["templates"], name="card.html")["reason"]
+    card = "{% load cacheguard %}{% computed %}{% with mark=mark %}" + card + "{% endwith %}{% endcomputed %}"
     site(card=card, **pages)
     assert reuses("/cards/?count") == TIMES - 2
 
@@ -559,6 +561,13 @@ def test_a_variable_that_only_a_tags_code_reads_is_named_if_it_needs_a_stand_in(
 @once
 def test_a_template_is_not_advised_if_it_is_given_a_queryset_of_the_current_time(advise, site):
     site(card="{% peek 'offers' %}{{ slow.text }}")
+    reuses("/cards/?count")
+    assert advise()["templates"] == []
+
+
+@once
+def test_a_template_that_changes_its_input_is_not_advised(advise, site):
+    site(card="{{ steps.pop }}{{ slow.text }}")
     reuses("/cards/?count")
     assert advise()["templates"] == []
 

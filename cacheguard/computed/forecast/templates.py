@@ -74,14 +74,14 @@ class _Candidate(Struct):
     # Those that can't be keyed, such as the request.
     unkeyed: frozenset[str] = frozenset(["request"])
 
-    def key(self, context: Any) -> Hashable:
+    def inputs_in(self, context: Any) -> list[Contents]:
         found = []
         for name in sorted(self.names - self.unkeyed):
             try:
-                found.append(Contents(context.get(name), evaluates=False).digest)
+                found.append(Contents(context.get(name), evaluates=False))
             except Unkeyable:
                 self.unkeyed |= {name}
-        return tuple(found)
+        return found
 
     def learn(self, names: set[Any]) -> None:
         self.names |= {name for name in names.copy() if isinstance(name, str)}.difference(HOLES, ["block"])
@@ -93,7 +93,7 @@ class _Candidate(Struct):
             options = " ".join(f"{name}=…" for name in unkeyed)
             doubts.append(f"say what stands for what can't be keyed, as in {{% computed {options} %}}")
         if set_by_it:
-            options = " ".join(f"{name}=None" for name in sorted(map(str, set_by_it)))
+            options = " ".join(f"{name}={name}" for name in sorted(map(str, set_by_it)))
             doubts.append(f"it sets a variable, so put {{% with {options} %}} just inside the tag")
         if "request" in self.names:
             doubts.append("it reads `request`, which may need a stand-in")
@@ -125,7 +125,7 @@ class TemplateForecast:
         known, began = candidates.get(name), perf_counter()
         if known is not None and known.credit < 0:
             return render()
-        key = known.key(context) if known else ()
+        inputs = known.inputs_in(context) if known else []
         keying = perf_counter() - began
         self.own_seconds += keying
 
@@ -143,10 +143,14 @@ class TemplateForecast:
                 candidates.put(name, _Candidate(CREDIT)).learn(names)
             return text
 
+        began = perf_counter()
+        has_changed = any(map(Contents.has_changed, inputs))
+        self.own_seconds += (comparing := perf_counter() - began)
         known.learn(names)
-        known.credit += FREE_SHARE * seconds - keying
+        known.credit += FREE_SHARE * seconds - keying - comparing
         label = f"{name}\n{known.doubt(set(context.dicts[-1]) - variables)}"
-        is_kept = not (why_not or self.flattened > flattened)
+        is_kept = not (why_not or self.flattened > flattened or has_changed)
+        key = tuple(each.digest for each in inputs)
         if is_kept and self._page.is_template_hit(name, key, text.encode(errors="replace")):
             self.gains[inner:] = [(label, seconds - keying - HIT_COST)]
             known.credit += seconds - HIT_COST
