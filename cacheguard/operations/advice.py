@@ -39,7 +39,7 @@ LIMIT, MAX_LISTED = 4, 50
 PLACES_SHOWN = 3
 # Fewer in an hour say nothing of what guarding a model is worth.
 FEWEST_COMMITS = 10
-# Samples of fewer can be off by a factor of two or more.
+# The samples of fewer are too small to go by.
 FEW_QUERIES = 100_000
 # A template that would save less of all pages' time is not worth a tag. Nor is a change worth making that
 # would save no query, and less of the database's time.
@@ -122,7 +122,7 @@ def advise(runtime: Runtime) -> Advice:
     summary = f"In the last hour the database answered {spent[CALLS]:,} queries in {duration(_time(spent))}"
     summary += f", and the cache {hits.total():,}."
     if spent[CALLS] + hits.total() < FEW_QUERIES:
-        summary += " That is little traffic, so savings can be off by half or more."
+        summary += " That is little traffic, so savings can be several times too high or low."
     if outage := shapes.pop(OUTAGE, None):
         summary += f" {outage[CALLS]:,} went to the database while the cache was away."
     history = fleet.history(runtime, minutes=60, step=step, blocks=True)

@@ -19,6 +19,7 @@ from django.db.models import Func, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
 from django.db.models.signals import post_migrate
+from django.http import HttpResponse
 from django.shortcuts import render
 from django.template import Context, Engine, Library, Node
 from django.test import Client
@@ -479,6 +480,18 @@ def test_a_page_that_shows_a_header_is_not_said_to_differ_between_runs(advise, s
     site(card="{{ view.request.headers.x_shop }}{{ slow.text }}")
     for shop in "ab" * TIMES:
         Client().get("/cards/", headers={"X-Shop": shop})
+    assert advise()["blocks"] == []
+
+
+@once
+def test_a_count_that_becomes_the_same_as_another_is_a_changed_read(advise, site, lamp, monkeypatch):
+    def counts(request, template, context):
+        return HttpResponse(str([Product.objects.filter(stock__gt=least).count() for least in (1, 600, 900)]))
+
+    monkeypatch.setitem(globals(), "render", counts)
+    Client().get("/cards/")
+    Product.objects.update(stock=700)
+    Client().get("/cards/")
     assert advise()["blocks"] == []
 
 

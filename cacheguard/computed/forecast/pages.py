@@ -84,8 +84,8 @@ class _Listener(Trace):
     def __init__(self, wants_rows: bool) -> None:
         super().__init__(timeout=0, has_stand_ins=True, suspect=None)
         self.is_recording, self.wants_rows = False, wants_rows
-        # A checksum of each answer that had rows, and how many queries the database answered.
-        self.answers: set[Hashable] = set()
+        # A checksum of each query that gave rows, with those, and how many queries the database answered.
+        self.answers: set[int] = set()
         self.bypasses = 0
 
     @property
@@ -94,26 +94,27 @@ class _Listener(Trace):
 
     def served(self, answer: Callable[..., T], plan: Plan, admission: Admission, /, *args: Any) -> T:
         served: Any = super().served(answer, plan, admission, *args)
-        self._hear(served.rows)
+        self._hear(plan.key, served.rows)
         return served  # type: ignore[no-any-return]
 
     def bypassed(self, result: object) -> None:
         """The result is one row, a list of lists of rows, or else an iterator, which is left alone."""
         self.bypasses += 1
         if isinstance(result, list | tuple):
-            self._hear([result] if isinstance(result, tuple) else list(chain.from_iterable(result)))
+            rows = [result] if isinstance(result, tuple) else list(chain.from_iterable(result))
+            self._hear(self.bypasses, rows)
 
     def include(self, inner: Trace) -> None:
         if self.wants_rows and self.why_not is None:
-            self._note(read.digest for read in inner.reads if not read.is_empty)
+            self._note((read.question, read.digest) for read in inner.reads if not read.is_empty)
 
-    def _hear(self, rows: Rows) -> None:
+    def _hear(self, question: Hashable, rows: Rows) -> None:
         if rows and self.wants_rows and self.why_not is None:
             with self.refusing_on_error("a value from the database"):
-                self._note([digest_of_rows(rows)])
+                self._note([(question, digest_of_rows(rows))])
 
     def _note(self, answers: Iterable[Hashable]) -> None:
-        self.answers.update(answers)
+        self.answers.update(map(hash, answers))
         if len(self.answers) > MAX_READS or self.bypasses > MAX_SELECTS:
             self.decline(Cause.TOO_MANY_READS)
 
