@@ -100,7 +100,7 @@ class _Listener(Trace):
     def bypassed(self, result: object) -> None:
         """The result is one row, a list of lists of rows, or else an iterator, which is left alone."""
         self.bypasses += 1
-        if isinstance(result, list | tuple):
+        if self.wants_rows and isinstance(result, list | tuple):
             rows = [result] if isinstance(result, tuple) else list(chain.from_iterable(result))
             self._hear(self.bypasses, rows)
 
@@ -126,16 +126,17 @@ class Visit:
 
     def __init__(self, request: Any, active: Profiler, found: Store) -> None:
         self._request, self._active, self._project = request, active, found.project
-        self._url = request.META.get("HTTP_HOST"), request.path, request.META.get("QUERY_STRING")
-        self._credentials = (
-            # `request.COOKIES` would keep its value, though a middleware may yet rewrite the header.
-            parse_cookie(request.META.get("HTTP_COOKIE", "")).get(settings.SESSION_COOKIE_NAME),
-            request.META.get("HTTP_AUTHORIZATION"),
-        )
-        self._has_middleware = PAGES in (settings.MIDDLEWARE or ())  # which counts its own hits and reasons
+        self._has_middleware = PAGES in (settings.MIDDLEWARE or ())
         # How many pages it stands for, as a sample of templates and of whole pages. 0 if it is none.
-        self._of_templates = active.weight_of_templates()
-        self._of_pages = 0 if self._has_middleware else active.weight_of_page((self._url, self._credentials))
+        self._of_templates, self._of_pages = active.weight_of_templates(), 0
+        if not self._has_middleware:  # which counts its own hits and reasons
+            self._url = request.META.get("HTTP_HOST"), request.path, request.META.get("QUERY_STRING")
+            self._credentials = (
+                # `request.COOKIES` would keep its value, though a middleware may yet rewrite the header.
+                parse_cookie(request.META.get("HTTP_COOKIE", "")).get(settings.SESSION_COOKIE_NAME),
+                request.META.get("HTTP_AUTHORIZATION"),
+            )
+            self._of_pages = active.weight_of_page((self._url, self._credentials))
         self.selects: list[float] = []
         self.is_over = False
         self.templates = TemplateForecast(weakref.proxy(self))  # so that the response is freed at once
